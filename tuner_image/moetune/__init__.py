@@ -1,0 +1,28 @@
+"""Tunes vLLM's fused-MoE Triton kernel. Only the names in `__all__` are public.
+
+They load on first use, because the engine's process imports this package with none of its
+dependencies: there, every third-party package is the serving image's own.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from moetune._version import VERSION
+
+if TYPE_CHECKING:
+    from moetune._errors import MoetuneError
+    from moetune._plan import plan
+    from moetune._result import Result
+    from moetune._shape import Shape
+    from moetune._tune import tune
+
+__all__ = ["MoetuneError", "Result", "Shape", "plan", "tune"]
+__version__ = VERSION
+
+_HOMES = dict(zip(__all__, ["_errors", "_result", "_shape", "_plan", "_tune"], strict=True))
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from moetune._cli import main
+
+main()

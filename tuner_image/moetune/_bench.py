@@ -1,0 +1,82 @@
+"""What the search asks of whatever does the timing. Imports only the standard library."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from moetune._config import Config, Schedule
+
+BaselineSource = Literal["bundled file", "heuristic"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Environment:
+    """Everything beside the shape that a timing depends on."""
+
+    device_name: str
+    engine: str
+    engine_version: str
+    triton_version: str
+    torch_version: str
+    kernel_digest: str | None  # None in a replay, which runs no kernel
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """The MoE backend that the engine would serve a shape with."""
+
+    name: str
+    reads_files: bool | None  # None where that is not known, or holds only for some batches
+    flag: str | None = None  # makes the engine read the files
+
+
+@dataclass(frozen=True)
+class Grid:
+    """All that can be timed, where that is limited."""
+
+    tokens: tuple[int, ...]
+    configs: tuple[Config, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What a timer knows of a shape once it has loaded it."""
+
+    baseline: Schedule
+    baseline_source: BaselineSource
+    backend: Backend | None = None
+    shared_memory: int = 0
+    grid: Grid | None = None
+
+
+@dataclass(frozen=True)
+class Heat:
+    """Configs to check and then time in turns, at one token count."""
+
+    configs: tuple[Config, ...]
+    tokens: int
+    rounds: int
+    fresh: bool = False  # on routings that no choice has been made on
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Microseconds for one call, by routing and then by round."""
+
+    by_routing: tuple[tuple[float, ...], ...]
+
+    @property
+    def rounds(self) -> list[float]:
+        return [sum(times) / len(times) for times in zip(*self.by_routing, strict=True)]
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+
+
+Outcome = dict[Config, Timing | Failure]
+
+
+class Bench(Protocol):
+    def run(self, heats: Sequence[Heat]) -> list[Outcome]: ...

@@ -1,0 +1,89 @@
+"""Kernel configs, and which one serves each token count. Imports only the standard library."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
+from typing import NamedTuple
+
+KEYS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages")
+Settings = dict[str, int]
+
+
+class Config(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
+    group_m: int
+    warps: int
+    stages: int
+    # Other keys of the engine's own choice, kept so that writing it back changes nothing.
+    extra: tuple[tuple[str, int], ...] = ()
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, int]) -> "Config":
+        extra = sorted((key, value) for key, value in settings.items() if key not in KEYS)
+        m, n, k, group, warps, stages = (settings[key] for key in KEYS)
+        return cls(m, n, k, group, warps, stages, tuple(extra))
+
+    def settings(self) -> Settings:
+        return dict(zip(KEYS, self[:6], strict=True)) | dict(self.extra)
+
+    def __str__(self) -> str:
+        tile = f"{self.block_m}x{self.block_n}x{self.block_k}"
+        return f"{tile} g{self.group_m} w{self.warps} s{self.stages}"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A config for every token count: each step holds from its count up to the next step's."""
+
+    steps: tuple[tuple[int, Config], ...]
+
+    @classmethod
+    def of(cls, steps: Iterable[tuple[int, Config]]) -> "Schedule":
+        """From ascending steps, of which the first starts at one token."""
+        return cls(tuple(next(equal) for _, equal in groupby(steps, key=itemgetter(1))))
+
+    @classmethod
+    def nearest(cls, table: Mapping[int, Config]) -> "Schedule":
+        """What an engine makes of a file: the nearest key wins, and the lower of two as near."""
+        keys = sorted(table)
+        return cls.of((cell(key, keys)[0], table[key]) for key in keys)
+
+    @property
+    def starts(self) -> list[int]:
+        return [start for start, _ in self.steps]
+
+    def at(self, tokens: int) -> Config:
+        return self.steps[bisect_right(self.starts, tokens) - 1][1]
+
+    def replace(self, first: int, last: int | None, config: Config) -> "Schedule":
+        """With `config` from `first` to `last` tokens; None is no end."""
+        steps = [step for step in self.steps if step[0] < first] + [(first, config)]
+        if last is not None:
+            steps.append((last + 1, self.at(last + 1)))
+            steps += [step for step in self.steps if step[0] > last + 1]
+        return Schedule.of(steps)
+
+    def table(self, keys: Iterable[int]) -> dict[int, Config]:
+        """A file with these keys that gives exactly this schedule under nearest-key lookup.
+
+        A step that does not lie halfway between two keys gets a key on each side of it.
+        """
+        chosen = set(keys)
+        while True:
+            ordered = sorted(chosen)
+            halfway = {cell(key, ordered)[0] for key in ordered}
+            missed = [start for start in self.starts[1:] if start not in halfway]
+            if not missed:
+                return {key: self.at(key) for key in ordered}
+            chosen.update(key for start in missed for key in (start - 1, start))
+
+
+def cell(key: int, keys: list[int]) -> tuple[int, int | None]:
+    """The first and last token count that are nearer to `key` than to the other sorted `keys`."""
+    at = keys.index(key)
+    first = (keys[at - 1] + key) // 2 + 1 if at else 1
+    return first, (key + keys[at + 1]) // 2 if at + 1 < len(keys) else None

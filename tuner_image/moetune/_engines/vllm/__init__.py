@@ -1,0 +1,1 @@
+"""vLLM. `files` needs no vLLM; the other modules run only in the engine's process."""

@@ -1,0 +1,31 @@
+"""The processes that tune vLLM."""
+
+import os
+import sys
+from importlib.util import find_spec
+
+from moetune._engines.vllm.files import FOLDER_VARIABLE
+from moetune._errors import MoetuneError
+from moetune._measure.protocol import Recipe, Timer, Workers
+
+KERNEL_MODULE = "vllm.model_executor.layers.fused_moe.fused_moe"
+
+WORKERS = Workers(
+    timer=Recipe(__name__, "start_timer"),
+    compiler=Recipe("moetune._gpu.triton_cache", "TritonCompiler", (KERNEL_MODULE,)),
+    needs_gpu=True,
+)
+
+
+def start_timer() -> Timer:
+    if find_spec("vllm") is None:
+        raise MoetuneError(
+            f"vLLM is not installed for {sys.executable}. Tune in the image that serves, "
+            "or install moetune with the extra 'gpu'."
+        )
+    # The baseline is what vLLM does without us, and not an earlier run's file.
+    os.environ.pop(FOLDER_VARIABLE, None)
+    os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    from moetune._engines.vllm.timer import VllmTimer
+
+    return VllmTimer()

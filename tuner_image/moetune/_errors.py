@@ -1,0 +1,19 @@
+"""Failures whose message is written for the user."""
+
+
+class MoetuneError(Exception):
+    """Bad input, or a machine that cannot do the work. Trying again will not help."""
+
+    exit_code = 2
+
+
+class EngineError(MoetuneError):
+    """The engine or Ray failed while tuning."""
+
+    exit_code = 1
+
+
+def summary(error: BaseException) -> str:
+    """Somebody else's exception, in one line."""
+    first_line = next(iter(str(error).strip().splitlines()), "")
+    return f"{type(error).__name__}: {first_line[:300]}".removesuffix(": ")

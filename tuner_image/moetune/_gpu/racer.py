@@ -1,0 +1,69 @@
+"""Runs a heat on an engine's kernel: checks each config's output, then times them in turns."""
+
+from functools import partial
+from typing import Protocol
+
+import torch
+
+from moetune._bench import Failure, Heat, Outcome, Timing
+from moetune._config import Config
+from moetune._errors import summary
+from moetune._gpu.reference import Reference
+from moetune._gpu.stopwatch import Stopwatch
+from moetune._gpu.workload import BATCHES, Batch, Workload
+from moetune._shape import Shape
+
+
+class Experts(Protocol):
+    def __call__(self, config: Config, batch: Batch, copy: int = 0) -> torch.Tensor: ...
+
+    def poison(self, tokens: int) -> None:
+        """Spoil the scratch buffers, where the last config's right answer may still lie."""
+
+
+class Racer:
+    def __init__(
+        self, shape: Shape, workload: Workload, experts: Experts, stopwatch: Stopwatch
+    ) -> None:
+        self._workload, self._experts, self._stopwatch = workload, experts, stopwatch
+        # Skewed, so that it has both experts with many tiles and experts with part of one.
+        self._reference = Reference(shape, workload.up, workload.down, workload.routings[-1][0])
+
+    def launch(self, config: Config, tokens: int) -> torch.Tensor:
+        return self._experts(config, self._reference.batch.head(tokens))
+
+    def run(self, heat: Heat) -> Outcome:
+        checks = {config: self._check(config, heat.tokens) for config in heat.configs}
+        outcome: Outcome = {config: failure for config, failure in checks.items() if failure}
+        runners = [config for config in heat.configs if config not in outcome]
+        # Few tokens reach few experts, so one routing would be too small a sample.
+        calls = 4 if heat.tokens <= 256 else 2 if heat.tokens <= 2048 else 1
+        first = BATCHES // 2 if heat.fresh else 0
+        graphs = [
+            self._stopwatch.capture(
+                partial(self._call, config, heat.tokens, batches[first:][:calls])
+            )
+            for batches in self._workload.routings
+            for config in runners
+        ]
+        laps = [
+            tuple(us / calls for us in lap) for lap in self._stopwatch.race(graphs, heat.rounds)
+        ]
+        for index, config in enumerate(runners):
+            outcome[config] = Timing(tuple(laps[index :: len(runners)]))
+        return outcome
+
+    def _call(self, config: Config, tokens: int, batches: list[Batch]) -> None:
+        for index, batch in enumerate(batches):
+            self._experts(config, batch.head(tokens), index % len(self._workload.copies))
+
+    def _check(self, config: Config, tokens: int) -> Failure | None:
+        self._experts.poison(tokens)
+        try:
+            error = self._reference.error(self.launch(config, tokens))
+        except Exception as problem:
+            torch.cuda.synchronize()  # Raises in turn if the CUDA context is lost.
+            return Failure(f"failed to launch: {summary(problem)}")
+        if error > self._reference.tolerance:
+            return Failure(f"wrong output: off by {error:.0%} at {tokens} tokens")
+        return None

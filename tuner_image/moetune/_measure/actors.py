@@ -1,0 +1,81 @@
+"""The Ray actors: one that times on each GPU, and one that compiles on the other CPUs."""
+
+from dataclasses import replace
+from typing import Any
+
+from moetune._bench import Environment, Failure, Heat, Outcome, Setup
+from moetune._config import Config
+from moetune._errors import EngineError
+from moetune._measure.process import START_SECONDS, EngineProcess, Host
+from moetune._measure.protocol import Kernel, Recipe, Workers
+from moetune._shape import Shape
+
+
+class TimingActor:
+    """Outlives its process: after a crash or a hang it starts another and loads the shape again."""
+
+    def __init__(self, host: Host, workers: Workers) -> None:
+        self._host, self._workers = host, workers
+        self._process = EngineProcess(host, workers.timer)
+        self._loaded: tuple[Shape, int, str] | None = None
+        self._fatal: dict[Config, Failure] = {}
+
+    def environment(self) -> Environment:
+        environment: Environment = self._process.call("environment", patience=START_SECONDS)
+        return environment
+
+    def load(self, shape: Shape, max_tokens: int, moe_backend: str) -> Setup:
+        if (shape, max_tokens, moe_backend) != self._loaded:
+            self._loaded, self._fatal = (shape, max_tokens, moe_backend), {}
+        setup: Setup = self._process.call("load", *self._loaded, patience=START_SECONDS)
+        return setup
+
+    def kernels(self, heat: Heat) -> dict[Config, list[Kernel]]:
+        reply = self._attempt("kernels", heat, {})
+        return {} if isinstance(reply, Failure) else reply
+
+    def run(self, heat: Heat, owners: list[Config], *builds: Failure | None) -> Outcome:
+        """Ray calls this once `builds`, the compilations for `owners`, have ended."""
+        failed = {c: build for c, build in zip(owners, builds, strict=True) if build}
+        reply = self._attempt("run", heat, failed)
+        ran = dict.fromkeys(heat.configs, reply) if isinstance(reply, Failure) else reply
+        outcome = ran | failed | self._fatal
+        return {config: outcome[config] for config in heat.configs}
+
+    def stop(self) -> None:
+        self._process.stop()
+
+    def _attempt(self, method: str, heat: Heat, failed: dict[Config, Failure]) -> Any:
+        configs = tuple(c for c in heat.configs if c not in failed and c not in self._fatal)
+        if not configs:
+            return {}
+        try:
+            rest = replace(heat, configs=configs)
+            return self._process.call(method, rest, patience=self._workers.patience)
+        except EngineError as error:
+            failure = Failure(str(error))
+        if len(configs) == 1:  # Among several, the culprit is not known.
+            self._fatal[configs[0]] = failure
+        assert self._loaded is not None
+        self._process.stop()
+        self._process = EngineProcess(self._host, self._workers.timer)
+        self.load(*self._loaded)
+        return failure
+
+
+class CompileActor:
+    """Has a thread and a forked worker for each of its CPUs."""
+
+    def __init__(self, host: Host, recipe: Recipe, cpus: int, patience: float) -> None:
+        self._process = EngineProcess(host, recipe, forks=cpus)
+        self._patience = patience
+
+    def compile(self, kernel: Kernel) -> Failure | None:
+        try:
+            self._process.call("compile", kernel, patience=self._patience, wait=START_SECONDS)
+        except EngineError as error:
+            return Failure(f"failed to compile: {error}")
+        return None
+
+    def stop(self) -> None:
+        self._process.stop()

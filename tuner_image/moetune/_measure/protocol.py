@@ -1,0 +1,61 @@
+"""What crosses between an actor and its child process. Imports only the standard library."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from moetune._bench import Environment, Heat, Outcome, Setup
+from moetune._config import Config
+from moetune._shape import Shape
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One specialisation of a kernel, as another process can compile it."""
+
+    module: str
+    name: str
+    specialisation: str
+    target: tuple[str, int | str, int]
+
+
+class Timer(Protocol):
+    def environment(self) -> Environment: ...
+
+    def load(self, shape: Shape, max_tokens: int, moe_backend: str) -> Setup: ...
+
+    def kernels(self, heat: Heat) -> dict[Config, list[Kernel]]:
+        """What must be compiled before the heat can run."""
+
+    def run(self, heat: Heat) -> Outcome:
+        """Raises only if this process can time no more."""
+
+
+class Compiler(Protocol):
+    def compile(self, kernel: Kernel) -> None:
+        """Build into a cache that the timers read."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How the child builds its `Timer` or `Compiler`. By name, as the parent cannot import it."""
+
+    module: str
+    factory: str
+    args: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True)
+class Workers:
+    timer: Recipe
+    compiler: Recipe | None
+    needs_gpu: bool
+    # Seconds after which one heat or one compilation counts as hung.
+    patience: float = 60
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The reply to a call that raised."""
+
+    message: str
+    for_user: bool

@@ -1,0 +1,105 @@
+"""Reads a recording: one shape's timings of many configs, taken earlier on a real GPU."""
+
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
+
+from moetune._bench import Environment, Failure
+from moetune._config import KEYS, Config
+from moetune._engines.vllm.files import file_name
+from moetune._errors import MoetuneError
+from moetune._files import read_json
+from moetune._layer import Layer, Parallelism, shard
+from moetune._measure.protocol import Recipe, Workers
+from moetune._measure.replay import Tape
+from moetune._result import REPLAY_MARK, RESULT_FILE, DeviceName, check_launchable
+from moetune._schema import explain
+
+_Values = Annotated[list[PositiveInt], Field(min_length=len(KEYS), max_length=len(KEYS))]
+
+
+class _Row(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    config: _Values
+    us: list[Annotated[float, Field(ge=0.01, le=1e9)]] | None = None
+    failed: str | None = None
+
+
+class _Versions(BaseModel):
+    model_config = ConfigDict(str_max_length=64)
+
+    vllm: str
+    triton: str
+    torch: str
+
+
+class _Recording(BaseModel):
+    device_name: DeviceName
+    versions: _Versions
+    shape: Layer
+    tokens: Annotated[list[PositiveInt], Field(min_length=1, max_length=64)]
+    keys: list[str]
+    default: list[_Values]
+    rows: Annotated[list[_Row], Field(max_length=50_000)]
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if sorted(self.keys) != sorted(KEYS):
+            raise ValueError(f"keys must be {', '.join(KEYS)}, in any order")
+        if not len(self.default) == len(self.tokens) == len(set(self.tokens)):
+            raise ValueError("there must be one default for each distinct token count")
+        for index, row in enumerate(self.rows):
+            if row.us is not None and len(row.us) != len(self.tokens):
+                raise ValueError(f"rows.{index} must have one timing for each token count")
+            check_launchable(self.config(row.config).settings())
+        timed = [row.config for row in self.rows if row.us]
+        if untimed := [values for values in self.default if values not in timed]:
+            raise ValueError(f"the default {untimed[0]} has no timings")
+        return self
+
+    def config(self, values: list[int]) -> Config:
+        return Config.from_settings(dict(zip(self.keys, values, strict=True)))
+
+
+def read_recording(path: Path) -> Tape:
+    try:
+        recording = _Recording.model_validate(read_json(path))
+    except ValidationError as error:
+        raise MoetuneError(f"{path} is not a recording: {explain(error)}.") from None
+    return Tape(
+        environment=Environment(
+            device_name=recording.device_name,
+            engine="vllm",
+            engine_version=recording.versions.vllm,
+            triton_version=recording.versions.triton,
+            torch_version=recording.versions.torch,
+            kernel_digest=None,
+        ),
+        shape=shard([recording.shape], [Parallelism()])[0],
+        defaults=dict(zip(recording.tokens, map(recording.config, recording.default), strict=True)),
+        rows={
+            recording.config(row.config): (
+                dict(zip(recording.tokens, row.us, strict=True))
+                if row.us
+                else Failure(str(row.failed))
+            )
+            for row in recording.rows
+            if row.us or row.failed  # The others were never compiled.
+        },
+    )
+
+
+def replay_workers(*tapes: Tape) -> Workers:
+    return Workers(Recipe("moetune._measure.replay", "ReplayTimer", tapes), None, needs_gpu=False)
+
+
+def refuse_to_replace_measurement(tape: Tape, folder: Path) -> None:
+    for name, mark in (
+        (file_name(tape.shape, tape.environment.device_name), REPLAY_MARK),
+        (RESULT_FILE, '"replay": true'),
+    ):
+        path = folder / name
+        if path.is_file() and mark.encode() not in path.read_bytes():
+            raise MoetuneError(f"A replay may not replace {path}. Choose another folder.")

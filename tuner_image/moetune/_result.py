@@ -1,0 +1,144 @@
+"""The record of one tuning. It is stored, and the operator reads it as untrusted input."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, AwareDatetime, Field, StrictInt, model_validator
+
+from moetune._bench import Backend, BaselineSource, Environment
+from moetune._config import KEYS, Settings
+from moetune._engines.vllm.files import EXTRA_KEYS, file_name, file_text
+from moetune._files import prepare_folder, write_text
+from moetune._options import Options
+from moetune._schema import Record, digest
+from moetune._shape import Shape
+
+RESULT_FILE = "result.json"
+REPLAY_MARK = " (replay: not measured)"
+
+
+def check_launchable(settings: Settings) -> Settings:
+    if missing := [key for key in KEYS if key not in settings]:
+        raise ValueError(f"{missing[0]} is missing")
+    for key, value in settings.items():
+        if key not in KEYS and key not in EXTRA_KEYS:
+            raise ValueError(f"{key[:40]!r} is no key of the kernel")
+        if not (1 if key in KEYS else 0) <= value <= 1024:
+            raise ValueError(f"{key} is out of range")
+        if key.startswith(("BLOCK_SIZE", "num_warps")) and value & (value - 1):
+            raise ValueError(f"{key} is no power of two")
+    return settings
+
+
+def _check_device_name(name: str) -> str:
+    if not re.fullmatch(r"[!-~][ -~]{0,99}", name) or ".." in name:
+        raise ValueError(f"{name[:40]!r} is no device name")
+    return name
+
+
+DeviceName = Annotated[str, AfterValidator(_check_device_name)]
+_Settings = Annotated[dict[str, StrictInt], AfterValidator(check_launchable)]
+_Count = Annotated[int, Field(ge=1, le=2**31)]
+_Microseconds = Annotated[float, Field(ge=1e-3, le=1e9)]
+
+
+class Row(Record):
+    """The outcome at one token count. Where nothing won, after is before."""
+
+    tokens: _Count
+    before_us: _Microseconds
+    after_us: _Microseconds
+    before: _Settings
+    after: _Settings
+
+    @property
+    def won(self) -> bool:
+        return self.after != self.before
+
+    @property
+    def speedup(self) -> float:
+        return self.before_us / self.after_us
+
+
+class ShapeResult(Record):
+    shape: Shape
+    file: str
+    fingerprint: str
+    baseline: BaselineSource
+    backend: Backend | None
+    configs_tried: int
+    # How many configs were dropped, by reason.
+    dropped: dict[str, int]
+    rows: Annotated[tuple[Row, ...], Field(min_length=1)]
+    # The file's content, by token count.
+    configs: Annotated[dict[_Count, _Settings], Field(min_length=1, max_length=1024)]
+
+    @property
+    def won(self) -> bool:
+        return any(row.won for row in self.rows)
+
+
+class Result(Record):
+    """What one run found on one GPU type."""
+
+    model_config = Record.model_config | {"str_max_length": 250}
+
+    format_version: Literal[1] = 1
+    tuner_version: str
+    replay: bool
+    created: AwareDatetime
+    seconds: float
+    environment: Environment
+    options: Options
+    configs_tried: int
+    shapes: Annotated[tuple[ShapeResult, ...], Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _names_are_the_engines(self) -> Self:
+        device = _check_device_name(self.environment.device_name)
+        for part in self.shapes:
+            if part.file != file_name(part.shape, device):
+                raise ValueError(f"{part.file[:80]!r} is not the file's name for its shape")
+        return self
+
+    @property
+    def run(self) -> str:
+        """Names this run."""
+        return digest(self.created, self.environment, self.files(), length=12)
+
+    @property
+    def speedup(self) -> float:
+        """The geometric mean over all shapes and token counts."""
+        return mean_speedup(row for part in self.shapes for row in part.rows)
+
+    @property
+    def best_speedup(self) -> float:
+        return max(row.speedup for part in self.shapes for row in part.rows)
+
+    def files(self) -> dict[str, str]:
+        """The engine's files, by name."""
+        # The only key that vLLM ignores, and so the only place for the mark.
+        version = self.environment.triton_version + (REPLAY_MARK if self.replay else "")
+        return {part.file: file_text(part.configs, version) for part in self.shapes}
+
+    def write(self, folder: Path | str) -> None:
+        """Write the engine's files and result.json."""
+        prepare_folder(Path(folder))
+        for name, text in (self.files() | {RESULT_FILE: self.model_dump_json(indent=1)}).items():
+            write_text(Path(folder, name), text)
+
+
+def mean_speedup(rows: Iterable[Row]) -> float:
+    return geometric_mean(row.speedup for row in rows)
+
+
+def backend_warning(backend: Backend | None) -> str | None:
+    """What to tell the user where the engine may not read the file."""
+    if backend is None or backend.reads_files:
+        return None
+    reads = "may not read" if backend.reads_files is None else "ignores"
+    cure = f" Start the server with {backend.flag} to use it." if backend.flag else ""
+    return f"vLLM's MoE backend for this shape is {backend.name}, which {reads} the file.{cure}"

@@ -1,0 +1,1 @@
+"""Finds the best configs on a `Bench`. Knows neither GPU nor engine."""

@@ -1,0 +1,41 @@
+"""The configs worth considering for a shape."""
+
+from itertools import product
+
+from moetune._config import Config
+from moetune._shape import Shape
+
+# One good tile for each regime, from a few rows for each expert to thousands.
+SEEDS = (
+    Config(16, 32, 128, 1, 4, 4),
+    Config(16, 64, 128, 1, 4, 3),
+    Config(16, 128, 128, 1, 4, 3),
+    Config(32, 128, 128, 1, 4, 3),
+    Config(64, 64, 64, 16, 4, 4),
+    Config(64, 128, 128, 1, 4, 3),
+    Config(64, 256, 64, 16, 8, 4),
+    Config(128, 128, 128, 16, 8, 3),
+    Config(128, 256, 64, 16, 8, 4),
+)
+_TILES = (16, 32, 64, 128, 256)
+_WARP = 32
+
+
+def candidates(shape: Shape, shared_memory: int) -> list[Config]:
+    """A superset of vLLM's own grid, less what cannot run or only repeats another config."""
+    # The engine clamps K to the quantisation block.
+    depths = [k for k in _TILES[1:] if k <= min(shape.block_shape or _TILES[-1:])]
+    grid = product(_TILES, _TILES, depths, (1, 8, 16, 32, 64), (2, 4, 8), (2, 3, 4, 5, 6, 8))
+    return [
+        Config(m, n, k, group, warps, stages)
+        for m, n, k, group, warps, stages in grid
+        # Above 128 accumulators a thread spills registers; below 2 it has nothing to do.
+        if 2 <= m * n / (warps * _WARP) <= 128
+        and (m + n) * k * shape.tile_bytes * (stages - 1) <= shared_memory
+    ]
+
+
+def suitable_heights(shape: Shape, tokens: int) -> tuple[float, float]:
+    """Generous bounds on BLOCK_SIZE_M: taller tiles are mostly padding, lower ones reread."""
+    rows = tokens * shape.top_k / shape.routed_experts
+    return min(64, rows / 8), max(64, rows * 16)

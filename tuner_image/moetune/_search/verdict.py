@@ -1,0 +1,134 @@
+"""Decides where a config has earned the place of the engine's own choice.
+
+The fastest of many noisy timings is partly luck, and a GPU's clock drifts. So the finalists race
+in turns, and the first of them must then beat the engine's choice again, on fresh routings.
+The engine also uses a file's config at nearby token counts, so those are raced too.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from moetune._bench import Bench, Heat, Outcome, Timing
+from moetune._config import Config, Schedule, cell
+from moetune._search.guided import Findings
+
+MIN_SPEEDUP = 1.01
+_NO_WORSE = 0.995
+_FINALISTS = 3
+_PLAYOFF_ROUNDS, _FINAL_ROUNDS, _EDGE_ROUNDS = 5, 10, 5
+
+
+@dataclass(frozen=True)
+class Verdict:
+    tokens: int
+    before_us: float
+    after_us: float
+    winner: Config | None = None
+    # The token counts that the winner serves; None is no end.
+    first: int = 0
+    last: int | None = 0
+
+
+class Judge:
+    def __init__(self, baseline: Schedule, keys: Sequence[int], *, probe_edges: bool) -> None:
+        """`keys` are the token counts that share out the range between them, tuned or not."""
+        self._baseline = baseline
+        self._keys = sorted(keys)
+        self._probe_edges = probe_edges
+
+    def decide(self, bench: Bench, findings: Findings) -> list[Verdict]:
+        playoffs = [self._playoff(findings, tokens) for tokens in findings.times]
+        verdicts, challengers = {}, {}
+        for heat, outcome in zip(playoffs, bench.run(playoffs), strict=True):
+            incumbent = heat.configs[0]
+            times = {c: _typical(t) for c, t in outcome.items() if isinstance(t, Timing)}
+            before = times.get(incumbent, findings.times[heat.tokens][incumbent])
+            verdicts[heat.tokens] = Verdict(heat.tokens, before, before)
+            best = min(times, key=times.__getitem__, default=incumbent)
+            if incumbent in times and times[best] < before * _NO_WORSE:
+                challengers[heat.tokens] = best
+        duels = {
+            (tokens, probe): Heat(
+                (self._baseline.at(probe), challenger),
+                probe,
+                _FINAL_ROUNDS if probe == tokens else _EDGE_ROUNDS,
+                fresh=True,
+            )
+            for tokens, challenger in challengers.items()
+            for probe in (tokens, *self._probes(tokens, -1), *self._probes(tokens, 1))
+            if self._baseline.at(probe) != challenger
+        }
+        pairs = dict(zip(duels, map(_pair, bench.run(list(duels.values()))), strict=True))
+        for tokens, challenger in challengers.items():
+            if (pair := pairs[tokens, tokens]) and _wins(*pair):
+                lost = {at for (key, at), p in pairs.items() if key == tokens and not _holds(p)}
+                first, last = self._reach(tokens, lost)
+                before, after = map(_typical, pair)
+                verdicts[tokens] = Verdict(tokens, before, after, challenger, first, last)
+        return list(verdicts.values())
+
+    def schedule(self, verdicts: Sequence[Verdict]) -> Schedule:
+        schedule = self._baseline
+        for verdict in verdicts:
+            if verdict.winner:
+                schedule = schedule.replace(verdict.first, verdict.last, verdict.winner)
+        return schedule
+
+    def _playoff(self, findings: Findings, tokens: int) -> Heat:
+        incumbent = self._baseline.at(tokens)
+        rivals = [config for config in findings.ranking(tokens) if config != incumbent]
+        return Heat((incumbent, *rivals[:_FINALISTS]), tokens, _PLAYOFF_ROUNDS)
+
+    def _probes(self, tokens: int, direction: int) -> list[int]:
+        """Outwards from `tokens` to its cell's edge, with both sides of each baseline step."""
+        if not self._probe_edges:
+            return []
+        first, last = cell(tokens, self._keys)
+        edge = first if direction < 0 else last or tokens
+        points = {edge, *(n for start in self._baseline.starts for n in (start - 1, start))}
+        inside = (n for n in points if 0 < (n - tokens) * direction <= abs(edge - tokens))
+        return sorted(inside, reverse=direction < 0)
+
+    def _reach(self, tokens: int, lost: set[int]) -> tuple[int, int | None]:
+        if not self._probe_edges:
+            return cell(tokens, self._keys)
+
+        def outermost(direction: int) -> int:
+            reached = tokens
+            for probe in self._probes(tokens, direction):
+                if probe in lost:
+                    break
+                reached = probe
+            return reached
+
+        return outermost(-1), outermost(1)
+
+
+def _pair(outcome: Outcome) -> tuple[Timing, Timing] | None:
+    old, new = outcome.values()
+    return (old, new) if isinstance(old, Timing) and isinstance(new, Timing) else None
+
+
+def _typical(timing: Timing) -> float:
+    return median(timing.rounds[1:])
+
+
+def _speedups(old: Sequence[float], new: Sequence[float]) -> list[float]:
+    """Round by round, so that drift cancels. The first round only warms up."""
+    return [before / after for before, after in zip(old[1:], new[1:], strict=True)]
+
+
+def _holds(pair: tuple[Timing, Timing] | None) -> bool:
+    """No slower under any routing."""
+    return pair is not None and all(
+        median(_speedups(old, new)) >= _NO_WORSE
+        for old, new in zip(pair[0].by_routing, pair[1].by_routing, strict=True)
+    )
+
+
+def _wins(old: Timing, new: Timing) -> bool:
+    """Clearly faster, in all rounds but one at most: by chance, that is 1 time in 50."""
+    speedups = _speedups(old.rounds, new.rounds)
+    clear = min(median(speedups), _typical(old) / _typical(new)) >= MIN_SPEEDUP
+    return clear and sum(speedup <= 1 for speedup in speedups) <= 1 and _holds((old, new))
