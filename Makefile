@@ -1,0 +1,52 @@
+# Every target installs what it needs, into .venv and .tools. Linux and Python 3.11 to 3.14.
+PYTHON ?= python3
+REGISTRY ?= localhost
+BIN := .venv/bin
+VENV := .venv/.installed
+VERSION = $(shell $(BIN)/moetune --version)
+
+.PHONY: demo test lint prepare crds images constraints bench-search clean
+
+demo: $(VENV)
+	$(BIN)/python -m hack.prepare cluster
+	$(BIN)/python -m hack.demo
+
+# All that the tests download is fetched first, so the tests themselves stay on loopback.
+test: prepare
+	$(BIN)/pytest $(ARGS)
+
+prepare: $(VENV)
+	$(BIN)/python -m hack.prepare cluster vllm wheels sandbox
+
+lint: $(VENV)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+crds: $(VENV)
+	$(BIN)/python -m moetune_operator._crd > crds/moetuningjobs.yaml
+	cp crds/moetuningjobs.yaml charts/moetune/files/
+
+images: $(VENV)
+	docker build -t $(REGISTRY)/moetune-operator:$(VERSION) .
+	docker build -t $(REGISTRY)/moetune-tuner:$(VERSION) -f tuner_image/Dockerfile .
+
+constraints: $(VENV)
+	head -1 constraints.txt > .venv/constraints.txt
+	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 \
+		--no-header --no-annotate >> .venv/constraints.txt
+	mv .venv/constraints.txt constraints.txt
+
+bench-search: $(VENV)
+	$(BIN)/python -m benchmarks.search_quality recordings/*.json.gz
+
+clean:
+	rm -rf .venv .tools
+
+$(VENV): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
+		--constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,7 @@
+apiVersion: v2
+name: moetune
+description: Tunes vLLM's fused-MoE kernel on each GPU type, and mounts the configs into serving pods
+type: application
+version: 0.1.0
+appVersion: "0.1.0"
+kubeVersion: ">=1.29.0-0"

@@ -1,0 +1,4 @@
+{{- /* A template, since Helm never upgrades what is in a chart's crds folder. */ -}}
+{{- if .Values.crds.install }}
+{{ .Files.Get "files/moetuningjobs.yaml" }}
+{{- end }}

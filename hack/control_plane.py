@@ -1,0 +1,96 @@
+"""A real Kubernetes control plane on loopback: etcd, API server, controllers and scheduler."""
+
+import base64
+import json
+import os
+import secrets
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+from hack.kubectl import CommandError, Kubectl
+from hack.paths import CLUSTER, prepared
+from hack.processes import Process, free_port, wait_for
+
+
+class ControlPlane:
+    def __init__(self, folder: Path, cleanup: ExitStack) -> None:
+        self.folder, self._cleanup = folder, cleanup
+        self._programs = prepared(CLUSTER / "bin")
+        self._port, etcd, peer = free_port(), free_port(), free_port()
+        self._make_keys()
+        token = secrets.token_hex(16)
+        (folder / "tokens.csv").write_text(f"{token},admin,1,system:masters\n")
+        admin = self._kubeconfig("admin", token)
+        path = f"{self._programs}:{os.environ['PATH']}"
+        self.kubectl = Kubectl({"KUBECONFIG": str(admin), "PATH": path, "HOME": str(folder)})
+
+        clients, peers = f"http://127.0.0.1:{etcd}", f"http://127.0.0.1:{peer}"
+        self._start(
+            "etcd",
+            f"--listen-client-urls={clients} --advertise-client-urls={clients}",
+            f"--listen-peer-urls={peers} --initial-advertise-peer-urls={peers}",
+            f"--initial-cluster=default={peers} --data-dir=etcd",
+        )
+        self._start(
+            "kube-apiserver",
+            f"--etcd-servers={clients} --bind-address=127.0.0.1 --secure-port={self._port}",
+            "--advertise-address=127.0.0.1 --endpoint-reconciler-type=none",
+            "--service-cluster-ip-range=10.96.0.0/24 --authorization-mode=RBAC",
+            "--tls-cert-file=tls.crt --tls-private-key-file=tls.key --token-auth-file=tokens.csv",
+            "--service-account-issuer=https://kubernetes.default.svc",
+            "--service-account-key-file=tls.key --service-account-signing-key-file=tls.key",
+        )
+        wait_for("the API server", lambda: self._answers("get", "--raw", "/readyz"))
+        common = f"--kubeconfig={admin.name} --secure-port=0 --leader-elect=false"
+        self._start(
+            "kube-controller-manager",
+            common,
+            "--service-account-private-key-file=tls.key --root-ca-file=tls.crt",
+            "--flex-volume-plugin-dir=flex --node-monitor-grace-period=24h",  # No node has a pulse.
+        )
+        self._start("kube-scheduler", common)
+        wait_for("the controllers", lambda: self._answers("get", "serviceaccount", "default"))
+
+    @property
+    def certificate(self) -> str:
+        """For 127.0.0.1, in base64. It and its key are in `folder`."""
+        return base64.b64encode((self.folder / "tls.crt").read_bytes()).decode()
+
+    def kubeconfig_of(self, namespace: str, account: str) -> Path:
+        """With a service account's rights, and no more."""
+        token = self.kubectl("create", "token", "-n", namespace, account, "--duration=24h")
+        return self._kubeconfig(f"{namespace}.{account}", token.strip())
+
+    def _kubeconfig(self, name: str, token: str) -> Path:
+        server = f"https://127.0.0.1:{self._port}"
+        cluster = {"server": server, "certificate-authority-data": self.certificate}
+        config = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{"name": "local", "cluster": cluster}],
+            "users": [{"name": "user", "user": {"token": token}}],
+            "contexts": [{"name": "local", "context": {"cluster": "local", "user": "user"}}],
+            "current-context": "local",
+        }
+        path = self.folder / f"{name}.kubeconfig"
+        path.write_text(json.dumps(config))
+        return path
+
+    def _make_keys(self) -> None:
+        request = (
+            "req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=local "
+            "-keyout tls.key -out tls.crt -addext subjectAltName=IP:127.0.0.1"
+        )
+        command = [str(self._programs / "openssl"), *request.split()]
+        subprocess.run(command, cwd=self.folder, check=True, capture_output=True)
+
+    def _start(self, program: str, *flags: str) -> None:
+        command = [str(self._programs / program), *" ".join(flags).split()]
+        self._cleanup.callback(Process(command, self.folder / f"{program}.log").stop)
+
+    def _answers(self, *args: str) -> bool:
+        try:
+            return bool(self.kubectl(*args))
+        except CommandError:
+            return False

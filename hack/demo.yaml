@@ -1,0 +1,19 @@
+# The fields of Qwen3-30B-A3B's config.json that moetune reads.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: qwen3-30b-a3b
+data:
+  config.json: |
+    {"model_type": "qwen3_moe", "torch_dtype": "bfloat16", "hidden_size": 2048,
+     "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
+---
+apiVersion: moetune.dev/v1alpha1
+kind: MoeTuningJob
+metadata:
+  name: qwen3
+spec:
+  model:
+    configMapRef: {name: qwen3-30b-a3b}
+  engine:
+    image: vllm/vllm-openai:v0.35.0

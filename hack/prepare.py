@@ -1,0 +1,122 @@
+"""Downloads and builds what the demo and the tests need. Each step is skipped while it is fresh."""
+
+import argparse
+import asyncio
+import hashlib
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import rattler
+
+from hack import sandbox
+from hack.paths import CLUSTER, ROOT, SANDBOX, TOOLS, VLLM, WHEELS
+
+_PROGRAMS = (
+    *("kubernetes-server 1.34.*", "kubernetes-node 1.34.*", "kubernetes-client 1.34.*"),
+    *("kubernetes-helm", "etcd", "minio-server", "openssl"),
+)
+_PIP = (sys.executable, "-m", "pip", "--quiet")
+_CONSTRAINTS = ROOT / "constraints.txt"
+
+
+def cluster() -> None:
+    _step("Kubernetes, Helm and MinIO", lambda: _conda(CLUSTER, *_PROGRAMS), _PROGRAMS)
+
+
+def vllm() -> None:
+    """Only what importing its MoE code takes, since the whole of it is over 10 GB."""
+    requirements = ROOT / "tests" / "engine" / "requirements.txt"
+
+    def install() -> None:
+        _run(sys.executable, "-m", "venv", "--clear", VLLM)
+        torch = [line for line in requirements.read_text().split() if line.startswith("torch==")]
+        _run(VLLM / "bin" / "pip", "--quiet", "install", *torch)  # its needs differ by build
+        uv = Path(sys.executable).with_name("uv")
+        _run(uv, "pip", "install", "-q", "--no-deps", "-p", VLLM, "-r", requirements)
+
+    _step("vLLM", install, [requirements])
+
+
+def wheels() -> None:
+    def download() -> None:
+        shutil.rmtree(WHEELS, ignore_errors=True)
+        _run(*_PIP, "download", "-c", _CONSTRAINTS, "-d", WHEELS, f"{ROOT}[tuner]", "hatchling")
+
+    _step("wheels to install from", download, [_CONSTRAINTS, ROOT / "pyproject.toml"])
+
+
+def sandbox_images() -> None:
+    if reason := sandbox.obstacle():
+        print(f"Not preparing the end-to-end test: {reason}")
+        return
+    _step("a container runtime and a base image", _runtime, [sandbox.SCRIPT])
+    engine = ROOT / "tests" / "e2e" / "engine"
+    _step("stand-in engine images", lambda: _engines(engine), [sandbox.SCRIPT, *engine.iterdir()])
+    sources = [ROOT / "Dockerfile", ROOT / "pyproject.toml", _CONSTRAINTS, sandbox.SCRIPT]
+    sources += [path for part in ("operator", "tuner_image") for path in (ROOT / part).rglob("*")]
+    _step("moetune's images", _product, [path for path in sources if path.suffix != ".pyc"])
+
+
+def _runtime() -> None:
+    shutil.rmtree(SANDBOX, ignore_errors=True)
+    sandbox.call("tools")
+    sandbox.call("base")
+
+
+def _engines(source: Path) -> None:
+    for image, (python, old_packages) in sandbox.ENGINES.items():
+        context = SANDBOX / "context"
+        shutil.rmtree(context, ignore_errors=True)
+        shutil.copytree(source, context)
+        _conda(context / "python", f"python {python}.*", "python_abi * *_cp???")
+        if old_packages:
+            uv, target = Path(sys.executable).with_name("uv"), context / "python/bin/python3"
+            _run(uv, "pip", "install", "-q", "-p", target, "-r", source / "old-packages.txt")
+        sandbox.build(image, context / "Dockerfile", context)
+
+
+def _product() -> None:
+    sandbox.build(sandbox.OPERATOR_IMAGE, ROOT / "Dockerfile", ROOT)
+    sandbox.build(sandbox.TUNER_IMAGE, ROOT / "tuner_image" / "Dockerfile", ROOT)
+
+
+def _conda(prefix: Path, *specs: str) -> None:
+    async def install() -> None:
+        machine = rattler.VirtualPackage.detect()
+        records = await rattler.solve(["conda-forge"], specs, virtual_packages=machine)
+        await rattler.install(records, prefix, show_progress=False)
+
+    asyncio.run(install())
+
+
+def _step(what: str, work: Callable[[], None], inputs: Iterable[str | Path]) -> None:
+    state = hashlib.sha256()
+    for item in sorted(inputs, key=str):
+        state.update(item.read_bytes() if isinstance(item, Path) and item.is_file() else b"")
+        state.update(str(item).encode())
+    stamp = TOOLS / "stamps" / what.replace(" ", "-")
+    if not stamp.exists() or stamp.read_text() != state.hexdigest():
+        print(f"Preparing {what} ...", flush=True)
+        stamp.unlink(missing_ok=True)
+        work()
+        stamp.parent.mkdir(parents=True, exist_ok=True)
+        stamp.write_text(state.hexdigest())
+
+
+def _run(*command: str | Path) -> None:
+    subprocess.run(command, check=True)
+
+
+def main() -> None:
+    steps = {"cluster": cluster, "vllm": vllm, "wheels": wheels, "sandbox": sandbox_images}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("steps", nargs="+", choices=steps)
+    for name in parser.parse_args().steps:
+        steps[name]()
+
+
+if __name__ == "__main__":
+    main()

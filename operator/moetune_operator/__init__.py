@@ -1,0 +1,1 @@
+"""The Kubernetes operator. It has no public Python interface: use the resource and the chart."""

@@ -1,0 +1,47 @@
+"""Runs kopf in the way that the controller and the webhook both need."""
+
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import kopf
+from pydantic import ValidationError
+
+from moetune._schema import explain
+from moetune_operator._settings import SETTINGS_VARIABLE, Settings
+
+Register = Callable[[kopf.OperatorRegistry, kopf.OperatorSettings, Settings], None]
+
+
+def run(register: Register) -> None:
+    try:
+        settings = Settings.from_environment()
+    except ValidationError as error:
+        sys.exit(f"Bad {SETTINGS_VARIABLE}: {explain(error)}")
+    kopf.configure()
+    # kopf logs each handled event and probe, which would drown what the operator has to say.
+    for name in ("kopf.objects", "aiohttp.access"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+
+    tuning = kopf.OperatorSettings()
+    tuning.posting.enabled = False  # Events are posted on change only, by the reconciler.
+    # A load balancer may drop an idle watch without a word, so none is trusted for long.
+    tuning.watching.server_timeout = 300
+    tuning.watching.client_timeout = 330
+    tuning.watching.connect_timeout = 20
+
+    registry = kopf.OperatorRegistry()
+    kopf.on.login(registry=registry)(_login)
+    register(registry, tuning, settings)
+    kopf.run(
+        registry=registry,
+        settings=tuning,
+        clusterwide=True,
+        standalone=True,  # A standby kopf would serve the webhook from frozen indexes.
+        liveness_endpoint=f"http://{settings.address}:{settings.health_port}/healthz",
+    )
+
+
+def _login(**kwargs: Any) -> kopf.ConnectionInfo | None:
+    return kopf.login_with_service_account(**kwargs) or kopf.login_with_kubeconfig(**kwargs)

@@ -1,0 +1,33 @@
+"""The resource's coordinates, our labels, and how the objects that we make are named."""
+
+import re
+from typing import Any
+
+from moetune._schema import digest
+
+GROUP, VERSION, KIND, PLURAL = "moetune.dev", "v1alpha1", "MoeTuningJob", "moetuningjobs"
+API_VERSION = f"{GROUP}/{VERSION}"
+
+JOB_LABEL = f"{GROUP}/job"  # users set it, on pods that want a job's files
+OWNER_LABEL = f"{GROUP}/owner"  # we set it, on everything made for a job
+DEVICE_LABEL = f"{GROUP}/device"
+TASK_LABEL = f"{GROUP}/task"
+GENERATION_ANNOTATION = f"{GROUP}/generation"
+ADDRESS_ANNOTATION = f"{GROUP}/address"
+
+GPU_RESOURCE = "nvidia.com/gpu"
+
+Manifest = dict[str, Any]
+
+
+def slug(text: str, length: int) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower())[:length].strip("-")
+
+
+def child_name(job: str, role: str, *identity: object) -> str:
+    """Short enough for a Job, whose name becomes a label of its pods."""
+    return f"{slug(job, 24)}-{slug(role, 22)}-{digest(*identity, length=8)}"
+
+
+def published_name(job: str) -> str:
+    return f"{job}-moetune"

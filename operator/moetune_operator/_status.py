@@ -1,0 +1,80 @@
+"""What the operator writes in a MoeTuningJob's status."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from moetune._schema import Resource
+
+Phase = Literal["Pending", "Blocked", "Running", "Succeeded", "Failed"]
+Truth = Literal["True", "False", "Unknown"]
+_BY_TYPE: Any = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
+
+
+class Condition(Resource):
+    type: str
+    status: Truth
+    reason: str
+    message: str
+    observed_generation: int
+    last_transition_time: Annotated[str, Field(json_schema_extra={"format": "date-time"})]
+
+
+class Speedup(Resource):
+    """Of the MoE layer alone, over what vLLM would have used."""
+
+    mean: float
+    """The geometric mean over the tuned token counts."""
+    best: float
+
+
+class DeviceStatus(Resource):
+    name: str
+    phase: Phase
+    reason: str
+    message: str
+    progress: int = 0
+    """Percent."""
+    job: str | None = None
+    """The Job whose log tells more."""
+    device_name: str | None = None
+    """The GPU's own name, which is part of each file's name."""
+    versions: dict[str, str] | None = None
+    run: str | None = None
+    replay: bool | None = None
+    """True if the timings came from a recording."""
+    files: tuple[str, ...] | None = None
+    address: str | None = None
+    """Where the run is in the bucket."""
+    speedup: Speedup | None = None
+    backend: str | None = None
+    """The MoE backend that will serve."""
+
+
+class MountedFile(Resource):
+    name: str
+    key: str
+    """Its key in the ConfigMap, which cannot hold the name's characters."""
+
+
+class Mount(Resource):
+    """The files that the webhook gives to containers of these images."""
+
+    images: tuple[str, ...]
+    files: tuple[MountedFile, ...]
+
+
+class Status(Resource):
+    observed_generation: int = 0
+    conditions: Annotated[tuple[Condition, ...], Field(json_schema_extra=_BY_TYPE)] = ()
+    model: str | None = None
+    devices_done: str | None = None
+    speedup: str | None = None
+    """The range of the devices' mean speed-ups."""
+    message: str | None = None
+    config_map: str | None = None
+    mounts: tuple[Mount, ...] = ()
+    devices: tuple[DeviceStatus, ...] = ()
+
+    def condition(self, kind: str) -> Condition | None:
+        return next((each for each in self.conditions if each.type == kind), None)

@@ -1,0 +1,48 @@
+"""The webhook's handlers. It answers from the jobs' statuses in memory, and calls nothing."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import kopf
+
+from moetune_operator._inject import inject
+from moetune_operator._names import GROUP, JOB_LABEL, PLURAL, VERSION
+from moetune_operator._settings import Settings
+from moetune_operator._status import Status
+
+logger = logging.getLogger("moetune")
+
+
+def register(
+    registry: kopf.OperatorRegistry, tuning: kopf.OperatorSettings, settings: Settings
+) -> None:
+    certificates = Path(settings.certificate_folder)
+    tuning.admission.server = kopf.WebhookServer(
+        addr=settings.address,
+        port=settings.webhook_port,
+        certfile=certificates / "tls.crt",
+        pkeyfile=certificates / "tls.key",
+    )
+    kopf.index(GROUP, VERSION, PLURAL, id="statuses", registry=registry)(_index_status)
+    kopf.on.mutate("", "v1", "pods", id="pods", operations=["CREATE"], registry=registry)(_mutate)
+
+
+async def _index_status(body: kopf.Body, **_: Any) -> dict[tuple[str, str], Status]:
+    key = body["metadata"]["namespace"], body["metadata"]["name"]
+    return {key: Status.model_validate(dict(body.status))}
+
+
+async def _mutate(body: kopf.Body, patch: kopf.Patch, warnings: list[str], **kwargs: Any) -> None:
+    try:
+        job = body.meta.labels.get(JOB_LABEL)
+        if job is None:
+            return
+        known = kwargs["statuses"].get((body.meta.namespace, job), ())
+        injection = inject(body["spec"], job, next(iter(known), None))
+        warnings.extend(injection.warnings)
+        patch.fns.append(lambda pod: pod.update({"spec": injection.spec}))
+    except Exception:
+        # To kopf an exception is a denial, whatever the webhook's failure policy.
+        logger.exception("Cannot give a pod its files")
+        warnings.append("moetune mounted no tuned configs: its webhook failed.")

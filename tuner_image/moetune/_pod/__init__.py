@@ -1,0 +1,1 @@
+"""The tuner as the operator's Jobs run it."""

@@ -1,0 +1,63 @@
+"""Writes a pod's report to its ConfigMap."""
+
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from moetune import _kubernetes
+from moetune._errors import EngineError, summary
+from moetune._pod.task import ERROR, OUTPUT, PROGRESS, Task
+from moetune._progress import Progress
+
+_PROGRESS_SECONDS = 5
+_DELAYS = (1, 2, 4, 8, 15, 30, 60)  # long enough for an API server to restart
+
+
+class Reporter:
+    def __init__(self, task: Task) -> None:
+        self._path = f"/api/v1/namespaces/{task.namespace}/configmaps/{task.report}"
+        self._client: Any = None
+        self._next_progress = 0.0
+
+    def start(self) -> None:
+        """Clears an earlier attempt's report. If that fails, the work would be lost too."""
+        if not _kubernetes.in_reach():
+            print("This is no pod, so nothing is reported to an operator.", file=sys.stderr)
+        self._deliver(dict.fromkeys((PROGRESS, ERROR, OUTPUT)))
+
+    def progress(self, progress: Progress) -> None:
+        if time.monotonic() >= self._next_progress:
+            failed = self._write({PROGRESS: progress.model_dump_json()})
+            self._next_progress = time.monotonic() + (60 if failed else _PROGRESS_SECONDS)
+
+    def fail(self, message: str) -> None:
+        self._write({ERROR: message})  # If this is lost, the operator reads the log's end.
+
+    def finish(self, output: str) -> None:
+        self._deliver({OUTPUT: output})
+
+    def _deliver(self, data: Mapping[str, str | None]) -> None:
+        for delay in (0, *_DELAYS):
+            time.sleep(delay)
+            if (problem := self._write(data)) is None:
+                return
+            print(f"Cannot write the report: {problem}", file=sys.stderr)
+        raise EngineError(f"Cannot write the report: {problem}")
+
+    def _write(self, data: Mapping[str, str | None]) -> str | None:
+        """The problem, if there is one."""
+        if not _kubernetes.in_reach():
+            return None
+        try:
+            self._client = self._client or _kubernetes.connect()
+            self._client.request(
+                "patch",
+                self._path,
+                body={"data": dict(data)},
+                content_type="application/merge-patch+json",
+                _request_timeout=_kubernetes.TIMEOUT_SECONDS,
+            )
+        except Exception as error:  # The client raises its own errors and urllib3's.
+            return summary(error)
+        return None
