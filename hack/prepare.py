@@ -71,7 +71,9 @@ def _engines(source: Path) -> None:
         context = SANDBOX / "context"
         shutil.rmtree(context, ignore_errors=True)
         shutil.copytree(source, context)
-        _conda(context / "python", f"python {python}.*", "python_abi * *_cp???")
+        _conda(
+            context / "python", f"python {python}.*", f"python_abi * *_cp{python.replace('.', '')}"
+        )
         if old_packages:
             uv, target = Path(sys.executable).with_name("uv"), context / "python/bin/python3"
             _run(uv, "pip", "install", "-q", "-p", target, "-r", source / "old-packages.txt")

@@ -1,6 +1,7 @@
 """The `moetune` command."""
 
 import json
+import logging
 import signal
 import sys
 from dataclasses import asdict
@@ -100,7 +101,7 @@ def tune(
             raise MoetuneError("--replay takes no model or parallelism: a recording has its shape.")
         tape = _recording.read_recording(replay)
         _recording.refuse_to_replace_measurement(tape, out)
-        shapes, workers = [tape.shape], _recording.replay_workers(tape)
+        shapes, workers = [tape.shape], _recording.replay_workers(options, tape)
     elif model is not None:
         shapes, workers = _plan.plan(model, tp=tp, dp=dp, ep=ep, revision=revision), WORKERS
     else:
@@ -132,6 +133,7 @@ def _parse_tokens(text: str | None) -> list[int] | None:
 def main() -> None:
     # Unwind on a kill too, so that Ray and the engine's processes end with us.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # It would log each retry.
     try:
         app(prog_name="moetune")
     except MoetuneError as error:

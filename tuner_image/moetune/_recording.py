@@ -13,6 +13,7 @@ from moetune._files import read_json
 from moetune._layer import Layer, Parallelism, shard
 from moetune._measure.protocol import Recipe, Workers
 from moetune._measure.replay import Tape
+from moetune._options import Options
 from moetune._result import REPLAY_MARK, RESULT_FILE, DeviceName, check_launchable
 from moetune._schema import explain
 
@@ -91,7 +92,13 @@ def read_recording(path: Path) -> Tape:
     )
 
 
-def replay_workers(*tapes: Tape) -> Workers:
+def replay_workers(options: Options, *tapes: Tape) -> Workers:
+    for tape in tapes:
+        if unknown := [count for count in options.tokens or () if count not in tape.defaults]:
+            known = ", ".join(map(str, tape.defaults))
+            raise MoetuneError(
+                f"The recording has no timings at {unknown[0]} tokens, only {known}."
+            )
     return Workers(Recipe("moetune._measure.replay", "ReplayTimer", tapes), None, needs_gpu=False)
 
 

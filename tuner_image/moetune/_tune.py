@@ -81,9 +81,6 @@ def tune_shape(
     setup = bench.load(shape, max(options.tokens or DEFAULT_TOKENS) * 3 // 2, options.moe_backend)
     usual = setup.grid.tokens if setup.grid else DEFAULT_TOKENS
     tokens = options.tokens or usual
-    if setup.grid and (unknown := [count for count in tokens if count not in usual]):
-        known = ", ".join(map(str, usual))
-        raise MoetuneError(f"The recording has no timings at {unknown[0]} tokens, only at {known}.")
     keys = sorted({*usual, *tokens})
 
     space = setup.grid.configs if setup.grid else candidates(shape, setup.shared_memory)

@@ -17,7 +17,6 @@ from moetune._pod.task import LAYERS, TASK_VARIABLE, PlanWork, Recordings, Task,
 from moetune._progress import Progress
 from moetune._recording import read_recording, replay_workers
 from moetune._schema import explain
-from moetune._shape import Shape
 
 
 def run_task() -> None:
@@ -47,7 +46,7 @@ def _plan(work: PlanWork) -> str:
 
 
 def _tune_shapes(work: TuneWork, reporter: Reporter) -> str:
-    workers = _replay(work.replay, work.shapes) if work.replay else WORKERS
+    workers = _replay(work.replay, work) if work.replay else WORKERS
     with _console.showing_progress(replay=work.replay is not None) as show:
 
         def listener(progress: Progress) -> None:
@@ -62,14 +61,14 @@ def _tune_shapes(work: TuneWork, reporter: Reporter) -> str:
     return result.model_dump_json()
 
 
-def _replay(recordings: Recordings, shapes: tuple[Shape, ...]) -> Workers:
+def _replay(recordings: Recordings, work: TuneWork) -> Workers:
     paths = sorted(Path(recordings.folder).glob("*"))
     tapes = [read_recording(p) for p in paths if p.name.startswith(f"{recordings.device}.")]
     chosen = []
-    for shape in shapes:
+    for shape in work.shapes:
         # A recording is of one rank, and does not say of how many.
         tape = next((t for t in tapes if t.shape == replace(shape, ranks=1)), None)
         if tape is None:
             raise MoetuneError(f"There is no recording of {shape} for {recordings.device}.")
         chosen.append(replace(tape, shape=shape))
-    return replay_workers(*chosen)
+    return replay_workers(work.options, *chosen)

@@ -1,0 +1,84 @@
+"""How close the search comes to the best config of each recording. Needs no GPU.
+
+python -m benchmarks.search_quality recordings/*.json.gz [--noise 0.01 --repeats 10]
+"""
+
+import argparse
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import geometric_mean
+
+from moetune._bench import Environment, Failure, Heat, Outcome, Setup
+from moetune._config import Config
+from moetune._measure.replay import ReplayTimer, Tape
+from moetune._options import Options
+from moetune._recording import read_recording
+from moetune._result import ShapeResult
+from moetune._shape import Shape
+from moetune._tune import tune_shape
+
+
+class TapeBench:
+    """Replays in this process, which spares starting Ray."""
+
+    def __init__(self, tape: Tape) -> None:
+        self._timer = ReplayTimer(tape)
+        self.asked: set[Config] = set()
+
+    @property
+    def environment(self) -> Environment:
+        return self._timer.environment()
+
+    def load(self, shape: Shape, max_tokens: int, moe_backend: str) -> Setup:
+        return self._timer.load(shape, max_tokens, moe_backend)
+
+    def run(self, heats: Sequence[Heat]) -> list[Outcome]:
+        self.asked.update(config for heat in heats for config in heat.configs)
+        return [self._timer.run(heat) for heat in heats]
+
+
+def losses(tape: Tape, result: ShapeResult) -> list[float]:
+    """At each token count, the written config's recorded time over the best one's."""
+    timed = {config: row for config, row in tape.rows.items() if not isinstance(row, Failure)}
+    return [
+        timed[Config.from_settings(result.configs[tokens])][tokens]
+        / min(row[tokens] for row in timed.values())
+        for tokens in tape.defaults
+    ]
+
+
+def disturbed(tape: Tape, noise: float, seed: int) -> Tape:
+    """As if recorded again. This shows whether a good result was only luck."""
+    draw = random.Random(seed)
+    rows = {
+        config: row
+        if isinstance(row, Failure)
+        else {tokens: us * draw.lognormvariate(0, noise) for tokens, us in row.items()}
+        for config, row in tape.rows.items()
+    }
+    return replace(tape, rows=rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recordings", nargs="+", type=Path)
+    parser.add_argument("--noise", type=float, default=0)
+    parser.add_argument("--repeats", type=int, default=1)
+    args = parser.parse_args()
+    print(f"{'recording':45} tried  mean loss  worst loss")
+    for path in args.recordings:
+        tried, means, worst = [], [], []
+        for seed in range(args.repeats):
+            tape = disturbed(read_recording(path), args.noise, seed)
+            bench = TapeBench(tape)
+            found = losses(tape, tune_shape(bench, tape.shape, Options(), lambda *_: None))
+            tried.append(len(bench.asked))
+            means.append(geometric_mean(found) - 1)
+            worst.append(max(found) - 1)
+        print(f"{path.name:45} {max(tried):5} {max(means):10.2%} {max(worst):11.2%}")
+
+
+if __name__ == "__main__":
+    main()

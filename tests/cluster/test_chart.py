@@ -1,0 +1,102 @@
+import json
+
+import pytest
+import yaml
+
+from hack.kubectl import CommandError
+from hack.local_cluster import NAMESPACE
+from hack.paths import CHART, ROOT
+from moetune import __version__
+from moetune_operator._crd import crd_text
+from moetune_operator._settings import Settings
+from tests.samples import INLINE_SHAPE, tuning_job
+
+
+def render(cluster, values):
+    done = cluster.kubectl.run("helm", "template", "m", CHART, "-f", "-", stdin=json.dumps(values))
+    return {(d["kind"], d["metadata"]["name"]): d for d in yaml.safe_load_all(done.stdout) if d}
+
+
+def may(cluster, account, *what):
+    try:
+        return bool(
+            cluster.kubectl("auth", "can-i", f"--as=system:serviceaccount:{account}", *what)
+        )
+    except CommandError:
+        return False
+
+
+def test_generated_files_and_versions_are_current():
+    for folder in (ROOT / "crds", CHART / "files"):
+        assert (folder / "moetuningjobs.yaml").read_text() == crd_text(), "run `make crds`"
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == __version__
+
+
+@pytest.mark.parametrize(
+    ("job", "message"),
+    [
+        (tuning_job(model={}), "exactly one of name, configMapRef and shape"),
+        (tuning_job(model={"name": "a/b", "shape": INLINE_SHAPE}), "exactly one of"),
+        (tuning_job(model={"shape": INLINE_SHAPE, "revision": "v1"}), "need name"),
+        (tuning_job(model={"name": "/var/run/secrets"}), "spec.model.name"),
+        (tuning_job(model={"configMapRef": {"name": "a", "key": "../x"}}), "configMapRef.key"),
+        (tuning_job(model={"shape": INLINE_SHAPE | {"topK": 200}}), "topK cannot be more"),
+        (tuning_job(model={"shape": INLINE_SHAPE | {"dtype": "fp8_w8a8"}}), "blockShape"),
+        (tuning_job(engine={}), "spec.engine.image: Required"),
+        (tuning_job(parallelism=[{"tensor": 0}]), "tensor"),
+        (tuning_job(tuning={"tokens": [0]}), "tokens"),
+        (tuning_job(devices=[{"name": "a", "nodeSelector": {"a": "b"}}] * 2), "Duplicate"),
+        (tuning_job(pod={"hostNetwork": True}), "unknown field"),
+        (tuning_job("n" * 64), "63 characters"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_api_server_refuses_a_bad_job(cluster, job, message):
+    with pytest.raises(CommandError, match=message):
+        cluster.kubectl.apply(job, "--dry-run=server")
+
+
+@pytest.mark.parametrize("values", [{"s3": {"buckett": "x"}}, {"s3": {"bucket": "s3://x"}}])
+def test_bad_values_are_refused(cluster, values):
+    with pytest.raises(CommandError, match="bucket"):
+        render(cluster, values)
+
+
+def test_s3_settings_reach_the_controller_alone(cluster):
+    s3 = {"bucket": "tuned", "prefix": "$(A)", "region": "eu-west-1", "existingSecret": "keys"}
+    identity = {"eks.amazonaws.com/role-arn": "arn"}
+    objects = render(cluster, {"s3": s3, "operator": {"serviceAccount": {"annotations": identity}}})
+    (controller,) = objects["Deployment", "m-moetune"]["spec"]["template"]["spec"]["containers"]
+    text = controller["env"][0]["value"]
+    settings = Settings.model_validate_json(text)
+    assert "$" not in text
+    assert (settings.s3.prefix, settings.s3.region) == ("$(A)", "eu-west-1")
+    assert settings.replay_config_map == ""
+    assert controller["envFrom"] == [{"secretRef": {"name": "keys"}}]
+    assert objects["ServiceAccount", "m-moetune"]["metadata"]["annotations"] == identity
+    assert "envFrom" not in json.dumps(objects["Deployment", "m-moetune-webhook"])
+
+
+def test_each_part_has_few_rights(cluster, user):
+    controller, webhook = f"{NAMESPACE}:moetune", f"{NAMESPACE}:moetune-webhook"
+    assert may(cluster, controller, "create", "jobs")
+    assert not may(cluster, controller, "get", "secrets")
+    assert not may(cluster, controller, "escalate", "roles")
+    assert not may(cluster, webhook, "get", "configmaps")
+
+    user.apply_manual("gpu")
+    pod = user.pod_of("gpu")
+    name, here = pod["spec"]["serviceAccountName"], ("-n", user.namespace)
+    assert may(cluster, f"{user.namespace}:{name}", "patch", f"configmaps/{name}", *here)
+    assert not may(cluster, f"{user.namespace}:{name}", "patch", "configmaps/qwen3-moetune", *here)
+    assert "AWS_" not in json.dumps(pod)
+
+
+@pytest.mark.parametrize(("role", "writes"), [("edit", True), ("view", False)])
+def test_only_who_may_run_pods_may_write_a_job(cluster, user, role, writes):
+    account = f"{user.namespace}:default"
+    user.kubectl(
+        "create", "rolebinding", "r", f"--clusterrole={role}", f"--serviceaccount={account}"
+    )
+    assert may(cluster, account, "list", "mtj", "-n", user.namespace)
+    assert may(cluster, account, "create", "mtj", "-n", user.namespace) == writes

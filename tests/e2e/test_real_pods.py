@@ -1,0 +1,115 @@
+"""A real kubelet runs the images that `make prepare` built from the Dockerfiles. No GPU is used."""
+
+import json
+import os
+import sys
+
+import pytest
+
+from hack import sandbox
+from hack.kubectl import Kubectl
+from hack.paths import CHART, CLUSTER, SANDBOX, prepared
+from hack.processes import OFFLINE, wait_for
+from tests.samples import H100_FILE, H100_RECORDING, QWEN, tuning_job
+from tests.tenant import Tenant, serving_pod
+
+OBSTACLE = sandbox.obstacle()
+pytestmark = pytest.mark.skipif(OBSTACLE is not None, reason=f"No real kubelet: {OBSTACLE}")
+
+NEW_ENGINE, OLD_ENGINE = sandbox.ENGINES
+MINIO = "10.88.0.1:9000"  # the bridge in the sandbox's own network namespace
+KEYS = {"AWS_ACCESS_KEY_ID": "moetune", "AWS_SECRET_ACCESS_KEY": "only-for-this-test"}
+S3 = f"import boto3; s3 = boto3.client('s3', endpoint_url='http://{MINIO}');"
+SERVER = """
+import importlib.metadata as m, json, os, pathlib, platform
+folder = pathlib.Path(os.environ["VLLM_TUNED_CONFIG_FOLDER"])
+print(json.dumps({
+    "files": {path.name: path.read_text() for path in folder.glob("E=*")},
+    "python": platform.python_version(),
+    "packages": {d.name.lower(): d.version for d in m.distributions()},
+}))
+"""
+
+
+@pytest.fixture(scope="module")
+def kubectl():
+    prepared(SANDBOX)
+    state = SANDBOX / "state"
+    if state.exists():  # left by a run that was killed
+        sandbox.call("down")
+    root = {"MINIO_ROOT_USER": "moetune", "MINIO_ROOT_PASSWORD": KEYS["AWS_SECRET_ACCESS_KEY"]}
+    env = {"PATH": os.environ["PATH"], "HOME": str(state)} | sandbox.ENV | OFFLINE | KEYS | root
+    kubectl = Kubectl(env, prefix=[sandbox.SCRIPT, "run"])
+    try:
+        sandbox.call("up")
+        for image in (sandbox.OPERATOR_IMAGE, sandbox.TUNER_IMAGE, *sandbox.ENGINES):
+            sandbox.call("load", image)
+        minio = f'setsid "$0" server "$1" --address {MINIO} >"$1.log" 2>&1 &'
+        kubectl.run("sh", "-c", minio, CLUSTER / "bin" / "minio", state / "minio")
+        install(kubectl)
+        kubectl.run(sys.executable, "-c", S3 + "s3.create_bucket(Bucket='moetune')")
+        yield kubectl
+    finally:
+        sandbox.call("down")
+
+
+def install(kubectl):
+    system = Tenant(kubectl, "moetune-system")
+    system.kubectl(
+        "create", "secret", "generic", "s3", *(f"--from-literal={k}={v}" for k, v in KEYS.items())
+    )
+    images = {"operator": sandbox.OPERATOR_IMAGE, "tuner": sandbox.TUNER_IMAGE}
+    values = {
+        part: {"image": dict(zip(["repository", "tag"], image.split(":"), strict=True))}
+        for part, image in images.items()
+    }
+    values["tuner"]["resources"] = {"requests": {"cpu": "500m", "memory": "1Gi"}}
+    values["s3"] = {"bucket": "moetune", "endpoint": f"http://{MINIO}", "existingSecret": "s3"}
+    values["trials"] = {"replayConfigMap": "recordings"}
+    command = ("helm", "install", "moetune", CHART, "-n", system.namespace, "--wait", "-f", "-")
+    kubectl.run(*command, stdin=json.dumps(values))
+
+
+@pytest.mark.parametrize(
+    ("image", "python", "packages"),
+    [(NEW_ENGINE, "3.14", (None, None)), (OLD_ENGINE, "3.12", ("2.35.0", "1.10.18"))],
+    ids=["python3.14-without-ray", "python3.12-with-old-packages"],
+)
+def test_from_helm_install_to_a_pod_that_reads_the_file(kubectl, image, python, packages):
+    user = Tenant(kubectl, "python" + python.replace(".", "-"))
+    recording = f"--from-file=nvidia-h100-80gb-hbm3.json.gz={H100_RECORDING}"
+    user.kubectl("create", "configmap", "recordings", recording)
+    user.apply(tuning_job(model=user.add_model(QWEN), engine={"image": image}))
+    (device,) = user.wait_until("Ready", seconds=300)["devices"]
+    assert "speed-up" in user.kubectl("logs", f"job/{device['job']}")
+
+    key = device["address"].removeprefix("s3://moetune/") + H100_FILE
+    read = f"print(s3.get_object(Bucket='moetune', Key={key!r})['Body'].read().decode(), end='')"
+    stored = kubectl.run(sys.executable, "-c", S3 + read).stdout
+    assert json.loads(stored)["4096"]["BLOCK_SIZE_N"] == 256
+
+    user.apply(serving_pod(image, command=["python3", "-c", SERVER]))
+    ended = ("Succeeded", "Failed")
+    wait_for("the server", lambda: user.get("pod", "server")["status"]["phase"] in ended)
+    seen = json.loads(user.kubectl("logs", "server"))
+    assert seen["files"] == {H100_FILE: stored}
+    assert seen["python"].startswith(python)
+    assert (seen["packages"].get("ray"), seen["packages"].get("pydantic")) == packages
+    assert "moetune" not in seen["packages"]
+
+    user.kubectl("delete", "mtj", "qwen3")
+    wait_for("its pods to go", lambda: not user.items("pods", "-l", "moetune.dev/owner"))
+    assert kubectl.run(sys.executable, "-c", S3 + read).stdout == stored
+
+
+def test_an_image_without_python_is_named(kubectl):
+    user = Tenant(kubectl, "no-python")
+    user.apply(tuning_job(engine={"image": "localhost/busybox:1"}))
+    assert "python3" in user.wait_until("Stalled")["message"]
+
+
+def test_an_upgrade_keeps_the_webhooks_certificate(kubectl):
+    secret = ("secret", "-n", "moetune-system", "moetune-webhook")
+    before = kubectl.get(*secret)["data"]
+    kubectl.run("helm", "upgrade", "moetune", CHART, "-n", "moetune-system", "--reuse-values")
+    assert kubectl.get(*secret)["data"] == before

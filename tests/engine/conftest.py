@@ -1,0 +1,30 @@
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from hack.paths import ROOT, VLLM, prepared
+
+
+@pytest.fixture(scope="module")
+def in_vllm(tmp_path_factory):
+    """Runs a script of this folder beside the real vLLM, and returns what it prints last."""
+
+    def run(script, *args, **env):
+        scratch = tmp_path_factory.mktemp("vllm")
+        base = {
+            "PATH": os.environ["PATH"],
+            "HOME": str(scratch),
+            "PYTHONPATH": str(ROOT / "tuner_image"),
+            "CUDA_VISIBLE_DEVICES": "",  # Unset, vLLM would put a dummy in Triton's place.
+            "VLLM_NO_USAGE_STATS": "1",
+            "HF_HUB_OFFLINE": "1",
+        }
+        command = [prepared(VLLM / "bin" / "python"), Path(__file__).with_name(script), *args]
+        done = subprocess.run(command, env=base | env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[-3000:]
+        return json.loads(done.stdout.splitlines()[-1]), done.stdout + done.stderr
+
+    return run

@@ -1,0 +1,45 @@
+"""For each case, asks vLLM's own loader for its config at many token counts."""
+
+import json
+import logging
+import os
+import sys
+from pathlib import Path
+
+import hopper
+from vllm.model_executor.layers.fused_moe import fused_moe
+
+from moetune._config import Config
+from moetune._engines.vllm import lookup
+from moetune._engines.vllm.files import file_name, file_text
+from moetune._shape import Shape
+
+TOKENS = [*range(1, 2100), 4096, 16384, 16511, 16512, 70000]
+
+
+def choices(case, folder):
+    """Not through `lookup`, so that a mistake there cannot hide itself."""
+    os.environ["VLLM_TUNED_CONFIG_FOLDER"] = folder
+    fused_moe.get_moe_configs.cache_clear()
+    shape = case["shape"]
+    experts, width, hidden = shape["experts"], shape["intermediate"], shape["hidden"]
+    sizes = (experts, 2 * width, hidden), (experts, hidden, width), shape["top_k"]
+    found = {
+        n: fused_moe.try_get_optimal_moe_config(*sizes, case["tag"], n, shape["block_shape"])
+        for n in TOKENS
+    }
+    return {n: {k: v for k, v in config.items() if k != "SPLIT_K"} for n, config in found.items()}
+
+
+logging.basicConfig(level=logging.INFO)
+answers = []
+for case in json.loads(sys.argv[1]):
+    hopper.pretend(case["device"])
+    shape, answer = Shape(**case["shape"]), {"without": choices(case, "/nonexistent")}
+    if "winner" in case:
+        schedule, answer["source"] = lookup.baseline(shape)
+        table = schedule.replace(49, 80, Config(*case["winner"][:6])).table([64])
+        text = file_text({n: config.settings() for n, config in table.items()}, "3.6.0")
+        Path(case["folder"], file_name(shape, case["device"])).write_text(text)
+    answers.append(answer | {"with": choices(case, case["folder"])})
+print(json.dumps(answers))

@@ -1,0 +1,54 @@
+import json
+from dataclasses import asdict
+
+from benchmarks.search_quality import TapeBench
+from hack.paths import RECORDINGS
+from moetune import plan
+from moetune._options import Options
+from moetune._recording import read_recording
+from moetune._tune import tune_shape
+from tests.samples import FAST, H100, QWEN, QWEN_FP8, result, write_json
+
+
+def case(shape, device, folder, **more):
+    folder.mkdir(exist_ok=True)
+    tag = "fp8_w8a8" if shape.block_shape else None
+    return {"shape": asdict(shape), "tag": tag, "device": device, "folder": str(folder)} | more
+
+
+def test_vllm_finds_and_parses_what_a_tuning_writes(in_vllm, tmp_path):
+    cases, parts = [], []
+    for path in sorted(RECORDINGS.glob("*.gz")):
+        tape = read_recording(path)
+        parts.append(tune_shape(TapeBench(tape), tape.shape, Options(), lambda *_: None))
+        device = tape.environment.device_name
+        result(device=device).model_copy(update={"shapes": (parts[-1],)}).write(tmp_path)
+        cases.append(case(tape.shape, device, tmp_path))
+    answers, log = in_vllm("load_files.py", json.dumps(cases))
+    for part, answer in zip(parts, answers, strict=True):
+        assert f"Using configuration from {tmp_path / part.file} for MoE layer" in log
+        assert [answer["with"][str(row.tokens)] for row in part.rows] == [
+            r.after for r in part.rows
+        ]
+        assert answer["with"] != answer["without"]
+
+
+def test_a_file_changes_vllms_choice_where_something_won_and_nowhere_else(in_vllm, tmp_path):
+    winner = FAST._replace(stages=7)
+    ways = [
+        (QWEN, {}, H100, "heuristic"),
+        (QWEN, {}, "NVIDIA H200 NVL", "bundled file"),
+        (QWEN_FP8, {}, "NVIDIA H200", "bundled file"),
+        (QWEN_FP8, {"tp": 4}, H100, "heuristic"),
+        (QWEN_FP8, {"tp": 8}, "NVIDIA GH200 480GB", "heuristic"),
+        (QWEN, {"tp": 8, "ep": True}, "Odd  GPU/2", "heuristic"),
+    ]
+    cases = []
+    for index, (config, how, device, _) in enumerate(ways):
+        (shape,) = plan(write_json(tmp_path / "config.json", config), **how)
+        cases.append(case(shape, device, tmp_path / str(index), winner=winner))
+    answers, _ = in_vllm("load_files.py", json.dumps(cases))
+    for way, answer in zip(ways, answers, strict=True):
+        won = {str(tokens): winner.settings() for tokens in range(49, 81)}
+        assert answer["with"] == answer["without"] | won
+        assert answer["source"] == way[-1]

@@ -1,0 +1,49 @@
+import pytest
+
+from moetune import plan
+from tests.samples import QWEN_FP8, write_json
+
+READS = {"name": "TRITON", "reads_files": True, "flag": None}
+IGNORES = {"reads_files": False, "flag": "--moe-backend triton"}
+
+
+@pytest.fixture(scope="module")
+def answers(in_vllm):
+    return in_vllm("ask_vllm.py")[0]
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        ("bf16 alone", READS),
+        ("bf16 with FlashInfer", IGNORES | {"name": "FLASHINFER_CUTEDSL"}),
+        ("bf16 on triton", READS),
+        ("fp8", READS),
+        ("fp8 on marlin", IGNORES | {"name": "MARLIN"}),
+    ],
+)
+def test_vllms_own_code_names_the_backend_on_hopper(answers, case, expected):
+    assert answers["backends"][case] == expected
+
+
+def test_a_backend_that_vllm_does_not_have_is_refused(answers):
+    assert "--moe-backend tritn" in answers["backends"]["typo"]
+
+
+def test_the_plan_refines_fp8_blocks_as_vllm_does(answers, tmp_path):
+    model = write_json(tmp_path / "config.json", QWEN_FP8)
+    ours = {tp: list(plan(model, tp=int(tp))[0].block_shape) for tp in answers["blocks"]}
+    assert ours == answers["blocks"]
+
+
+def test_the_timer_finds_what_a_compile_worker_built(answers):
+    assert answers["cache_hits"] == {"noted": 1, "built_early": False, "hits": [True]}
+
+
+def test_the_reference_passes_the_right_output_only(answers):
+    assert answers["reference"] == {
+        "right": True,
+        "head": True,
+        "spoiled": False,
+        "poisoned": False,
+    }

@@ -1,0 +1,58 @@
+"""Workers with no GPU whose faults are chosen by a config's GROUP_SIZE_M."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+from moetune._bench import Environment, Setup, Timing
+from moetune._config import Config, Schedule
+from moetune._measure.protocol import Kernel
+
+GOOD, NO_COMPILE, COMPILER_DIES, COMPILER_HANGS, RAISES, DIES, HANGS = (
+    Config(16, 16, 16, group, 4, 2) for group in range(1, 8)
+)
+
+
+def built(kernel):
+    return Path(os.environ["TRITON_CACHE_DIR"], kernel.specialisation)
+
+
+def kernel_of(config):
+    return Kernel("none", "none", str(config.group_m), ("cuda", 90, 32))
+
+
+class Timer:
+    def environment(self):
+        versions = dict.fromkeys(["engine_version", "triton_version", "torch_version"], "0")
+        device = f"simulated {os.getpid()}"
+        return Environment(device_name=device, engine="vllm", kernel_digest="0", **versions)
+
+    def load(self, shape, max_tokens, moe_backend):
+        self.shape = shape
+        return Setup(baseline=Schedule.of([(1, GOOD)]), baseline_source="heuristic")
+
+    def kernels(self, heat):
+        return {config: [kernel_of(config)] for config in heat.configs}
+
+    def run(self, heat):
+        assert all(built(kernel_of(config)).exists() for config in heat.configs)
+        if RAISES in heat.configs:
+            raise RuntimeError("an illegal memory access was encountered")
+        if DIES in heat.configs:
+            os.kill(os.getpid(), signal.SIGSEGV)
+        if HANGS in heat.configs:
+            time.sleep(600)
+        return {config: Timing(((float(self.shape.experts),),)) for config in heat.configs}
+
+
+class Compiler:
+    def compile(self, kernel):
+        if kernel == kernel_of(NO_COMPILE):
+            raise ValueError("PassManager::run failed")
+        if kernel == kernel_of(COMPILER_DIES):
+            os.kill(os.getpid(), signal.SIGSEGV)
+        if kernel == kernel_of(COMPILER_HANGS):
+            time.sleep(600)
+        built(kernel).parent.mkdir(exist_ok=True)
+        built(kernel).touch()

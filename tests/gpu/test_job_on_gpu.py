@@ -1,0 +1,87 @@
+"""The Job's own command and task on a real GPU, and then real vLLM on the folder.
+
+MOETUNE_TEST_PAYLOAD may name a copy of the tuner image's /opt/moetune. Run with -s for the tables.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from moetune import plan
+from moetune._pod.task import TASK_VARIABLE, Task
+from moetune_operator._job import TuningJob
+from moetune_operator._manifests import build_job, tune_blueprint
+from moetune_operator._runs import validate
+from moetune_operator._settings import Settings
+from moetune_operator._spec import Device, Spec
+from tests.samples import QWEN, QWEN_FP8, tuning_job, write_json
+
+pytestmark = pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs a GPU and vLLM")
+REST_OF_MODEL = {
+    "num_hidden_layers": 2,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "vocab_size": 1024,
+    "max_position_embeddings": 4096,
+    "norm_topk_prob": True,
+}
+OFFLINE_ENGINE = {
+    "VLLM_USE_DEEP_GEMM": "0",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+
+
+@pytest.fixture
+def payload(tmp_path):
+    if given := os.environ.get("MOETUNE_TEST_PAYLOAD"):
+        return given
+    from hack.kubelet import link_payload
+
+    return str(link_payload(tmp_path / "payload"))
+
+
+@pytest.mark.parametrize(("config", "tp"), [(QWEN, 1), (QWEN_FP8, 4)], ids=["bf16", "fp8-tp4"])
+def test_vllm_uses_what_the_job_tunes(config, tp, payload, tmp_path):
+    body = tuning_job()
+    body["metadata"] |= {"namespace": "default", "uid": "1", "generation": 1}
+    shapes = tuple(plan(write_json(tmp_path / "config.json", config), tp=tp))
+    device = Device(name="gpu", node_selector={"any": "gpu"})
+    blueprint = tune_blueprint(Spec.model_validate(body["spec"]), Settings(), device, shapes)
+    pod = build_job(TuningJob.of(body), blueprint)["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    copied_to = pod["initContainers"][0]["command"][-1]
+    command = [word.replace(copied_to, payload) for word in container["command"]]
+    env = {variable["name"]: variable["value"] for variable in container["env"]}
+    outside = {k: v for k, v in os.environ.items() if not k.startswith("KUBE")}
+    subprocess.run(command, env=outside | env | {"TMPDIR": str(tmp_path)}, cwd=tmp_path, check=True)
+
+    folder = tmp_path / "moetune-result"
+    task = Task.model_validate_json(env[TASK_VARIABLE])
+    (part,) = validate((folder / "result.json").read_text(), task.work).shapes
+    assert (part.rows[0].tokens, part.rows[-1].tokens) == (1, 16384)
+    assert "wrong output" not in part.dropped
+
+    # One rank's share as a model of its own, so that one GPU looks up the same file.
+    rank = config | REST_OF_MODEL | {"moe_intermediate_size": shapes[0].intermediate}
+    model = write_json(tmp_path / "rank" / "config.json", rank).parent
+    served = subprocess.run(
+        [sys.executable, Path(__file__).with_name("serve.py"), model],
+        env=os.environ | OFFLINE_ENGINE | {"VLLM_TUNED_CONFIG_FOLDER": str(folder)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    print(*(line for line in served.stdout.splitlines() if "MoE" in line), sep="\n")
+    assert f"Using configuration from {folder / part.file} for MoE layer" in served.stdout
+    assert "generated 4 tokens" in served.stdout

@@ -1,0 +1,87 @@
+import pytest
+
+from moetune_operator._images import same_image
+from moetune_operator._inject import FOLDER, inject
+from moetune_operator._status import Mount, MountedFile, Status
+from tests.samples import H100_FILE, IMAGE
+
+FILES = [MountedFile(name=H100_FILE, key="h100.json")]
+STATUS = Status(
+    config_map="qwen3-moetune", mounts=[Mount(images=[IMAGE, "mirror/v:1"], files=FILES)]
+)
+VARIABLE = {"name": "VLLM_TUNED_CONFIG_FOLDER", "value": FOLDER}
+
+
+def pod(**container):
+    return {"containers": [{"name": "vllm", "image": IMAGE} | container]}
+
+
+def test_only_containers_of_the_tuned_image_get_the_files():
+    own = {"env": [{"name": "A", "value": "1"}], "volumeMounts": [{"name": "m", "mountPath": "/m"}]}
+    sidecar = {"name": "proxy", "image": "envoy"}
+    spec = {
+        "containers": [sidecar, *pod(**own)["containers"], {"name": "b", "image": "mirror/v:1"}],
+        "volumes": [{"name": "m", "emptyDir": {}}],
+    }
+    done = inject(spec, "qwen3", STATUS)
+    untouched, server, mirrored = done.spec["containers"]
+    theirs, ours = done.spec["volumes"]
+    mount = {"name": ours["name"], "mountPath": FOLDER, "readOnly": True}
+    assert (done.warnings, untouched, theirs) == ([], sidecar, spec["volumes"][0])
+    assert server["env"] == [*own["env"], VARIABLE]
+    assert server["volumeMounts"] == [*own["volumeMounts"], mount]
+    assert (mirrored["env"], mirrored["volumeMounts"]) == ([VARIABLE], [mount])
+    assert ours["configMap"] == {
+        "name": "qwen3-moetune",
+        "optional": True,
+        "items": [{"key": "h100.json", "path": H100_FILE}],
+    }
+    assert inject(done.spec, "qwen3", STATUS) == done
+
+
+@pytest.mark.parametrize(
+    ("spec", "status", "why"),
+    [
+        (pod(), None, "there is no MoeTuningJob qwen3"),
+        (pod(), Status(), "has no files yet"),
+        (pod(), Status(config_map="c", mounts=[Mount(images=[IMAGE], files=[])]), "nothing beat"),
+        (pod(image="vllm/vllm-openai:v0.26.0"), STATUS, "no container has an image"),
+        (pod(args=["--enable-lora"]), STATUS, "LoRA"),
+        (pod(command=["sh", "-c", "vllm serve m --enable_lora -tp 2"]), STATUS, "LoRA"),
+        (pod(env=[{"name": "FLAGS", "value": "--enable-lora"}]), STATUS, "LoRA"),
+        (pod(env=[VARIABLE | {"value": "/mine"}]), STATUS, "sets VLLM_TUNED_CONFIG_FOLDER itself"),
+        (pod(volumeMounts=[{"name": "m", "mountPath": FOLDER + "/"}]), STATUS, "mount of its own"),
+        (
+            pod(volumeMounts=[{"name": "m", "mountPath": "/etc/moetune"}]),
+            STATUS,
+            "mount of its own",
+        ),
+    ],
+)
+def test_it_warns_when_it_mounts_nothing(spec, status, why):
+    done = inject(spec, "qwen3", status)
+    (warning,) = done.warnings
+    assert why in warning
+    assert done.spec == spec
+
+
+def test_turning_lora_off_is_not_turning_it_on():
+    assert inject(pod(args=["--no-enable-lora"]), "qwen3", STATUS).warnings == []
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "same"),
+    [
+        ("vllm/x:1", "docker.io/vllm/x:1", True),
+        ("x", "docker.io/library/x:latest", True),
+        ("host:5000/x", "host:5000/x:latest", True),
+        ("x:1", "x:1@sha256:a", True),
+        ("x@sha256:a", "mirror/x:1@sha256:a", True),
+        ("x:1@sha256:a", "x:1@sha256:b", False),
+        ("x@sha256:a", "x", False),
+        ("x:1", "x:2", False),
+        ("x:1", "ghcr.io/x:1", False),
+    ],
+)
+def test_image_names(first, second, same):
+    assert same_image(first, second) == same_image(second, first) == same

@@ -1,0 +1,68 @@
+from dataclasses import replace
+from statistics import geometric_mean
+
+import pytest
+
+from benchmarks.search_quality import TapeBench, disturbed, losses
+from hack.paths import RECORDINGS
+from moetune import MoetuneError
+from moetune._bench import Failure
+from moetune._options import Options
+from moetune._recording import read_recording
+from moetune._search.space import candidates
+from moetune._tune import tune_shape
+from tests.samples import H100_RECORDING, SHAPE
+
+
+def search(tape, **options):
+    bench = TapeBench(tape)
+    return bench, tune_shape(bench, tape.shape, Options(**options), lambda *_: None)
+
+
+@pytest.mark.parametrize("noise", [0, 0.005])
+@pytest.mark.parametrize("path", sorted(RECORDINGS.glob("*.gz")), ids=lambda path: path.name)
+def test_150_configs_come_close_to_the_whole_grid(path, noise):
+    tape = disturbed(read_recording(path), noise, seed=1)
+    bench, result = search(tape)
+    assert result.configs_tried == len(bench.asked) <= 150
+    assert geometric_mean(losses(tape, result)) <= 1.015
+    assert max(losses(tape, result)) <= 1.05
+
+
+def test_token_counts_that_were_not_tuned_keep_the_engines_choice():
+    tape = read_recording(H100_RECORDING)
+    _, result = search(tape, tokens=[4096])
+    assert [row.won for row in result.rows] == [True]
+    assert {n: c.settings() for n, c in tape.defaults.items() if n != 4096} == {
+        n: settings for n, settings in result.configs.items() if n != 4096
+    }
+
+
+def test_when_every_candidate_fails_the_engines_choice_is_written():
+    tape = read_recording(H100_RECORDING)
+    broken = {c: Failure("crashed: oops") for c in tape.rows if c not in tape.defaults.values()}
+    _, result = search(replace(tape, rows=tape.rows | broken))
+    assert result.dropped["crashed"] > 0
+    assert {tuple(c.values()) for c in result.configs.values()} <= {
+        config[:6] for config in tape.defaults.values()
+    }
+
+
+def test_nothing_is_claimed_if_the_engines_own_choice_fails():
+    tape = read_recording(H100_RECORDING)
+    rows = tape.rows | {tape.defaults[8]: Failure("wrong output")}
+    with pytest.raises(MoetuneError, match=r"own config fails at 8 tokens.*wrong output"):
+        search(replace(tape, rows=rows))
+
+
+def test_the_space_holds_every_config_that_ever_led_a_recording():
+    for path in RECORDINGS.glob("*.gz"):
+        tape = read_recording(path)
+        timed = {c: row for c, row in tape.rows.items() if not isinstance(row, Failure)}
+        leaders = {min(timed, key=lambda c: timed[c][tokens]) for tokens in tape.defaults}
+        assert leaders <= set(candidates(tape.shape, 232_448))
+
+
+def test_the_space_has_no_tile_deeper_than_the_fp8_block():
+    shape = replace(SHAPE, dtype="fp8_w8a8", block_shape=(64, 64))
+    assert {config.block_k for config in candidates(shape, 232_448)} == {32, 64}

@@ -1,0 +1,77 @@
+"""A challenger that looked 20% faster in the search, on benches where the truth differs."""
+
+import random
+
+import pytest
+
+from moetune._bench import Failure, Timing
+from moetune._config import Config, Schedule
+from moetune._search.guided import Findings
+from moetune._search.verdict import Judge
+from tests.samples import FAST, SLOW
+
+OTHER = Config(64, 64, 64, 1, 4, 3)
+
+
+class Bench:
+    def __init__(self, time):
+        self.time = time
+
+    def run(self, heats):
+        return [{config: self.timing(config, heat) for config in heat.configs} for heat in heats]
+
+    def timing(self, config, heat):
+        laps = [[self.time(config, heat, way, n) for n in range(heat.rounds)] for way in (0, 1)]
+        return Failure("crashed") if None in laps[0] else Timing(laps)
+
+
+def judge(time, steps=((1, SLOW),)):
+    judge = Judge(Schedule.of(steps), [32, 64, 128], probe_edges=True)
+    (verdict,) = judge.decide(Bench(time), Findings({64: {SLOW: 100, FAST: 80}}, {}))
+    return verdict, judge.schedule([verdict])
+
+
+def only_challenger(time):
+    return lambda config, *rest: time(*rest) if config == FAST else 100
+
+
+def test_a_real_win_serves_its_cell_and_no_more():
+    verdict, schedule = judge(only_challenger(lambda *_: 80))
+    assert (verdict.before_us, verdict.after_us) == (100, 80)
+    assert schedule.steps == ((1, SLOW), (49, FAST), (97, SLOW))
+
+
+@pytest.mark.parametrize(
+    "time",
+    [
+        lambda heat, routing, lap: 100,
+        lambda heat, routing, lap: 99.3,
+        lambda heat, routing, lap: 103 if heat.fresh else 80,
+        lambda heat, routing, lap: 102 if lap % 3 == 2 else 90,
+        lambda heat, routing, lap: 103 if routing else 70,
+        lambda heat, routing, lap: None,
+        lambda heat, routing, lap: None if heat.fresh else 80,
+    ],
+    ids=["luck", "slight", "not-again", "unsteady", "slow-under-skew", "fails", "fails-later"],
+)
+def test_the_engines_choice_stays(time):
+    verdict, schedule = judge(only_challenger(time))
+    assert (verdict.winner, verdict.before_us, verdict.after_us) == (None, 100, 100)
+    assert schedule.steps == ((1, SLOW),)
+
+
+def test_a_winner_ends_where_it_loses():
+    _, schedule = judge(only_challenger(lambda heat, *_: 80 if heat.tokens <= 64 else 110))
+    assert schedule.steps == ((1, SLOW), (49, FAST), (65, SLOW))
+
+
+def test_a_winner_must_also_beat_the_engines_next_choice():
+    times = {SLOW: 100, FAST: 80, OTHER: 70}
+    _, schedule = judge(lambda config, *_: times[config], steps=((1, SLOW), (81, OTHER)))
+    assert schedule.steps == ((1, SLOW), (49, FAST), (81, OTHER))
+
+
+def test_noise_alone_almost_never_wins():
+    draw = random.Random(0)
+    verdicts = [judge(lambda *_: draw.gauss(100, 3))[0] for _ in range(500)]
+    assert sum(verdict.winner is not None for verdict in verdicts) <= 5

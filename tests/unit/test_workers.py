@@ -1,0 +1,66 @@
+"""Real Ray and real processes, with faults put in."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from hack.paths import ROOT
+from hack.processes import wait_for
+from moetune import MoetuneError
+from moetune._bench import Heat, Timing
+from moetune._engines.vllm.workers import WORKERS
+from moetune._measure.bench import open_bench
+from moetune._measure.process import EngineProcess, Host
+from moetune._measure.protocol import Recipe, Workers
+from tests import faulty_engine as faults
+from tests.samples import SHAPE
+
+FINE = Timing(((128.0,),))
+
+
+@pytest.fixture(scope="module")
+def bench():
+    recipes = [Recipe(faults.__name__, name) for name in ("Timer", "Compiler")]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MOETUNE_ENGINE_ENV_PYTHONPATH", str(ROOT))
+        with open_bench(Workers(*recipes, needs_gpu=False, patience=3)) as bench:
+            bench.load(SHAPE, 8, "auto")
+            yield bench
+
+
+@pytest.mark.parametrize(
+    ("bad", "reason"),
+    [
+        (faults.NO_COMPILE, "failed to compile: ValueError: PassManager::run failed"),
+        (faults.COMPILER_DIES, "failed to compile: crashed"),
+        (faults.COMPILER_HANGS, "failed to compile: crashed"),
+        (faults.RAISES, "illegal memory access"),
+        (faults.DIES, "crashed"),
+        (faults.HANGS, "hung"),
+    ],
+)
+def test_a_bad_candidate_costs_only_itself(bench, bad, reason):
+    heats = [Heat((config,), tokens, 1) for tokens in (1, 8) for config in (bad, faults.GOOD)]
+    first, good, again, also_good = bench.run(heats)
+    assert reason in first[bad].reason
+    assert again == first
+    assert good == also_good == {faults.GOOD: FINE}
+    # It is not run again, so it cannot spoil a race.
+    assert bench.run([Heat((faults.GOOD, bad), 8, 1)]) == [good | first]
+
+
+def test_an_image_without_vllm_is_named(tmp_path):
+    process = EngineProcess(Host(sys.executable, {}, tmp_path), WORKERS.timer)
+    with pytest.raises(MoetuneError, match="vLLM is not installed"):
+        process.call("environment", patience=60)
+    process.stop()
+
+
+def test_the_engines_process_ends_when_its_parent_is_gone(tmp_path):
+    host = Host(sys.executable, {"PYTHONPATH": str(ROOT)}, tmp_path)
+    process = EngineProcess(host, Recipe(faults.__name__, "Timer"), forks=2)
+    fork = process.call("environment", patience=60).device_name.split()[-1]
+    process._process.stdin.close()
+    assert process._process.wait(30) == 0
+    wait_for("the fork to end", lambda: not Path("/proc", fork, "cwd").exists(), 30)
