@@ -19,6 +19,7 @@ from hack.kubectl import CommandError, Kubectl, Manifest
 from hack.paths import ROOT
 from hack.processes import Process
 from moetune_operator._manifests import PAYLOAD
+from moetune_operator._names import GPU_RESOURCE
 
 # On a node with this label, pods are left for a test to play.
 MANUAL = "hack.moetune.dev/manual"
@@ -36,16 +37,24 @@ class Kubelet:
         cleanup.callback(self._stop)
 
     def add_node(self, name: str, labels: dict[str, str], gpus: int = 8) -> None:
-        capacity = {"cpu": "256", "memory": "1Ti", "pods": "250", "nvidia.com/gpu": str(gpus)}
+        capacity = {"cpu": "256", "memory": "1Ti", "pods": "250", GPU_RESOURCE: str(gpus)}
         status = {
             "capacity": capacity,
             "allocatable": capacity,
             "conditions": [{"type": "Ready", "status": "True"}],
         }
         metadata = {"name": name, "labels": labels}
+        # The taint keeps plan pods away, which nobody would play.
+        spec = {"taints": [{"key": GPU_RESOURCE, "effect": "NoSchedule"}] * (MANUAL in labels)}
         self._nodes.update([] if MANUAL in labels else [name])
         self._kubectl.apply(
-            {"apiVersion": "v1", "kind": "Node", "metadata": metadata, "status": status}
+            {
+                "apiVersion": "v1",
+                "kind": "Node",
+                "metadata": metadata,
+                "spec": spec,
+                "status": status,
+            }
         )
 
     def set_status(self, pod: Manifest, status: Manifest) -> None:

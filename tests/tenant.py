@@ -39,7 +39,7 @@ class Tenant:
     def status(self, name="qwen3"):
         return self.get("mtj", name).get("status", {})
 
-    def wait(self, check, name="qwen3", seconds=180):
+    def wait(self, check, name="qwen3", seconds=90):
         """The status, once it is of the current spec and passes the check."""
 
         def passing():

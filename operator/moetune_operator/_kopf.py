@@ -1,8 +1,10 @@
 """Runs kopf in the way that the controller and the webhook both need."""
 
 import logging
+import os
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import kopf
@@ -44,4 +46,11 @@ def run(register: Register) -> None:
 
 
 def _login(**kwargs: Any) -> kopf.ConnectionInfo | None:
-    return kopf.login_with_service_account(**kwargs) or kopf.login_with_kubeconfig(**kwargs)
+    host = os.environ.get("KUBERNETES_SERVICE_HOST")
+    if host is None:
+        return kopf.login_with_kubeconfig(**kwargs)
+    account = kopf.login_with_service_account(**kwargs)
+    # By address, as other clients do. kopf's own default needs the cluster's DNS.
+    server = f"[{host}]" if ":" in host else host
+    port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
+    return replace(account, server=f"https://{server}:{port}") if account else None

@@ -13,15 +13,13 @@ from tests.tenant import Tenant
 NUMBERS = itertools.count()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def cluster(tmp_path_factory):
     with local_cluster(tmp_path_factory.mktemp("cluster")) as cluster:
         for product in ("NVIDIA-H100-80GB-HBM3", "NVIDIA-H200"):
             cluster.kubelet.add_node(product.lower(), {"nvidia.com/gpu.product": product})
         # With no GPU label, so that only a job that names it lands here.
         cluster.kubelet.add_node("manual", {MANUAL: "true"}, gpus=64)
-        taint = "nvidia.com/gpu=present:NoSchedule"
-        cluster.kubectl("taint", "node", "manual", taint)
         yield cluster
 
 

@@ -67,7 +67,7 @@ def install(kubectl):
     values["s3"] = {"bucket": "moetune", "endpoint": f"http://{MINIO}", "existingSecret": "s3"}
     values["trials"] = {"replayConfigMap": "recordings"}
     command = ("helm", "install", "moetune", CHART, "-n", system.namespace, "--wait", "-f", "-")
-    kubectl.run(*command, stdin=json.dumps(values))
+    kubectl.run(*command, "--timeout=2m", stdin=json.dumps(values))
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_from_helm_install_to_a_pod_that_reads_the_file(kubectl, image, python, 
     recording = f"--from-file=nvidia-h100-80gb-hbm3.json.gz={H100_RECORDING}"
     user.kubectl("create", "configmap", "recordings", recording)
     user.apply(tuning_job(model=user.add_model(QWEN), engine={"image": image}))
-    (device,) = user.wait_until("Ready", seconds=300)["devices"]
+    (device,) = user.wait_until("Ready", seconds=240)["devices"]
     assert "speed-up" in user.kubectl("logs", f"job/{device['job']}")
 
     key = device["address"].removeprefix("s3://moetune/") + H100_FILE
