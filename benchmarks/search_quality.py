@@ -10,14 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
 
-from moetune._bench import Environment, Failure, Heat, Outcome, Setup
+from moetune._bench import Environment, Failure, Heat, Load, Outcome, Setup
 from moetune._config import Config
 from moetune._measure.replay import ReplayTimer, Tape
 from moetune._options import Options
 from moetune._recording import read_recording
 from moetune._result import ShapeResult
-from moetune._shape import Shape
-from moetune._tune import tune_shape
+from moetune._tune_shape import Watch, tune_shape
 
 
 class TapeBench:
@@ -31,8 +30,8 @@ class TapeBench:
     def environment(self) -> Environment:
         return self._timer.environment()
 
-    def load(self, shape: Shape, max_tokens: int, moe_backend: str) -> Setup:
-        return self._timer.load(shape, max_tokens, moe_backend)
+    def load(self, load: Load) -> Setup:
+        return self._timer.load(load)
 
     def run(self, heats: Sequence[Heat]) -> list[Outcome]:
         self.asked.update(config for heat in heats for config in heat.configs)
@@ -73,7 +72,7 @@ def main() -> None:
         for seed in range(args.repeats):
             tape = disturbed(read_recording(path), args.noise, seed)
             bench = TapeBench(tape)
-            found = losses(tape, tune_shape(bench, tape.shape, Options(), lambda *_: None))
+            found = losses(tape, tune_shape(bench, tape.shape, Options(), Watch()))
             tried.append(len(bench.asked))
             means.append(geometric_mean(found) - 1)
             worst.append(max(found) - 1)

@@ -52,7 +52,8 @@ def environment(device=H100, *, replay=False):
         engine_version="0.35.0",
         triton_version="3.6.0",
         torch_version="2.11.0",
-        kernel_digest=None if replay else "0123456789abcdef",
+        kernel_digest="0123456789abcdef",
+        recording="fedcba9876543210" if replay else None,
     )
 
 

@@ -97,9 +97,11 @@ class _Decider:
                 message = one_line(f"The plan was refused: {explain(error)}.")
                 return TaskState("Failed", "PlanFailed", message)
         try:
-            return tuple(shard(layers, self._spec.parallelism))
+            shapes = tuple(shard(layers, self._spec.parallelism))
+            self._spec.options.check(shapes)
         except MoetuneError as error:
             return TaskState("Failed", "PlanFailed", str(error))
+        return shapes
 
     def _device(self, device: Device, shapes: tuple[Shape, ...]) -> DeviceOutcome:
         blueprint = tune_blueprint(self._spec, self._settings, device, shapes)

@@ -1,5 +1,6 @@
-"""Tells whether two references name the same container image."""
+"""What a reference to a container image stands for."""
 
+import re
 from typing import NamedTuple
 
 
@@ -14,6 +15,12 @@ def same_image(first: str, second: str) -> bool:
     if a.digest and b.digest:
         return a.digest == b.digest
     return bool(a.tag) and (a.repository, a.tag) == (b.repository, b.tag)
+
+
+def may_move(image: str) -> bool:
+    """A tag with a whole version number is taken to stay."""
+    reference = _parse(image)
+    return not (reference.digest or re.search(r"\d+\.\d+\.\d+", reference.tag))
 
 
 def _parse(image: str) -> _Reference:

@@ -14,6 +14,7 @@ from moetune_operator._status import Mount, Status
 FOLDER = "/etc/moetune/vllm"
 # Flags often sit in a shell string or a variable, so all of a container's text is searched.
 _LORA = re.compile(r"--enable[-_]lora(?![-\w])")
+_BATCHED = re.compile(r"\b(batched_triton|deepep_low_latency|nixl_ep|pplx)\b")
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,9 @@ def inject(spec: Manifest, job: str, status: Status | None) -> Injection:
         return nothing(
             f"the MoeTuningJob {job} has no files yet. Restart the pod once it is Ready."
         )
-    if any(_enables_lora(container) for container in spec["containers"]):
+    if any(_mentions(_BATCHED, container) for container in spec["containers"]):
+        return nothing("the pod would apply them to vLLM's batched kernel, which was not timed.")
+    if any(_mentions(_LORA, container) for container in spec["containers"]):
         return nothing(f"the pod enables LoRA, whose kernels {FOLDER_VARIABLE} could slow down.")
     new = copy.deepcopy(spec)
     tuned = [(c, mount) for c in new["containers"] if (mount := _mount_for(c, status))]
@@ -53,10 +56,10 @@ def _mount_for(container: Manifest, status: Status) -> Mount | None:
     return next((m for m in status.mounts if any(same_image(image, i) for i in m.images)), None)
 
 
-def _enables_lora(container: Manifest) -> bool:
+def _mentions(pattern: re.Pattern[str], container: Manifest) -> bool:
     values = [variable.get("value", "") for variable in container.get("env", ())]
     return any(
-        map(_LORA.search, [*container.get("command", ()), *container.get("args", ()), *values])
+        map(pattern.search, [*container.get("command", ()), *container.get("args", ()), *values])
     )
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from moetune._pod.task import TASK_VARIABLE, PlanWork, Recordings, Task, TuneWork
 from moetune._schema import digest
+from moetune._serving import Overrides
 from moetune._shape import Shape
 from moetune_operator._job import TuningJob
 from moetune_operator._names import (
@@ -53,13 +54,16 @@ def plan_blueprint(spec: Spec, settings: Settings) -> Blueprint:
     container = _container(spec, settings.tuner_image, PAYLOAD, _PLAN_RESOURCES)
     container["imagePullPolicy"] = settings.tuner_pull_policy
     pod = _pod(spec, settings, container)
+    overrides = Overrides(dtype=spec.serving.dtype, quantization=spec.serving.quantization)
     if source := spec.model.config_map_ref:
         # Optional, since the pod can then say what is missing. The kubelet would only wait.
         _mount(pod, "model", _MODEL, {"configMap": {"name": source.name, "optional": True}})
         origin = f"{source.key} in the ConfigMap {source.name}"
-        work = PlanWork(model=f"{_MODEL}/{source.key}", mounted_from=origin)
+        work = PlanWork(model=f"{_MODEL}/{source.key}", overrides=overrides, mounted_from=origin)
     else:
-        work = PlanWork(model=str(spec.model.name), revision=spec.model.revision)
+        work = PlanWork(
+            model=str(spec.model.name), revision=spec.model.revision, overrides=overrides
+        )
     if token := spec.model.token_secret_ref:
         container["env"].append(
             {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token.manifest()}}

@@ -8,7 +8,8 @@ from datetime import UTC, datetime
 from kubernetes.dynamic.exceptions import DynamicApiError
 
 from moetune._errors import MoetuneError
-from moetune._store import Bucket
+from moetune._store.bucket import Bucket
+from moetune._store.runs import Store
 from moetune_operator._actions import Action, Delete, Keep, Observation, Publish, Start, Upload
 from moetune_operator._api import Api, refusal
 from moetune_operator._decide import decide
@@ -29,7 +30,7 @@ class Reconciler:
     def __init__(self, api: Api, settings: Settings) -> None:
         self._api, self._settings = api, settings
         s3 = settings.s3
-        self._bucket = Bucket(s3.bucket, s3.prefix, s3.endpoint or None, s3.region or None)
+        self._store = Store(Bucket(s3.bucket, s3.prefix, s3.endpoint or None, s3.region or None))
 
     def reconcile(self, namespace: str, name: str, nodes: Sequence[Node]) -> bool:
         """False if something failed that is worth trying again."""
@@ -82,7 +83,7 @@ class Reconciler:
             case Keep(record=config_map) | Publish(config_map=config_map):
                 self._claim(job, config_map)
             case Upload(run=run):
-                address = self._bucket.put(f"{job.namespace}/{run.request}", run.result)
+                address = self._store.put(f"{job.namespace}/{run.request}", run.result)
                 self._api.annotate(job.namespace, run.name(job), {ADDRESS_ANNOTATION: address})
             case Delete(kind=kind, name=name):
                 self._api.delete(kind, job.namespace, name)

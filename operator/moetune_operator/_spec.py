@@ -2,11 +2,22 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import AfterValidator, ConfigDict, Field
 
 from moetune._layer import Layer, Parallelism
-from moetune._options import BackendName, Options, Tokens
+from moetune._options import (
+    DURATION,
+    BackendName,
+    Effort,
+    ExpertCounts,
+    Options,
+    SearchSpace,
+    Tokens,
+    seconds_of,
+)
 from moetune._schema import Resource
+from moetune._serving import Overrides
+from moetune_operator._images import may_move
 
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 ObjectName = Annotated[str, Field(pattern=rf"^{_LABEL}(\.{_LABEL})*$", max_length=253)]
@@ -36,10 +47,7 @@ class InlineShape(Layer):
 
     model_config = rules(
         ("self.topK <= self.experts", "topK cannot be more than experts"),
-        (
-            "(self.dtype == 'fp8_w8a8') == has(self.blockShape)",
-            "fp8_w8a8 and blockShape go together",
-        ),
+        ("self.dtype == 'fp8_w8a8' || !has(self.blockShape)", "blockShape needs dtype fp8_w8a8"),
     )
 
 
@@ -81,8 +89,8 @@ class Engine(Resource):
     """Other names of the same image, as in a mirror."""
 
 
-class Serving(Resource):
-    """How the server is started."""
+class Serving(Overrides):
+    """How the server is started. An inline shape has its own dtype, which these do not change."""
 
     moe_backend: BackendName = "auto"
     """Its --moe-backend, which decides whether it reads the files."""
@@ -96,9 +104,25 @@ class Device(Resource):
     """GPUs to spread the timing over."""
 
 
+class Routing(Resource):
+    expert_counts: ExpertCounts
+    """How many tokens each expert got in service. Takes the place of the built-in skew."""
+
+
+def _is_duration(text: str) -> str:
+    seconds_of(text)
+    return text
+
+
 class Tuning(Resource):
     tokens: Tokens | None = None
     """Token counts to tune. The default is 20 from 1 to 16,384. Others keep vLLM's choice."""
+    effort: Effort = Effort.STANDARD
+    """How many configs to try: 48, 144, or all."""
+    search_space: SearchSpace | None = None
+    routing: Routing | None = None
+    time_limit: Annotated[str, Field(pattern=DURATION), AfterValidator(_is_duration)] | None = None
+    """Such as 20m. The tuner then ends with the best that it has verified."""
 
 
 class Toleration(Resource):
@@ -177,4 +201,14 @@ class Spec(Resource):
 
     @property
     def options(self) -> Options:
-        return Options(tokens=self.tuning.tokens, moe_backend=self.serving.moe_backend)
+        tuning = self.tuning
+        return Options(
+            tokens=tuning.tokens,
+            moe_backend=self.serving.moe_backend,
+            effort=tuning.effort,
+            search_space=tuning.search_space,
+            expert_counts=tuning.routing.expert_counts if tuning.routing else None,
+            time_limit=seconds_of(tuning.time_limit) if tuning.time_limit else None,
+            # Tomorrow that tag may be a version to which one of today's keys is fatal.
+            portable=any(map(may_move, (self.engine.image, *self.engine.aliases))),
+        )

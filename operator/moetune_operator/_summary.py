@@ -40,7 +40,7 @@ def summarise(
         "conditions": tuple(_condition(job, kind, found, now) for kind, found in findings.items()),
         "devices_done": f"{done}/{len(outcomes)}",
         "speedup": _speedup(list(results.values())),
-        "message": effective[2] if ready[0] == "True" else ready[2],
+        "message": _verdict(results) if ready[0] == "True" else ready[2],
         "devices": tuple(map(_device, outcomes)),
     }
     return job.status.model_copy(update=update)
@@ -74,6 +74,11 @@ def _effective(results: dict[str, Result]) -> _Finding:
     if not any(part.won for _, part in parts):
         return "False", "NothingWon", "Nothing beat vLLM's own choice, so nothing is mounted."
     return "True", "Faster", "Labelled pods get the tuned files when they next start."
+
+
+def _verdict(results: dict[str, Result]) -> str:
+    warnings = (w for result in results.values() for part in result.shapes for w in part.warnings)
+    return one_line(" ".join([_effective(results)[2], *dict.fromkeys(warnings)]))
 
 
 def _speedup(results: Sequence[Result]) -> str | None:
@@ -118,7 +123,7 @@ def _device(outcome: DeviceOutcome) -> DeviceStatus:
     }
     backends = dict.fromkeys(part.backend.name for part in result.shapes if part.backend)
     facts = {
-        "message": state.message or _effective({outcome.name: result})[2],
+        "message": state.message or _verdict({outcome.name: result}),
         "device_name": env.device_name,
         "versions": {name: one_line(version) for name, version in versions.items()},
         "run": result.run,

@@ -4,7 +4,6 @@ MOETUNE_TEST_PAYLOAD may name a copy of the tuner image's /opt/moetune. Run with
 """
 
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -20,7 +19,6 @@ from moetune_operator._settings import Settings
 from moetune_operator._spec import Device, Spec
 from tests.samples import QWEN, QWEN_FP8, tuning_job, write_json
 
-pytestmark = pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs a GPU and vLLM")
 REST_OF_MODEL = {
     "num_hidden_layers": 2,
     "num_attention_heads": 32,

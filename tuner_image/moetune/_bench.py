@@ -1,10 +1,11 @@
 """What the search asks of whatever does the timing. Imports only the standard library."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from moetune._config import Config, Schedule
+from moetune._config import Config, Extra, Schedule
+from moetune._shape import Shape
 
 BaselineSource = Literal["bundled file", "heuristic"]
 
@@ -18,7 +19,8 @@ class Environment:
     engine_version: str
     triton_version: str
     torch_version: str
-    kernel_digest: str | None  # None in a replay, which runs no kernel
+    kernel_digest: str
+    recording: str | None = None  # its digest, in a replay
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,21 @@ class Grid:
     configs: tuple[Config, ...]
 
 
+@dataclass(frozen=True)
+class Load:
+    """What a timer needs to get ready for a shape."""
+
+    shape: Shape
+    tokens: tuple[int, ...]
+    moe_backend: str = "auto"
+    expert_counts: tuple[int, ...] | None = None
+
+    @property
+    def max_tokens(self) -> int:
+        """Half as much again, since a winner is also raced beyond its own token count."""
+        return max(self.tokens) * 3 // 2
+
+
 @dataclass(frozen=True, kw_only=True)
 class Setup:
     """What a timer knows of a shape once it has loaded it."""
@@ -45,7 +62,11 @@ class Setup:
     baseline: Schedule
     baseline_source: BaselineSource
     backend: Backend | None = None
-    shared_memory: int = 0
+    shared_memory: int | None = None
+    needed_keys: Extra = ()  # in every config
+    optional_keys: tuple[Extra, ...] = ()  # worth trying on the leaders
+    floors: Mapping[int, float] = field(default_factory=dict)  # microseconds, by token count
+    shared_with: str | None = None  # signs of other work on the GPU
     grid: Grid | None = None
 
 

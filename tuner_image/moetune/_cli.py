@@ -8,14 +8,21 @@ from dataclasses import asdict
 from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from moetune import _console, _plan
+from moetune import _console, _plan, _verify
 from moetune._engines.vllm.files import file_name
+from moetune._engines.vllm.workers import WORKERS
 from moetune._errors import MoetuneError
-from moetune._files import prepare_folder
+from moetune._files import prepare_folder, write_text
+from moetune._option_files import read_engine_args, read_expert_counts, read_search_space
+from moetune._options import MAX_TOKENS, Effort, seconds_of
+from moetune._report import render_report
+from moetune._result import RESULT_FILE, Result
+from moetune._serving import Quantization, ServedDtype
+from moetune._store.runs import open_store
 from moetune._version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -30,6 +37,13 @@ _MODEL_HELP = "A hub name, a model's folder or a config.json."
 Tp = Annotated[int, typer.Option(help="The server's tensor-parallel size.")]
 Dp = Annotated[int, typer.Option(help="The server's data-parallel size.")]
 Ep = Annotated[bool, typer.Option("--ep", help="The server uses expert parallelism.")]
+Redundant = Annotated[int, typer.Option(help="Experts that the server's load balancing adds.")]
+DtypeOption = Annotated[
+    ServedDtype, typer.Option(case_sensitive=False, help="The server's --dtype.")
+]
+QuantizationOption = Annotated[
+    Quantization, typer.Option(case_sensitive=False, help="Overrides the checkpoint's weight type.")
+]
 Revision = Annotated[str | None, typer.Option(help="A hub model's branch, tag or commit.")]
 EngineOption = Annotated[Engine, typer.Option(case_sensitive=False, help="The serving engine.")]
 
@@ -55,7 +69,10 @@ def plan(
     tp: Tp = 1,
     dp: Dp = 1,
     ep: Ep = False,
+    redundant_experts: Redundant = 0,
     revision: Revision = None,
+    dtype: DtypeOption = ServedDtype.AUTO,
+    quantization: QuantizationOption = Quantization.AUTO,
     engine: EngineOption = Engine.VLLM,
     device_name: Annotated[
         str, typer.Option(help="The GPU's name, as nvidia-smi prints it.")
@@ -63,7 +80,8 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show each GPU's share of the MoE layer, and its file's name. Needs no GPU."""
-    shapes = _plan.plan(model, tp=tp, dp=dp, ep=ep, revision=revision)
+    serving = _serving(tp, dp, ep, redundant_experts, revision, dtype, quantization)
+    shapes = _plan.plan(model, **serving)
     files = [(shape, file_name(shape, device_name.strip())) for shape in shapes]
     if as_json:
         rows = [{key: asdict(s)[key] for key in _PLAN_KEYS} | {"file": f} for s, f in files]
@@ -79,12 +97,34 @@ def tune(
     tp: Tp = 1,
     dp: Dp = 1,
     ep: Ep = False,
+    redundant_experts: Redundant = 0,
     revision: Revision = None,
+    dtype: DtypeOption = ServedDtype.AUTO,
+    quantization: QuantizationOption = Quantization.AUTO,
     engine: EngineOption = Engine.VLLM,
     tokens: Annotated[
         str | None, typer.Option(help="Token counts, such as 1,8,64. Default: 20 from 1 to 16384.")
     ] = None,
     moe_backend: Annotated[str, typer.Option(help="The server's --moe-backend.")] = "auto",
+    effort: Annotated[
+        Effort, typer.Option(case_sensitive=False, help="Try 48 configs, 144, or all.")
+    ] = Effort.STANDARD,
+    search_space: Annotated[
+        Path | None, typer.Option(help="JSON or YAML: a list of configs, or values for each key.")
+    ] = None,
+    expert_counts: Annotated[
+        Path | None, typer.Option(help="JSON or YAML: how many tokens each expert got in service.")
+    ] = None,
+    time_limit: Annotated[str | None, typer.Option(help="Such as 90s or 20m.")] = None,
+    portable: Annotated[
+        bool, typer.Option("--portable", help="Write only keys that older vLLM takes too.")
+    ] = False,
+    store: Annotated[
+        str | None, typer.Option(help="A folder or s3://bucket/prefix, to keep and reuse results.")
+    ] = None,
+    ray_address: Annotated[
+        str | None, typer.Option(help="Use the free GPUs of this Ray cluster.")
+    ] = None,
     replay: Annotated[
         Path | None, typer.Option(help="Search a recording's timings, in place of MODEL and a GPU.")
     ] = None,
@@ -92,25 +132,80 @@ def tune(
     """Find the fastest configs on this machine's GPUs, and write the engine's files."""
     if missing := [name for name in ("ray", "numpy") if find_spec(name) is None]:
         raise MoetuneError(f"Tuning needs {missing[0]}: install moetune with the extra 'tuner'.")
-    from moetune import _recording, _tune
-    from moetune._engines.vllm.workers import WORKERS
+    from moetune import _checkpoint, _recording, _tune
 
-    options = _tune.options_of(_parse_tokens(tokens), moe_backend.lower())
+    options = _tune.options_of(
+        tokens=None if tokens is None else _parse_counts("--tokens", tokens),
+        moe_backend=moe_backend.lower(),
+        effort=effort,
+        search_space=read_search_space(search_space) if search_space else None,
+        expert_counts=read_expert_counts(expert_counts) if expert_counts else None,
+        time_limit=_parse_duration(time_limit),
+        portable=portable,
+    )
+    serving = _serving(tp, dp, ep, redundant_experts, revision, dtype, quantization)
     if replay is not None:
-        if model is not None or (tp, dp, ep, revision) != (1, 1, False, None):
+        if model is not None or serving != _plan.plan.__kwdefaults__:
             raise MoetuneError("--replay takes no model or parallelism: a recording has its shape.")
         tape = _recording.read_recording(replay)
         _recording.refuse_to_replace_measurement(tape, out)
         shapes, workers = [tape.shape], _recording.replay_workers(options, tape)
     elif model is not None:
-        shapes, workers = _plan.plan(model, tp=tp, dp=dp, ep=ep, revision=revision), WORKERS
+        shapes, workers = _plan.plan(model, **serving), WORKERS
     else:
         raise MoetuneError("Name a model to tune, or a recording with --replay.")
     prepare_folder(out)
+    kept, journal = open_store(store) if store else None, _checkpoint.FileJournal(out)
     with _console.showing_progress(replay=replay is not None) as listener:
-        result = _tune.run(shapes, options, workers, listener)
+        means = _tune.Means(workers, listener, kept, journal, ray_address)
+        result = _tune.run(shapes, options, means)
     result.write(out)
+    journal.remove()
     _console.print_result(result)
+    if kept:
+        kept.keep(result)  # Last, so that a store that fails costs nothing else.
+
+
+@app.command()
+def report(
+    result: Annotated[Path, typer.Argument(help="A result.json, or the folder that holds it.")],
+    out: Annotated[
+        Path | None, typer.Option(help="The page. Default: report.html beside the result.")
+    ] = None,
+) -> None:
+    """Write one HTML page: time against tokens, before, after and at the hardware's floor."""
+    path = result / RESULT_FILE if result.is_dir() else result
+    page = out or path.with_name("report.html")
+    text = render_report(Result.read(path))
+    prepare_folder(page.parent)
+    write_text(page, text)
+    print(page)
+
+
+@app.command()
+def verify(
+    model: Annotated[str, typer.Argument(help=_MODEL_HELP)],
+    configs: Annotated[Path, typer.Option(help="The folder that `tune` wrote.")],
+    tp: Tp = 1,
+    moe_backend: Annotated[str, typer.Option(help="The server's --moe-backend.")] = "auto",
+    decode: Annotated[str, typer.Option(help="Batch sizes to decode at.")] = "1,16,128",
+    prefill: Annotated[str, typer.Option(help="Prompt lengths.")] = "512,4096",
+    runs: Annotated[int, typer.Option(min=1, help="Engine starts for each side.")] = 2,
+    engine_args: Annotated[
+        Path | None, typer.Option(help="JSON or YAML: more arguments for vLLM's LLM class.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Time the whole engine on random weights, with and without the files."""
+    arguments = {"tensor_parallel_size": tp, "moe_backend": moe_backend.lower()}
+    arguments |= read_engine_args(engine_args) if engine_args else {}
+    batches, prompts = _parse_counts("--decode", decode), _parse_counts("--prefill", prefill)
+    with _console.showing_progress(replay=False) as listener:
+        comparisons = _verify.verify(model, configs, arguments, batches, prompts, runs, listener)
+    if as_json:
+        print(json.dumps({"comparisons": [each.model_dump() for each in comparisons]}, indent=2))
+    else:
+        _console.print_verification(comparisons)
 
 
 @app.command(hidden=True)
@@ -121,13 +216,26 @@ def task() -> None:
     run_task()
 
 
-def _parse_tokens(text: str | None) -> list[int] | None:
-    if text is None:
-        return None
+def _serving(*values: object) -> dict[str, Any]:
+    names = ("tp", "dp", "ep", "redundant_experts", "revision", "dtype", "quantization")
+    return dict(zip(names, values, strict=True))
+
+
+def _parse_duration(text: str | None) -> int | None:
+    try:
+        return None if text is None else seconds_of(text)
+    except ValueError as error:
+        raise MoetuneError(f"{error}.") from None
+
+
+def _parse_counts(option: str, text: str) -> tuple[int, ...]:
     words = text.replace(",", " ").split()
-    if bad := [word for word in words if not (word.isdecimal() and len(word) < 10)]:
-        raise MoetuneError(f"--tokens takes whole numbers such as 1,8,64, not {bad[0][:20]!r}.")
-    return [int(word) for word in words]
+    for word in words:
+        if not (word.isdecimal() and len(word) < 10 and 1 <= int(word) <= MAX_TOKENS):
+            raise MoetuneError(
+                f"{option} takes numbers from 1 to {MAX_TOKENS}, such as 1,8,64, not {word[:20]!r}."
+            )
+    return tuple(map(int, words))
 
 
 def main() -> None:

@@ -8,31 +8,35 @@ from operator import itemgetter
 from typing import NamedTuple
 
 KEYS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages")
-Settings = dict[str, int]
+Settings = dict[str, int | bool]
+Extra = tuple[tuple[str, int | bool], ...]
 
 
 class Config(NamedTuple):
+    """Zero is a key left out, as vLLM's heuristic for weight-only types does with most."""
+
     block_m: int
     block_n: int
     block_k: int
     group_m: int
     warps: int
     stages: int
-    # Other keys of the engine's own choice, kept so that writing it back changes nothing.
-    extra: tuple[tuple[str, int], ...] = ()
+    # Keys that only some kernels or versions take.
+    extra: Extra = ()
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, int]) -> "Config":
         extra = sorted((key, value) for key, value in settings.items() if key not in KEYS)
-        m, n, k, group, warps, stages = (settings[key] for key in KEYS)
+        m, n, k, group, warps, stages = (settings.get(key, 0) for key in KEYS)
         return cls(m, n, k, group, warps, stages, tuple(extra))
 
     def settings(self) -> Settings:
-        return dict(zip(KEYS, self[:6], strict=True)) | dict(self.extra)
+        return {k: v for k, v in zip(KEYS, self[:6], strict=True) if v} | dict(self.extra)
 
     def __str__(self) -> str:
         tile = f"{self.block_m}x{self.block_n}x{self.block_k}"
-        return f"{tile} g{self.group_m} w{self.warps} s{self.stages}"
+        more = "".join(f" {key}={value}" for key, value in self.extra if key != "SPLIT_K")
+        return f"{tile} g{self.group_m} w{self.warps} s{self.stages}{more}"
 
 
 @dataclass(frozen=True)

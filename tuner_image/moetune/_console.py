@@ -1,7 +1,7 @@
 """What a person sees: progress while the tuner runs, and tables when it is done."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich import box, progress
@@ -10,15 +10,20 @@ from rich.table import Table
 
 from moetune._config import Config
 from moetune._progress import Listener, Progress
-from moetune._result import Result, ShapeResult, backend_warning, mean_speedup
+from moetune._result import Result, Row, ShapeResult, backend_warning, mean_speedup
 from moetune._shape import Shape
+from moetune._verify import Comparison, Latency
 
 REPLAY_NOTICE = "REPLAY: these timings come from a recording. No GPU was used."
+COLUMNS = ("tokens", "before (us)", "after (us)", "speed-up", "config")
 
 
 def _console(*, stderr: bool = False) -> Console:
     """Prints names as they are: `[128,128]` is no markup, and a path is not to be broken."""
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    if not console.is_terminal:
+        console.width = 200  # A log has no edge to cut a table at.
+    return console
 
 
 @contextmanager
@@ -55,27 +60,54 @@ def print_plan(shapes: Sequence[tuple[Shape, str]]) -> None:
 
 
 def print_result(result: Result) -> None:
-    console, env = _console(), result.environment
+    console = _console()
     if result.replay:
         console.print(REPLAY_NOTICE, style="bold yellow")
-    console.print(
-        f"{env.device_name}, vLLM {env.engine_version}, Triton {env.triton_version}, "
-        f"torch {env.torch_version}: {result.configs_tried} configs in {result.seconds:.0f} s"
-    )
+    console.print(headline(result))
     for part in result.shapes:
         console.print(f"\n{part.shape}", style="bold")
         console.print(part.file)
-        if warning := backend_warning(part.backend):
-            console.print(f"Warning: {warning}", style="bold yellow")
-        elif part.backend:
-            console.print(f"vLLM's MoE backend is {part.backend.name}, which reads this file.")
-        for reason, count in part.dropped.items():
-            console.print(f"Dropped {count} of {part.configs_tried} configs: {reason}.")
-        console.print(_summary(part))
-        console.print(_table(part))
+        for text, warning in notes(part):
+            console.print(f"Warning: {text}" if warning else text, style="yellow" * warning)
+        console.print(summary(part))
+        console.print(_table(COLUMNS, map(cells, part.rows)))
 
 
-def _summary(part: ShapeResult) -> str:
+def print_verification(comparisons: Sequence[Comparison]) -> None:
+    def times(side: Latency) -> str:
+        return f"{side.median_ms:.3f} ({side.quartiles_ms[0]:.3f}-{side.quartiles_ms[1]:.3f})"
+
+    console = _console()
+    console.print("vLLM loaded the files. Milliseconds for one step: median (quartiles).")
+    rows = [
+        (f"{c.phase} {c.size}", times(c.without), times(c.tuned), f"{c.speedup:.3f}x", c.verdict)
+        for c in comparisons
+    ]
+    console.print(_table(("step", "without", "with", "speed-up", "verdict"), rows))
+
+
+def headline(result: Result) -> str:
+    env = result.environment
+    return (
+        f"{env.device_name}, vLLM {env.engine_version}, Triton {env.triton_version}, "
+        f"torch {env.torch_version}: {result.configs_tried} configs in {result.seconds:.0f} s"
+    )
+
+
+def notes(part: ShapeResult) -> Iterator[tuple[str, bool]]:
+    """Each with whether it is a warning."""
+    if warning := backend_warning(part.backend):
+        yield warning, True
+    elif part.backend:
+        yield f"vLLM's MoE backend is {part.backend.name}, which reads this file.", False
+    yield from ((warning, True) for warning in part.warnings)
+    if part.reused:
+        yield "Taken from the store, where an earlier run had left it.", False
+    for reason, count in part.dropped.items():
+        yield f"Dropped {count} of {part.configs_tried} configs: {reason}.", False
+
+
+def summary(part: ShapeResult) -> str:
     if not part.won:
         return f"Nothing repeatably beat vLLM's {part.baseline}, so the file holds its choices."
     return (
@@ -84,17 +116,18 @@ def _summary(part: ShapeResult) -> str:
     )
 
 
-def _table(part: ShapeResult) -> Table:
+def cells(row: Row) -> tuple[str, ...]:
+    config = str(Config.from_settings(row.after)) if row.won else "vLLM's choice"
+    times = f"{row.before_us:.1f}", f"{row.after_us:.1f}"
+    return str(row.tokens), *times, f"{row.speedup:.3f}x", config
+
+
+def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
-    for heading in ("tokens", "before (us)", "after (us)", "speed-up"):
-        table.add_column(heading, justify="right")
-    table.add_column("config")
-    for row in part.rows:
-        table.add_row(
-            str(row.tokens),
-            f"{row.before_us:.1f}",
-            f"{row.after_us:.1f}",
-            f"{row.speedup:.3f}x",
-            str(Config.from_settings(row.after)) if row.won else "vLLM's choice",
+    for heading in columns:
+        table.add_column(
+            heading, justify="left" if heading == columns[-1] else "right", no_wrap=True
         )
+    for row in rows:
+        table.add_row(*row)
     return table

@@ -5,32 +5,55 @@ import json
 import os
 import tempfile
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from moetune._errors import MoetuneError
 
 MAX_MIB = 16
+MAX_BYTES = MAX_MIB * 2**20
+_MAX_YAML_BYTES = 2**18  # Its parser is slow.
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """A JSON object, plain or gzipped, in UTF-8, -16 or -32, with or without a BOM."""
-    limit = MAX_MIB * 2**20
     try:
-        with path.open("rb") as file:
-            zipped = file.peek(2).startswith(b"\x1f\x8b")
-            data = (gzip.GzipFile(fileobj=file) if zipped else file).read(limit + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise MoetuneError(f"Cannot read {path}: {_reason(error)}.") from None
-    if len(data) > limit:
-        raise MoetuneError(f"{path} is larger than the limit of {MAX_MIB} MiB.")
-    try:
-        value = json.loads(data)
+        value = json.loads(_read(path))
     except (ValueError, RecursionError) as error:
         raise MoetuneError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
         raise MoetuneError(f"{path} holds no JSON object.")
     return value
+
+
+def read_json_or_yaml(path: Path) -> Any:
+    data = _read(path)
+    with suppress(ValueError, RecursionError):
+        return json.loads(data)  # YAML takes no tabs, which indent much JSON.
+    if len(data) > _MAX_YAML_BYTES:
+        raise MoetuneError(f"{path} is not valid JSON, and too large for YAML (256 KiB at most).")
+    try:
+        return yaml.safe_load(data)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        mark = getattr(error, "problem_mark", None)
+        where = f" in line {mark.line + 1}" if mark else ""
+        raise MoetuneError(f"{path} is neither JSON nor YAML: {problem}{where}.") from None
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            zipped = file.peek(2).startswith(b"\x1f\x8b")
+            data = (gzip.GzipFile(fileobj=file) if zipped else file).read(MAX_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise MoetuneError(f"Cannot read {path}: {_reason(error)}.") from None
+    if len(data) > MAX_BYTES:
+        raise MoetuneError(f"{path} is larger than the limit of {MAX_MIB} MiB.")
+    return data
 
 
 def prepare_folder(folder: Path) -> None:

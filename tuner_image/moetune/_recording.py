@@ -15,7 +15,7 @@ from moetune._measure.protocol import Recipe, Workers
 from moetune._measure.replay import Tape
 from moetune._options import Options
 from moetune._result import REPLAY_MARK, RESULT_FILE, DeviceName, check_launchable
-from moetune._schema import explain
+from moetune._schema import digest, explain
 
 _Values = Annotated[list[PositiveInt], Field(min_length=len(KEYS), max_length=len(KEYS))]
 
@@ -76,7 +76,8 @@ def read_recording(path: Path) -> Tape:
             engine_version=recording.versions.vllm,
             triton_version=recording.versions.triton,
             torch_version=recording.versions.torch,
-            kernel_digest=None,
+            kernel_digest="",
+            recording=digest(recording),
         ),
         shape=shard([recording.shape], [Parallelism()])[0],
         defaults=dict(zip(recording.tokens, map(recording.config, recording.default), strict=True)),
@@ -93,6 +94,8 @@ def read_recording(path: Path) -> Tape:
 
 
 def replay_workers(options: Options, *tapes: Tape) -> Workers:
+    if options.expert_counts:
+        raise MoetuneError("A recording has its own routing, so a replay takes no expert counts.")
     for tape in tapes:
         if unknown := [count for count in options.tokens or () if count not in tape.defaults]:
             known = ", ".join(map(str, tape.defaults))

@@ -6,14 +6,23 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, AwareDatetime, Field, StrictInt, model_validator
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    Field,
+    StrictBool,
+    StrictInt,
+    ValidationError,
+    model_validator,
+)
 
 from moetune._bench import Backend, BaselineSource, Environment
 from moetune._config import KEYS, Settings
 from moetune._engines.vllm.files import EXTRA_KEYS, file_name, file_text
-from moetune._files import prepare_folder, write_text
+from moetune._errors import MoetuneError
+from moetune._files import prepare_folder, read_json, write_text
 from moetune._options import Options
-from moetune._schema import Record, digest
+from moetune._schema import Record, digest, explain
 from moetune._shape import Shape
 
 RESULT_FILE = "result.json"
@@ -21,7 +30,9 @@ REPLAY_MARK = " (replay: not measured)"
 
 
 def check_launchable(settings: Settings) -> Settings:
-    if missing := [key for key in KEYS if key not in settings]:
+    # The kernel for grouped weights, which alone is given SPLIT_K, finds the other keys itself.
+    needed = ("BLOCK_SIZE_M", "GROUP_SIZE_M") if "SPLIT_K" in settings else KEYS
+    if missing := [key for key in needed if key not in settings]:
         raise ValueError(f"{missing[0]} is missing")
     for key, value in settings.items():
         if key not in KEYS and key not in EXTRA_KEYS:
@@ -40,7 +51,7 @@ def _check_device_name(name: str) -> str:
 
 
 DeviceName = Annotated[str, AfterValidator(_check_device_name)]
-_Settings = Annotated[dict[str, StrictInt], AfterValidator(check_launchable)]
+_Settings = Annotated[dict[str, StrictInt | StrictBool], AfterValidator(check_launchable)]
 _Count = Annotated[int, Field(ge=1, le=2**31)]
 _Microseconds = Annotated[float, Field(ge=1e-3, le=1e9)]
 
@@ -51,6 +62,7 @@ class Row(Record):
     tokens: _Count
     before_us: _Microseconds
     after_us: _Microseconds
+    floor_us: Annotated[float, Field(ge=0)] | None = None
     before: _Settings
     after: _Settings
 
@@ -72,6 +84,9 @@ class ShapeResult(Record):
     configs_tried: int
     # How many configs were dropped, by reason.
     dropped: dict[str, int]
+    # Why the result is less than it could be. One that has any is not reused.
+    warnings: Annotated[tuple[str, ...], Field(max_length=8)] = ()
+    reused: bool = False
     rows: Annotated[tuple[Row, ...], Field(min_length=1)]
     # The file's content, by token count.
     configs: Annotated[dict[_Count, _Settings], Field(min_length=1, max_length=1024)]
@@ -97,12 +112,24 @@ class Result(Record):
     shapes: Annotated[tuple[ShapeResult, ...], Field(min_length=1)]
 
     @model_validator(mode="after")
-    def _names_are_the_engines(self) -> Self:
+    def _is_consistent(self) -> Self:
         device = _check_device_name(self.environment.device_name)
+        if self.replay != (self.environment.recording is not None):
+            raise ValueError("replay does not agree with the environment")
         for part in self.shapes:
+            if not part.shape.group_size and any(len(c) < len(KEYS) for c in part.configs.values()):
+                raise ValueError(f"a config of {part.file[:80]!r} lacks a key")
             if part.file != file_name(part.shape, device):
                 raise ValueError(f"{part.file[:80]!r} is not the file's name for its shape")
         return self
+
+    @classmethod
+    def read(cls, path: Path | str) -> Self:
+        """From a result.json."""
+        try:
+            return cls.model_validate(read_json(Path(path)))
+        except ValidationError as error:
+            raise MoetuneError(f"{path} is not a result of moetune: {explain(error)}.") from None
 
     @property
     def run(self) -> str:

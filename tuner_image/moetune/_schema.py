@@ -33,7 +33,7 @@ class Resource(BaseModel):
 def explain(error: ValidationError) -> str:
     """The first problem in one line, which is all that a status or a terminal has room for."""
     problem = error.errors()[0]
-    place = ".".join(map(str, problem["loc"]))
+    place = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in problem["loc"]).lstrip(".")
     message = problem["msg"].removeprefix("Value error, ")
     return f"{place}: {message}" if place else message
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Dtype = Literal["bfloat16", "float16", "fp8_w8a8"]
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu2"]
-QuantMethod = Literal["fp8", "compressed-tensors"]
+Dtype = Literal["bfloat16", "float16", "fp8_w8a8", "int8_w8a8", "int8_w8a16", "int4_w4a16"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "swigluoai", "situ"]
+QuantMethod = Literal["compressed-tensors", "gptq", "awq"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,10 +17,16 @@ class Shape:
     hidden: int
     intermediate: int
     gated: bool = True
-    activation: Activation = "silu"
     dtype: Dtype = "bfloat16"
     block_shape: tuple[int, int] | None = None
-    # The rest names no file, but decides which backend serves and how tokens are routed.
+    # The rest names no file, but decides which kernel runs, or which backend.
+    activation: Activation = "silu"
+    bias: bool = False
+    per_channel: bool = False
+    static_inputs: bool = False
+    group_size: int | None = None
+    zero_points: bool = False
+    float16_inputs: bool = False
     quant_method: QuantMethod | None = None
     ranks: int = 1
     remote_experts: int = 0
@@ -31,13 +37,24 @@ class Shape:
         return self.experts + self.remote_experts
 
     @property
-    def tile_bytes(self) -> int:
-        """Bytes of one element of the kernel's input tiles."""
-        return 1 if self.dtype == "fp8_w8a8" else 2
+    def up_width(self) -> int:
+        return self.intermediate * (2 if self.gated else 1)
+
+    @property
+    def weight_bits(self) -> int:
+        return 16 if "float16" in self.dtype else 4 if self.dtype == "int4_w4a16" else 8
+
+    @property
+    def input_bits(self) -> int:
+        return 8 if self.dtype.endswith("a8") else 16
 
     def __str__(self) -> str:
-        blocks = " in {}x{} blocks".format(*self.block_shape) if self.block_shape else ""
+        scales = " per channel" if self.per_channel else ""
+        if self.block_shape:
+            scales = " in {}x{} blocks".format(*self.block_shape)
+        if self.group_size:
+            scales = f" in groups of {self.group_size}"
         return (
             f"E={self.experts} N={self.intermediate} hidden={self.hidden} "
-            f"top-{self.top_k} {self.dtype}{blocks}"
+            f"top-{self.top_k} {self.dtype}{scales}"
         )

@@ -1,114 +1,142 @@
-"""A whole tuning: start the workers, then search and judge each shape."""
+"""A whole tuning: reuse what is known, and start the workers for the rest."""
 
+import os
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Protocol
+from functools import partial
+from typing import Any
 
 from pydantic import ValidationError
 
-from moetune._bench import Bench, Environment, Setup
-from moetune._engines.vllm.files import file_name
+from moetune._bench import Environment
+from moetune._checkpoint import Checkpoint, Journal
 from moetune._engines.vllm.workers import WORKERS
 from moetune._errors import MoetuneError
-from moetune._measure.bench import open_bench
+from moetune._measure.bench import open_bench, probe
 from moetune._measure.protocol import Workers
-from moetune._options import DEFAULT_TOKENS, Options
+from moetune._options import Options
 from moetune._progress import Listener, Progress
-from moetune._result import Result, Row, ShapeResult
-from moetune._schema import digest, explain
-from moetune._search.guided import BUDGET, Search
-from moetune._search.space import candidates
-from moetune._search.verdict import Judge
+from moetune._result import Result, ShapeResult
+from moetune._schema import explain
+from moetune._search.guided import Findings
 from moetune._shape import Shape
+from moetune._store.runs import Store, open_store
+from moetune._tune_shape import Watch, fingerprint, tune_shape
 from moetune._version import VERSION
 
 
-class ShapeBench(Bench, Protocol):
-    @property
-    def environment(self) -> Environment: ...
+@dataclass(frozen=True)
+class Means:
+    """What a tuning runs on and reports to. None of it changes the result."""
 
-    def load(self, shape: Shape, max_tokens: int, moe_backend: str) -> Setup: ...
+    workers: Workers = WORKERS
+    listener: Listener = lambda progress: None
+    store: Store | None = None
+    journal: Journal | None = None
+    ray_address: str | None = None
 
 
 def tune(
-    shapes: Sequence[Shape], *, tokens: Iterable[int] | None = None, moe_backend: str = "auto"
+    shapes: Sequence[Shape],
+    *,
+    tokens: Iterable[int] | None = None,
+    moe_backend: str = "auto",
+    effort: str = "standard",
+    time_limit: float | None = None,
+    store: str | os.PathLike[str] | None = None,
 ) -> Result:
     """Tune the shapes from `plan` on this machine's GPUs, with the installed vLLM."""
-    return run(shapes, options_of(tokens, moe_backend), WORKERS, lambda progress: None)
+    counts = None if tokens is None else tuple(tokens)
+    options = options_of(
+        tokens=counts, moe_backend=moe_backend, effort=effort, time_limit=time_limit
+    )
+    means = Means(store=None if store is None else open_store(os.fspath(store)))
+    result = run(shapes, options, means)
+    if means.store:
+        means.store.keep(result)
+    return result
 
 
-def options_of(tokens: Iterable[int] | None, moe_backend: str) -> Options:
+def options_of(**choices: Any) -> Options:
     try:
-        return Options(tokens=None if tokens is None else tuple(tokens), moe_backend=moe_backend)
+        return Options.model_validate(choices)
     except ValidationError as error:
         raise MoetuneError(f"Bad option {explain(error)}.") from None
 
 
-def run(shapes: Sequence[Shape], options: Options, workers: Workers, listener: Listener) -> Result:
+def run(shapes: Sequence[Shape], options: Options, means: Means) -> Result:
     if not shapes:
         raise MoetuneError("There is no shape to tune.")
-    started = time.monotonic()
-    listener(Progress(percent=0, text="starting Ray and the engine"))
-    parts: list[ShapeResult] = []
-    with open_bench(workers) as bench:
-        environment = bench.environment
-
-        def report(share: float, text: str) -> None:
-            percent = int(100 * (len(parts) + share) / len(shapes))
-            listener(Progress(percent=percent, text=f"{shapes[len(parts)]}: {text}"))
-
-        for shape in shapes:
-            parts.append(tune_shape(bench, shape, options, report))
-    return Result(
-        tuner_version=VERSION,
-        replay=environment.kernel_digest is None,
-        created=datetime.now(UTC),
-        seconds=round(time.monotonic() - started, 1),
-        environment=environment,
-        options=options,
-        configs_tried=sum(part.configs_tried for part in parts),
-        shapes=tuple(parts),
-    )
+    options.check(shapes)
+    return _Run(shapes, options, means).result()
 
 
-def tune_shape(
-    bench: ShapeBench, shape: Shape, options: Options, report: Callable[[float, str], None]
-) -> ShapeResult:
-    report(0.05, f"loading on {bench.environment.device_name}")
-    # Half as much again, since a winner is also raced beyond its own token count.
-    setup = bench.load(shape, max(options.tokens or DEFAULT_TOKENS) * 3 // 2, options.moe_backend)
-    usual = setup.grid.tokens if setup.grid else DEFAULT_TOKENS
-    tokens = options.tokens or usual
-    keys = sorted({*usual, *tokens})
+class _Run:
+    def __init__(self, shapes: Sequence[Shape], options: Options, means: Means) -> None:
+        self._shapes, self._options, self._means = shapes, options, means
+        self._started = time.monotonic()
+        self._checkpoint = Checkpoint.read(means.journal)
 
-    space = setup.grid.configs if setup.grid else candidates(shape, setup.shared_memory)
-    findings = Search(shape, tokens, setup.baseline, space).run(
-        bench, lambda tried: report(0.1 + 0.7 * min(tried / BUDGET, 1), f"{tried} configs tried")
-    )
-    report(0.85, "racing the finalists against the engine's choice")
-    judge = Judge(setup.baseline, keys, probe_edges=setup.grid is None)
-    verdicts = judge.decide(bench, findings)
-    schedule = judge.schedule(verdicts)
+    def result(self) -> Result:
+        # Starting Ray and the engine takes far longer than asking the store.
+        ask_first = self._means.store and not self._means.ray_address
+        environment = probe(self._means.workers) if ask_first else None
+        known = self._known(environment) if environment else []
+        parts = list(filter(None, known))
+        if environment is None or len(parts) < len(self._shapes):
+            environment, parts = self._measure()
+        return Result(
+            tuner_version=VERSION,
+            replay=environment.recording is not None,
+            created=datetime.now(UTC),
+            seconds=round(time.monotonic() - self._started, 1),
+            environment=environment,
+            options=self._options,
+            configs_tried=sum(part.configs_tried for part in parts if not part.reused),
+            shapes=tuple(parts),
+        )
 
-    return ShapeResult(
-        shape=shape,
-        file=file_name(shape, bench.environment.device_name),
-        fingerprint=digest(bench.environment, shape, tokens, options.moe_backend),
-        baseline=setup.baseline_source,
-        backend=setup.backend,
-        configs_tried=len(findings.tried),
-        dropped=Counter(reason.partition(":")[0][:80] for reason in findings.dropped.values()),
-        rows=tuple(
-            Row(
-                tokens=verdict.tokens,
-                before_us=round(verdict.before_us, 2),
-                after_us=round(verdict.after_us, 2),
-                before=setup.baseline.at(verdict.tokens).settings(),
-                after=schedule.at(verdict.tokens).settings(),
-            )
-            for verdict in verdicts
-        ),
-        configs={count: config.settings() for count, config in schedule.table(keys).items()},
-    )
+    def _known(self, environment: Environment) -> list[ShapeResult | None]:
+        finished = {part.fingerprint: part for part in self._checkpoint.finished}
+        store, replay = self._means.store, environment.recording is not None
+        keys = [fingerprint(environment, shape, self._options) for shape in self._shapes]
+        return [finished.get(k) or (store.find(k, replay=replay) if store else None) for k in keys]
+
+    def _measure(self) -> tuple[Environment, list[ShapeResult]]:
+        self._means.listener(Progress(percent=0, text="starting Ray and the engine"))
+        with open_bench(self._means.workers, self._means.ray_address) as bench:
+            parts, known = [], self._known(bench.environment)
+            for index, (shape, part) in enumerate(zip(self._shapes, known, strict=True)):
+                if part is None:
+                    key = fingerprint(bench.environment, shape, self._options)
+                    watch = Watch(
+                        report=partial(self._report, index),
+                        resume=partial(self._checkpoint.findings, key),
+                        save=partial(self._save_search, key),
+                        deadline=self._deadline(known[index:].count(None)),
+                    )
+                    part = tune_shape(bench, shape, self._options, watch)
+                    self._save(Checkpoint(finished=(*self._checkpoint.finished, part)))
+                parts.append(part)
+            return bench.environment, parts
+
+    def _deadline(self, shapes_left: int) -> float | None:
+        """Each shape gets an equal share of the time that is left."""
+        if self._options.time_limit is None:
+            return None
+        now = time.monotonic()
+        return now + (self._started + self._options.time_limit - now) / shapes_left
+
+    def _report(self, index: int, share: float, text: str) -> None:
+        percent = int(100 * (index + share) / len(self._shapes))
+        self._means.listener(Progress(percent=percent, text=f"{self._shapes[index]}: {text}"))
+
+    def _save_search(self, key: str, findings: Findings) -> None:
+        self._save(self._checkpoint.searching(key, findings))
+
+    def _save(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        if self._means.journal:
+            self._means.journal.write(checkpoint.model_dump_json())

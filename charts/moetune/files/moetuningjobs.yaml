@@ -121,9 +121,58 @@ spec:
                     x-kubernetes-validations:
                     - message: topK cannot be more than experts
                       rule: self.topK <= self.experts
-                    - message: fp8_w8a8 and blockShape go together
-                      rule: (self.dtype == 'fp8_w8a8') == has(self.blockShape)
+                    - message: blockShape needs dtype fp8_w8a8
+                      rule: self.dtype == 'fp8_w8a8' || !has(self.blockShape)
                     properties:
+                      dtype:
+                        default: bfloat16
+                        description: Type of the experts' weights, and for w8a8 of their inputs.
+                        enum:
+                        - bfloat16
+                        - float16
+                        - fp8_w8a8
+                        - int8_w8a8
+                        - int8_w8a16
+                        - int4_w4a16
+                        type: string
+                      blockShape:
+                        items:
+                          maximum: 131072
+                          minimum: 1
+                          type: integer
+                        maxItems: 2
+                        minItems: 2
+                        type: array
+                        description: For fp8_w8a8 with a scale for each block, such as [128, 128].
+                      perChannel:
+                        default: false
+                        description: For w8a8 with a scale for each output and token. Otherwise there
+                          is one for each tensor.
+                        type: boolean
+                      staticInputs:
+                        default: false
+                        description: For w8a8 whose input scales are in the checkpoint.
+                        type: boolean
+                      groupSize:
+                        maximum: 131072
+                        minimum: 1
+                        type: integer
+                        description: 'For w4a16 and w8a16: the inputs that share a scale.'
+                      zeroPoints:
+                        default: false
+                        description: For w4a16 and w8a16 that are not symmetric.
+                        type: boolean
+                      float16Inputs:
+                        default: false
+                        description: For quantised weights in a model that is served in float16.
+                        type: boolean
+                      quantMethod:
+                        enum:
+                        - compressed-tensors
+                        - gptq
+                        - awq
+                        type: string
+                        description: The checkpoint's quant_method, where that decides the backend.
                       experts:
                         description: Routed experts. Shared experts do not count.
                         maximum: 4096
@@ -155,32 +204,22 @@ spec:
                         - gelu
                         - gelu_tanh
                         - relu2
+                        - swigluoai
+                        - situ
                         type: string
-                      dtype:
-                        default: bfloat16
-                        description: Type of the experts' weights.
-                        enum:
-                        - bfloat16
-                        - float16
-                        - fp8_w8a8
-                        type: string
-                      blockShape:
-                        items:
-                          maximum: 131072
-                          minimum: 1
-                          type: integer
-                        maxItems: 2
-                        minItems: 2
-                        type: array
-                        description: The checkpoint's quantisation block, such as [128, 128]. Needed for
-                          fp8_w8a8.
-                      quantMethod:
-                        enum:
-                        - fp8
-                        - compressed-tensors
-                        type: string
-                        description: The checkpoint's quant_method, which decides the backend. The default
-                          is fp8.
+                      bias:
+                        default: false
+                        type: boolean
+                      minRankWidth:
+                        maximum: 131072
+                        minimum: 1
+                        type: integer
+                        description: For a model whose code pads each rank's width up to this.
+                      padsExperts:
+                        default: false
+                        description: For a model whose code adds experts until all ranks have equally
+                          many.
+                        type: boolean
               engine:
                 required:
                 - image
@@ -227,13 +266,42 @@ spec:
                       default: false
                       description: Whether the server has --enable-expert-parallel.
                       type: boolean
+                    redundantExperts:
+                      default: 0
+                      description: The copies of experts that load balancing (EPLB) adds.
+                      maximum: 1024
+                      minimum: 0
+                      type: integer
                 maxItems: 8
                 minItems: 1
                 type: array
               serving:
-                description: How the server is started.
+                description: How the server is started. An inline shape has its own dtype, which these
+                  do not change.
                 type: object
                 properties:
+                  dtype:
+                    enum:
+                    - auto
+                    - bfloat16
+                    - float16
+                    type: string
+                    default: auto
+                    description: The server's --dtype. Auto is the checkpoint's.
+                  quantization:
+                    enum:
+                    - auto
+                    - none
+                    - fp8
+                    - fp8_per_tensor
+                    - fp8_per_channel
+                    - fp8_per_block
+                    - int8_w8a8
+                    - int8_w8a16
+                    - int4_w4a16
+                    type: string
+                    default: auto
+                    description: How the server holds the experts. Auto is as the checkpoint says.
                   moeBackend:
                     default: auto
                     description: Its --moe-backend, which decides whether it reads the files.
@@ -283,6 +351,53 @@ spec:
                     type: array
                     description: Token counts to tune. The default is 20 from 1 to 16,384. Others keep
                       vLLM's choice.
+                  effort:
+                    enum:
+                    - quick
+                    - standard
+                    - exhaustive
+                    type: string
+                    default: standard
+                    description: 'How many configs to try: 48, 144, or all.'
+                  searchSpace:
+                    description: The configs to choose from, in place of the built-in space. Give one
+                      of the two.
+                    type: object
+                    properties:
+                      configs:
+                        items:
+                          additionalProperties:
+                            type: integer
+                          type: object
+                        type: array
+                        description: Whole configs, each with all six keys.
+                      values:
+                        additionalProperties:
+                          items:
+                            type: integer
+                          type: array
+                        type: object
+                        description: The values to combine for each key. A key that is left out has the
+                          built-in ones.
+                  routing:
+                    required:
+                    - expertCounts
+                    type: object
+                    properties:
+                      expertCounts:
+                        description: How many tokens each expert got in service. Takes the place of the
+                          built-in skew.
+                        items:
+                          maximum: 9007199254740992
+                          minimum: 0
+                          type: integer
+                        maxItems: 5120
+                        minItems: 1
+                        type: array
+                  timeLimit:
+                    pattern: ^([0-9]{1,4}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?$
+                    type: string
+                    description: Such as 20m. The tuner then ends with the best that it has verified.
               pod:
                 description: Settings for the job's pods. The list is closed, so that none can gain privileges.
                 type: object

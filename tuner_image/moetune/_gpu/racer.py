@@ -36,16 +36,13 @@ class Racer:
         checks = {config: self._check(config, heat.tokens) for config in heat.configs}
         outcome: Outcome = {config: failure for config, failure in checks.items() if failure}
         runners = [config for config in heat.configs if config not in outcome]
-        # Few tokens reach few experts, so one routing would be too small a sample.
-        calls = 4 if heat.tokens <= 256 else 2 if heat.tokens <= 2048 else 1
-        first = BATCHES // 2 if heat.fresh else 0
+        routings = self.batches(heat.tokens, fresh=heat.fresh)
         graphs = [
-            self._stopwatch.capture(
-                partial(self._call, config, heat.tokens, batches[first:][:calls])
-            )
-            for batches in self._workload.routings
+            self._stopwatch.capture(partial(self._call, config, batches))
+            for batches in routings
             for config in runners
         ]
+        calls = len(routings[0])
         laps = [
             tuple(us / calls for us in lap) for lap in self._stopwatch.race(graphs, heat.rounds)
         ]
@@ -53,9 +50,16 @@ class Racer:
             outcome[config] = Timing(tuple(laps[index :: len(runners)]))
         return outcome
 
-    def _call(self, config: Config, tokens: int, batches: list[Batch]) -> None:
+    def batches(self, tokens: int, *, fresh: bool) -> list[list[Batch]]:
+        """For each routing, those that one graph holds."""
+        # Few tokens reach few experts, so one batch would be too small a sample.
+        calls = 4 if tokens <= 256 else 2 if tokens <= 2048 else 1
+        first = BATCHES // 2 if fresh else 0
+        return [[b.head(tokens) for b in each[first:][:calls]] for each in self._workload.routings]
+
+    def _call(self, config: Config, batches: list[Batch]) -> None:
         for index, batch in enumerate(batches):
-            self._experts(config, batch.head(tokens), index % len(self._workload.copies))
+            self._experts(config, batch, index % len(self._workload.copies))
 
     def _check(self, config: Config, tokens: int) -> Failure | None:
         self._experts.poison(tokens)

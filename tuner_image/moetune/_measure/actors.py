@@ -3,12 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from moetune._bench import Environment, Failure, Heat, Outcome, Setup
+from moetune._bench import Environment, Failure, Heat, Load, Outcome, Setup
 from moetune._config import Config
 from moetune._errors import EngineError
 from moetune._measure.process import START_SECONDS, EngineProcess, Host
 from moetune._measure.protocol import Kernel, Recipe, Workers
-from moetune._shape import Shape
 
 
 class TimingActor:
@@ -17,17 +16,22 @@ class TimingActor:
     def __init__(self, host: Host, workers: Workers) -> None:
         self._host, self._workers = host, workers
         self._process = EngineProcess(host, workers.timer)
-        self._loaded: tuple[Shape, int, str] | None = None
+        self._loaded: Load | None = None
         self._fatal: dict[Config, Failure] = {}
+
+    def node(self) -> str:
+        import ray
+
+        return str(ray.get_runtime_context().get_node_id())
 
     def environment(self) -> Environment:
         environment: Environment = self._process.call("environment", patience=START_SECONDS)
         return environment
 
-    def load(self, shape: Shape, max_tokens: int, moe_backend: str) -> Setup:
-        if (shape, max_tokens, moe_backend) != self._loaded:
-            self._loaded, self._fatal = (shape, max_tokens, moe_backend), {}
-        setup: Setup = self._process.call("load", *self._loaded, patience=START_SECONDS)
+    def load(self, load: Load) -> Setup:
+        if load != self._loaded:
+            self._loaded, self._fatal = load, {}
+        setup: Setup = self._process.call("load", load, patience=START_SECONDS)
         return setup
 
     def kernels(self, heat: Heat) -> dict[Config, list[Kernel]]:
@@ -43,7 +47,8 @@ class TimingActor:
         return {config: outcome[config] for config in heat.configs}
 
     def stop(self) -> None:
-        self._process.stop()
+        self._process.close()
+        self._host.clean_up()
 
     def _attempt(self, method: str, heat: Heat, failed: dict[Config, Failure]) -> Any:
         configs = tuple(c for c in heat.configs if c not in failed and c not in self._fatal)
@@ -57,9 +62,9 @@ class TimingActor:
         if len(configs) == 1:  # Among several, the culprit is not known.
             self._fatal[configs[0]] = failure
         assert self._loaded is not None
-        self._process.stop()
+        self._process.close()
         self._process = EngineProcess(self._host, self._workers.timer)
-        self.load(*self._loaded)
+        self.load(self._loaded)
         return failure
 
 
@@ -68,7 +73,7 @@ class CompileActor:
 
     def __init__(self, host: Host, recipe: Recipe, cpus: int, patience: float) -> None:
         self._process = EngineProcess(host, recipe, forks=cpus)
-        self._patience = patience
+        self._host, self._patience = host, patience
 
     def compile(self, kernel: Kernel) -> Failure | None:
         try:
@@ -78,4 +83,5 @@ class CompileActor:
         return None
 
     def stop(self) -> None:
-        self._process.stop()
+        self._process.close()
+        self._host.clean_up()

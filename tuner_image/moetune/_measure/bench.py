@@ -1,23 +1,26 @@
 """The `Bench` on Ray: a heat is timed as soon as its kernels are compiled."""
 
+import secrets
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
-from moetune._bench import Environment, Heat, Outcome, Setup
+from moetune._bench import Environment, Heat, Load, Outcome, Setup
 from moetune._errors import EngineError, MoetuneError, summary
 from moetune._measure.actors import CompileActor, TimingActor
-from moetune._measure.local_ray import local_ray
-from moetune._measure.process import Host
+from moetune._measure.process import EngineProcess, Host
 from moetune._measure.protocol import Kernel, Workers
-from moetune._shape import Shape
+from moetune._measure.runtime import connected_ray, local_host, local_ray
 
 _MAX_COMPILERS = 32  # A batch has no more kernels than this, and each fork needs memory.
 
 
 @contextmanager
-def open_bench(workers: Workers) -> Iterator["RayBench"]:
-    with local_ray() as (ray, host):
+def open_bench(workers: Workers, ray_address: str | None = None) -> Iterator["RayBench"]:
+    # On another machine, the engine is whatever that node's own variables say.
+    host = Host(secrets.token_hex(8)) if ray_address else local_host()
+    with connected_ray(ray_address) if ray_address else local_ray() as ray:
         bench = RayBench(ray, host, workers)
         try:
             yield bench
@@ -25,13 +28,24 @@ def open_bench(workers: Workers) -> Iterator["RayBench"]:
             bench.stop()
 
 
+def probe(workers: Workers) -> Environment | None:
+    """The environment that the timers here would report, if that can be told without them."""
+    try:
+        with closing(EngineProcess(local_host(), workers.probe or workers.timer)) as process:
+            environment: Environment = process.call("environment", patience=workers.patience)
+    except MoetuneError:
+        return None
+    return environment
+
+
 class RayBench:
     def __init__(self, ray: Any, host: Host, workers: Workers) -> None:
-        resources = ray.cluster_resources()
-        gpus = int(resources.get("GPU", 0)) if workers.needs_gpu else 0
+        gpus = int(ray.available_resources().get("GPU", 0)) if workers.needs_gpu else 0
         if workers.needs_gpu and not gpus:
+            if ray.cluster_resources().get("GPU"):
+                raise MoetuneError("Every GPU of the Ray cluster is in use.")
             raise MoetuneError(
-                "No GPU is visible here, and tuning needs one. Check nvidia-smi and "
+                "No GPU is visible, and tuning needs one. Check nvidia-smi and "
                 "CUDA_VISIBLE_DEVICES, or in a pod the node's GPU driver and runtime class."
             )
         self._ray = ray
@@ -39,58 +53,71 @@ class RayBench:
             num_gpus=min(gpus, 1), num_cpus=0, allow_out_of_order_execution=True
         )
         self._timers = [timer.remote(host, workers) for _ in range(max(gpus, 1))]
-        self._compiler = None
-        if workers.compiler:
-            cpus = min(max(int(resources["CPU"]) - len(self._timers), 1), _MAX_COMPILERS)
-            compiler = ray.remote(CompileActor).options(num_cpus=cpus, max_concurrency=cpus)
-            self._compiler = compiler.remote(host, workers.compiler, cpus, workers.patience)
-        self._builds: dict[Kernel, Any] = {}
-        self._timer_for: dict[int, Any] = {}
+        self._nodes: list[str] = self._get([timer.node.remote() for timer in self._timers])
+        self._compilers = self._start_compilers(host, workers) if workers.compiler else {}
+        self._builds: dict[tuple[str, Kernel], Any] = {}
+        self._timer_for: dict[int, int] = {}
         self._environment: Environment | None = None
 
     @property
     def environment(self) -> Environment:
         if self._environment is None:
             found = self._get([timer.environment.remote() for timer in self._timers])
-            if len(names := sorted({each.device_name for each in found})) > 1:
+            kinds = {
+                f"{e.device_name} with vLLM {e.engine_version}, Triton {e.triton_version}"
+                for e in found
+            }
+            if len(kinds) > 1:
                 raise MoetuneError(
-                    f"The visible GPUs differ ({', '.join(names)}). "
-                    "Choose one type with CUDA_VISIBLE_DEVICES."
+                    f"The GPUs differ ({'; '.join(sorted(kinds))}). "
+                    "Choose one type, as with CUDA_VISIBLE_DEVICES."
                 )
             self._environment = found[0]
         return self._environment
 
-    def load(self, shape: Shape, max_tokens: int, moe_backend: str) -> Setup:
-        loads = [timer.load.remote(shape, max_tokens, moe_backend) for timer in self._timers]
-        setup: Setup = self._get(loads)[0]
-        return setup
+    def load(self, load: Load) -> Setup:
+        setups: list[Setup] = self._get([timer.load.remote(load) for timer in self._timers])
+        return max(setups, key=lambda setup: setup.shared_with is not None)
 
     def run(self, heats: Sequence[Heat]) -> list[Outcome]:
-        timers = [self._timer(heat.tokens) for heat in heats]
-        needs = [timer.kernels.remote(heat) for timer, heat in zip(timers, heats, strict=True)]
+        turns = [(self._turn(heat.tokens), heat) for heat in heats]
+        needs = [self._timers[turn].kernels.remote(heat) for turn, heat in turns]
         runs = []
-        for timer, heat, need in zip(timers, heats, needs, strict=True):
+        for (turn, heat), need in zip(turns, needs, strict=True):
             kernels = [(c, k) for c, kernels in self._get(need).items() for k in kernels]
-            builds = [self._build(kernel) for _, kernel in kernels]
-            runs.append(timer.run.remote(heat, [config for config, _ in kernels], *builds))
+            builds = [self._build(self._nodes[turn], kernel) for _, kernel in kernels]
+            runs.append(self._timers[turn].run.remote(heat, [c for c, _ in kernels], *builds))
         outcomes: list[Outcome] = self._get(runs)
         return outcomes
 
     def stop(self) -> None:
-        actors = [*self._timers, *filter(None, [self._compiler])]
-        stops = [actor.stop.remote() for actor in actors]
+        stops = [actor.stop.remote() for actor in [*self._timers, *self._compilers.values()]]
         self._ray.wait(stops, num_returns=len(stops), timeout=5)
 
-    def _timer(self, tokens: int) -> Any:
-        """A token count stays on one GPU, since two of a type differ by more than rivals do."""
-        turn = self._timers[len(self._timer_for) % len(self._timers)]
-        return self._timer_for.setdefault(tokens, turn)
+    def _start_compilers(self, host: Host, workers: Workers) -> dict[str, Any]:
+        """One on each node that times, since that is where the cache must be."""
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    def _build(self, kernel: Kernel) -> Any:
-        assert self._compiler is not None
-        if kernel not in self._builds:
-            self._builds[kernel] = self._compiler.compile.remote(kernel)
-        return self._builds[kernel]
+        cpus = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in self._ray.nodes()}
+        compilers = {}
+        for node, timers in Counter(self._nodes).items():
+            spare = min(max(cpus[node] - timers, 1), _MAX_COMPILERS)
+            actor = self._ray.remote(CompileActor).options(
+                num_cpus=0,  # A reservation could wait for ever on a cluster that others use.
+                max_concurrency=spare,
+                scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+            )
+            compilers[node] = actor.remote(host, workers.compiler, spare, workers.patience)
+        return compilers
+
+    def _turn(self, tokens: int) -> int:
+        """A token count stays on one GPU, since two of a type differ by more than rivals do."""
+        return self._timer_for.setdefault(tokens, len(self._timer_for) % len(self._timers))
+
+    def _build(self, node: str, kernel: Kernel) -> Any:
+        if (node, kernel) not in self._builds:
+            self._builds[node, kernel] = self._compilers[node].compile.remote(kernel)
+        return self._builds[node, kernel]
 
     def _get(self, references: Any) -> Any:
         try:

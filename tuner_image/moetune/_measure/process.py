@@ -3,12 +3,14 @@
 import contextlib
 import os
 import pickle
+import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Client
 from pathlib import Path
 from typing import Any
@@ -17,30 +19,52 @@ from moetune._errors import EngineError, MoetuneError
 from moetune._measure.protocol import Recipe, Refusal
 
 START_SECONDS = 900  # An engine's first import from a cold disk can take minutes.
+ENGINE_PYTHON = "MOETUNE_ENGINE_PYTHON"
+_LONGEST_TMP = 22  # Ray's sockets lie deep in the scratch folder, and have 107 bytes for a path.
+
+
+def short_temp_folder() -> str:
+    folder = tempfile.gettempdir()
+    return folder if len(folder) <= _LONGEST_TMP else "/tmp"
+
+
+def engine_python() -> str:
+    python = os.environ.get(ENGINE_PYTHON) or sys.executable
+    if shutil.which(python) is None:
+        raise MoetuneError(f"{ENGINE_PYTHON} is {python}, which is no program.")
+    return python
 
 
 @dataclass(frozen=True)
 class Host:
-    """Where the engine's processes run."""
+    """What the engine's processes of one run have in common, on any node."""
 
-    python: str
+    secret: str
     # Changes to the actor's own variables; None removes one.
-    env: Mapping[str, str | None]
-    # Private, since what arrives on the sockets in it is unpickled.
-    scratch: Path
+    env: Mapping[str, str | None] = field(default_factory=dict)
+
+    @property
+    def cache(self) -> Path:
+        """Ours alone, so it cannot be corrupt, and leaves no thousand kernels in the user's."""
+        return Path(tempfile.gettempdir(), f"moetune-triton-{self.secret}")
+
+    def clean_up(self) -> None:
+        shutil.rmtree(self.cache, ignore_errors=True)
 
 
 class EngineProcess:
     def __init__(self, host: Host, recipe: Recipe, forks: int = 0) -> None:
-        folder = Path(tempfile.mkdtemp(dir=host.scratch))
-        self._address, self._log = str(folder / "socket"), folder / "log"
-        env = {k: v for k, v in {**os.environ, **host.env}.items() if v is not None}
+        # Private, since what arrives on the socket is unpickled.
+        self._folder = Path(tempfile.mkdtemp("", "moetune-", short_temp_folder()))
+        self._address, self._log = str(self._folder / "socket"), self._folder / "log"
+        triton = {"TRITON_CACHE_DIR": str(host.cache), "TRITON_STORE_BINARY_ONLY": "1"}
+        env = {k: v for k, v in {**os.environ, **triton, **host.env}.items() if v is not None}
         child = Path(__file__).with_name("child.py")
         with socket.socket(socket.AF_UNIX) as listener, self._log.open("wb") as log:
             listener.bind(self._address)
             listener.listen(1024)
             self._process = subprocess.Popen(
-                [host.python, "-P", child, str(listener.fileno())],
+                [engine_python(), "-P", child, str(listener.fileno())],
                 env=env,
                 stdin=subprocess.PIPE,  # Its end tells the child that we are gone.
                 stdout=log,
@@ -67,14 +91,18 @@ class EngineProcess:
             raise (MoetuneError if reply.for_user else EngineError)(reply.message)
         return reply
 
-    def stop(self) -> None:
+    def close(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def log(self) -> str:
+        return self._log.read_text(errors="replace")
 
     def _last_words(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
             if self._process.wait(timeout=0.2) == -signal.SIGKILL:
                 return "the engine's process was killed, most likely for lack of memory"
-        lines = self._log.read_text(errors="replace").strip().splitlines()
+        lines = self.log().strip().splitlines()
         return lines[-1][:300] if lines else "the engine's process ended without a word"

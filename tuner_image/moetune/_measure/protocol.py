@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from moetune._bench import Environment, Heat, Outcome, Setup
+from moetune._bench import Environment, Heat, Load, Outcome, Setup
 from moetune._config import Config
-from moetune._shape import Shape
 
 
 @dataclass(frozen=True)
@@ -21,7 +20,7 @@ class Kernel:
 class Timer(Protocol):
     def environment(self) -> Environment: ...
 
-    def load(self, shape: Shape, max_tokens: int, moe_backend: str) -> Setup: ...
+    def load(self, load: Load) -> Setup: ...
 
     def kernels(self, heat: Heat) -> dict[Config, list[Kernel]]:
         """What must be compiled before the heat can run."""
@@ -49,6 +48,8 @@ class Workers:
     timer: Recipe
     compiler: Recipe | None
     needs_gpu: bool
+    # Has only `environment`, for where the timer is slow to start.
+    probe: Recipe | None = None
     # Seconds after which one heat or one compilation counts as hung.
     patience: float = 60
 

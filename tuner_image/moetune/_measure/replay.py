@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from moetune._bench import Environment, Failure, Grid, Heat, Outcome, Setup, Timing
+from moetune._bench import Environment, Failure, Grid, Heat, Load, Outcome, Setup, Timing
 from moetune._config import Config, Schedule
 from moetune._measure.protocol import Kernel
 from moetune._shape import Shape
@@ -25,8 +25,8 @@ class ReplayTimer:
     def environment(self) -> Environment:
         return self._tape.environment
 
-    def load(self, shape: Shape, max_tokens: int, moe_backend: str) -> Setup:
-        self._tape = self._tapes[shape]
+    def load(self, load: Load) -> Setup:
+        self._tape = self._tapes[load.shape]
         return Setup(
             baseline=Schedule.nearest(self._tape.defaults),
             baseline_source="heuristic",

@@ -6,7 +6,10 @@ from typing import Any
 from moetune._errors import MoetuneError
 
 # Sections that may hold the language model. Vision and audio towers have like-named fields.
-_SECTIONS = ("thinker_config", "text_config", "language_config", "llm_config", "ffn_config")
+_SECTIONS = (
+    *("thinker_config", "text_config", "language_config", "llm_config", "config", "text"),
+    *("ffn_config", "moe"),
+)
 
 
 class Fields:
@@ -22,6 +25,13 @@ class Fields:
             if isinstance(config.get(name), dict):
                 yield from cls.nestings(config[name], config, *outer)
         yield cls([config, *outer])
+
+    def within(self, section: Mapping[str, Any]) -> "Fields":
+        return Fields([section, *self._sections])
+
+    def section(self, name: str) -> Mapping[str, Any]:
+        value = self.get(name)
+        return value if isinstance(value, dict) else {}
 
     def find(self, *names: str) -> tuple[str, Any] | None:
         """The first of these that is set, with its name."""
@@ -45,9 +55,13 @@ class Fields:
 
     def sizes(self, what: str, *names: str) -> list[int]:
         """A whole number, or one for each layer."""
-        found = self.find(*names)
+        # By name first: an expert's own width further out beats the dense width further in.
+        found = next(filter(None, map(self.find, names)), None)
         if found is None:
-            raise MoetuneError(f"its config does not give {what} ({' or '.join(names)})")
+            raise MoetuneError(
+                f"its config does not give {what} ({', '.join(names[:3])} or the like). "
+                "Add that field, or give a job the inline spec.model.shape"
+            )
         name, value = found
         values = value if isinstance(value, list) and value else [value]
         if not all(type(n) is int or (type(n) is float and n.is_integer()) for n in values):

@@ -40,7 +40,8 @@ def run_task() -> None:
 def _plan(work: PlanWork) -> str:
     if work.mounted_from and not Path(work.model).is_file():
         raise MoetuneError(f"There is no {work.mounted_from}.")
-    output = LAYERS.dump_json(load_layers(work.model, work.revision, work.mounted_from)).decode()
+    layers = load_layers(work.model, work.revision, work.overrides, work.mounted_from)
+    output = LAYERS.dump_json(layers).decode()
     print(output)
     return output
 
@@ -53,7 +54,9 @@ def _tune_shapes(work: TuneWork, reporter: Reporter) -> str:
             show(progress)
             reporter.progress(progress)
 
-        result = _tune.run(work.shapes, work.options, workers, listener)
+        result = _tune.run(
+            work.shapes, work.options, _tune.Means(workers, listener, journal=reporter)
+        )
     _console.print_result(result)
     folder = Path(tempfile.gettempdir(), "moetune-result")
     result.write(folder)

@@ -7,11 +7,12 @@ from pydantic import Field, TypeAdapter
 from moetune._layer import Layer
 from moetune._options import Options
 from moetune._schema import Record
+from moetune._serving import Overrides
 from moetune._shape import Shape
 
 TASK_VARIABLE = "MOETUNE_TASK"
 # The keys of the report, a ConfigMap that only this pod and the operator may write.
-PROGRESS, ERROR, OUTPUT = "progress", "error", "output"
+PROGRESS, ERROR, OUTPUT, CHECKPOINT = "progress", "error", "output", "checkpoint"
 
 LAYERS = TypeAdapter[list[Layer]](Annotated[list[Layer], Field(min_length=1, max_length=16)])
 
@@ -22,6 +23,7 @@ class PlanWork(Record):
     kind: Literal["plan"] = "plan"
     model: str
     revision: str | None = None
+    overrides: Overrides = Overrides()
     # Set where the model is a mounted file, and not a hub name: what to call it in messages.
     mounted_from: str | None = None
 

@@ -5,21 +5,21 @@ every token count where it might lead.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from moetune._bench import Bench, Failure, Heat
-from moetune._config import Config, Schedule
+from moetune._bench import Bench, Failure, Heat, Setup
+from moetune._config import Config, Extra
 from moetune._errors import EngineError
 from moetune._search.space import SEEDS, suitable_heights
 from moetune._search.surrogate import Forecast, Similarity
 from moetune._shape import Shape
 
-BUDGET = 144
 _BATCH = 16
 _ROUNDS = 2  # A graph's first replay is slow, and the faster of the two counts.
+_AT_FLOOR = 1.02
 _Trial = tuple[Config, int]
 
 
@@ -29,6 +29,10 @@ class Findings:
 
     times: dict[int, dict[Config, float]]
     dropped: dict[Config, str]
+
+    @classmethod
+    def empty(cls, tokens: Sequence[int]) -> "Findings":
+        return cls({count: {} for count in tokens}, {})
 
     @property
     def tried(self) -> set[Config]:
@@ -41,21 +45,30 @@ class Findings:
 
 class Search:
     def __init__(
-        self, shape: Shape, tokens: Sequence[int], baseline: Schedule, space: Sequence[Config]
+        self,
+        shape: Shape,
+        setup: Setup,
+        space: Sequence[Config],
+        findings: Findings,
+        *,
+        prune: bool,
     ) -> None:
-        self._baseline = {count: baseline.at(count) for count in tokens}
+        """Adds to `findings`, and times nothing that is in them already."""
+        self._findings, self._floors, self._size = findings, setup.floors, len(space)
+        self._baseline = {count: setup.baseline.at(count) for count in findings.times}
         self._configs = list(dict.fromkeys([*space, *self._baseline.values()]))
         self._index = {config: index for index, config in enumerate(self._configs)}
         self._similarity = Similarity(self._configs)
-        self._findings = Findings({count: {} for count in tokens}, {})
-        heights = np.array([config.block_m for config in self._configs])
-        bounds = np.array([suitable_heights(shape, count) for count in tokens])
         # By token count and config: what is still worth timing.
-        self._open = (heights >= bounds[:, :1]) & (heights <= bounds[:, 1:])
+        self._open = np.tile(np.arange(len(self._configs)) < len(space), (len(self._baseline), 1))
+        if prune:
+            heights = np.array([config.block_m for config in self._configs])
+            bounds = np.array([suitable_heights(shape, count) for count in self._baseline])
+            self._open &= (heights >= bounds[:, :1]) & (heights <= bounds[:, 1:])
 
-    def run(
-        self, bench: Bench, on_progress: Callable[[int], None], budget: int = BUDGET
-    ) -> Findings:
+    def steps(self, bench: Bench, budget: int, optional: Sequence[Extra]) -> Iterator[bool]:
+        """Times a batch at each step, and says whether more would follow. Stop at any step."""
+        exhaustive = self._size <= budget
         self._time(bench, self._opening())
         for count, config in self._baseline.items():
             if config not in self._findings.times[count]:
@@ -65,32 +78,46 @@ class Search:
                 )
         # A batch may spend nothing, by timing compiled configs at further token counts.
         for _ in range(budget // _BATCH + 2):
-            tried = len(self._findings.tried)
-            on_progress(tried)
-            if tried >= budget or not (batch := self._propose(min(_BATCH, budget - tried))):
+            left = min(_BATCH, budget - len(self._findings.tried))
+            if not (batch := self._next_in_order() if exhaustive else self._propose(left)):
                 break
+            yield True
             self._time(bench, batch)
-        return self._findings
+        if variants := self._variants(optional):
+            yield True
+            self._time(bench, variants)
+        yield False
 
     def _opening(self) -> list[_Trial]:
         """The engine's choices, and the config of the space that is most like each seed."""
-        alike = Similarity([*SEEDS, *self._configs])
+        alike = Similarity([*SEEDS, *self._configs[: self._size]])
         seeds = [int(alike.to(seed)[len(SEEDS) :].argmax()) for seed in range(len(SEEDS))]
-        trials = [(config, count) for count, config in self._baseline.items()]
-        trials += [
-            (self._configs[index], count)
-            for index in seeds
-            for row, count in enumerate(self._baseline)
-            if self._open[row, index]
+        return [(config, count) for count, config in self._baseline.items()] + self._trials(seeds)
+
+    def _next_in_order(self) -> list[_Trial]:
+        return self._trials(np.flatnonzero(self._open.any(axis=0))[: 2 * _BATCH].tolist())
+
+    def _trials(self, indices: Sequence[int]) -> list[_Trial]:
+        rows = list(enumerate(self._baseline))
+        return [(self._configs[i], n) for i in indices for row, n in rows if self._open[row, i]]
+
+    def _variants(self, optional: Sequence[Extra]) -> list[_Trial]:
+        leaders = [(self._findings.ranking(count)[:1], count) for count in self._baseline]
+        return [
+            (config._replace(extra=extra), count)
+            for extra in optional
+            for best, count in leaders
+            for config in best
         ]
-        return list(dict.fromkeys(trials))
 
     def _propose(self, size: int) -> list[_Trial]:
-        failed = {self._index[config]: math.inf for config in self._findings.dropped}
-        forecasts = [
-            Forecast(self._similarity, failed | {self._index[c]: us for c, us in times.items()})
-            for times in self._findings.times.values()
-        ]
+        forecasts = []
+        failed = dict.fromkeys(self._findings.dropped, math.inf)
+        for row, (count, times) in enumerate(self._findings.times.items()):
+            if min(times.values()) <= self._floors.get(count, 0) * _AT_FLOOR:
+                self._open[row] = False
+            known = {self._index[c]: us for c, us in (failed | times).items() if c in self._index}
+            forecasts.append(Forecast(self._similarity, known))
         gains = np.array([forecast.expected_gain() for forecast in forecasts]) * self._open
         trials = []
         for _ in range(size):
@@ -108,12 +135,14 @@ class Search:
         return trials
 
     def _time(self, bench: Bench, trials: list[_Trial]) -> None:
-        outcomes = bench.run([Heat((config,), count, _ROUNDS) for config, count in trials])
-        rows = list(self._baseline)
-        for (config, count), outcome in zip(trials, outcomes, strict=True):
-            self._open[rows.index(count), self._index[config]] = False
+        times, dropped = self._findings.times, self._findings.dropped
+        new = [(c, n) for c, n in dict.fromkeys(trials) if c not in times[n] and c not in dropped]
+        outcomes = bench.run([Heat((config,), count, _ROUNDS) for config, count in new])
+        for (config, count), outcome in zip(new, outcomes, strict=True):
             if isinstance(timing := outcome[config], Failure):
-                self._findings.dropped.setdefault(config, timing.reason)
-                self._open[:, self._index[config]] = False
+                dropped.setdefault(config, timing.reason)
             else:
-                self._findings.times[count][config] = min(timing.rounds)
+                times[count][config] = min(timing.rounds)
+        for row, timed in enumerate(times.values()):
+            done = [self._index[c] for c in (*timed, *dropped) if c in self._index]
+            self._open[row, done] = False

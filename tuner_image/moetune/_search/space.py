@@ -1,8 +1,10 @@
 """The configs worth considering for a shape."""
 
+import math
+from collections.abc import Mapping, Sequence
 from itertools import product
 
-from moetune._config import Config
+from moetune._config import KEYS, Config
 from moetune._shape import Shape
 
 # One good tile for each regime, from a few rows for each expert to thousands.
@@ -21,18 +23,24 @@ _TILES = (16, 32, 64, 128, 256)
 _WARP = 32
 
 
-def candidates(shape: Shape, shared_memory: int) -> list[Config]:
+def candidates(
+    shape: Shape, shared_memory: int | None, given: Mapping[str, Sequence[int]] | None = None
+) -> list[Config]:
     """A superset of vLLM's own grid, less what cannot run or only repeats another config."""
     # The engine clamps K to the quantisation block.
     depths = [k for k in _TILES[1:] if k <= min(shape.block_shape or _TILES[-1:])]
-    grid = product(_TILES, _TILES, depths, (1, 8, 16, 32, 64), (2, 4, 8), (2, 3, 4, 5, 6, 8))
-    return [
-        Config(m, n, k, group, warps, stages)
-        for m, n, k, group, warps, stages in grid
-        # Above 128 accumulators a thread spills registers; below 2 it has nothing to do.
-        if 2 <= m * n / (warps * _WARP) <= 128
-        and (m + n) * k * shape.tile_bytes * (stages - 1) <= shared_memory
+    usual = (_TILES, _TILES, depths, (1, 8, 16, 32, 64), (2, 4, 8), (2, 3, 4, 5, 6, 8))
+    axes = [
+        sorted(set((given or {}).get(key, axis))) for key, axis in zip(KEYS, usual, strict=True)
     ]
+
+    def fits(c: Config) -> bool:
+        bits = (c.block_m * shape.input_bits + c.block_n * shape.weight_bits) * c.block_k
+        # Above 128 accumulators a thread spills registers; below 2 it has nothing to do.
+        sensible = 2 <= c.block_m * c.block_n / (c.warps * _WARP) <= 128
+        return sensible and bits / 8 * (c.stages - 1) <= (shared_memory or math.inf)
+
+    return list(filter(fits, map(Config._make, product(*axes, [()]))))
 
 
 def suitable_heights(shape: Shape, tokens: int) -> tuple[float, float]:

@@ -13,6 +13,7 @@ from moetune._config import Config
 
 Array = NDArray[np.float64]
 _NOISE = 0.03
+_LEFT_OUT = (16, 64, 32, 1, 4, 3)  # about what the engine takes for a missing key
 _NEAR = 0.1  # Losses are compressed beyond this, so the fit is spent on the near-best.
 
 
@@ -20,7 +21,8 @@ class Similarity:
     """How alike the configs of a space are expected to run."""
 
     def __init__(self, configs: Sequence[Config]) -> None:
-        m, n, k, group, warps, stages = np.array([c[:6] for c in configs], dtype=np.float64).T
+        values = np.array([config[:6] for config in configs], dtype=np.float64)
+        m, n, k, group, warps, stages = np.where(values > 0, values, _LEFT_OUT).T
         buffers = np.maximum(stages - 1, 0.5)
         self._points: Array = np.stack(
             [

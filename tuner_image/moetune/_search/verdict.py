@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from moetune._bench import Bench, Heat, Outcome, Timing
+from moetune._bench import Bench, Failure, Heat, Outcome, Timing
 from moetune._config import Config, Schedule, cell
 from moetune._search.guided import Findings
 
@@ -24,6 +24,8 @@ class Verdict:
     tokens: int
     before_us: float
     after_us: float
+    # How far the engine's own choice typically lay from its median, as a share of that.
+    noise: float = 0
     winner: Config | None = None
     # The token counts that the winner serves; None is no end.
     first: int = 0
@@ -44,7 +46,7 @@ class Judge:
             incumbent = heat.configs[0]
             times = {c: _typical(t) for c, t in outcome.items() if isinstance(t, Timing)}
             before = times.get(incumbent, findings.times[heat.tokens][incumbent])
-            verdicts[heat.tokens] = Verdict(heat.tokens, before, before)
+            verdicts[heat.tokens] = Verdict(heat.tokens, before, before, _noise(outcome[incumbent]))
             best = min(times, key=times.__getitem__, default=incumbent)
             if incumbent in times and times[best] < before * _NO_WORSE:
                 challengers[heat.tokens] = best
@@ -65,7 +67,9 @@ class Judge:
                 lost = {at for (key, at), p in pairs.items() if key == tokens and not _holds(p)}
                 first, last = self._reach(tokens, lost)
                 before, after = map(_typical, pair)
-                verdicts[tokens] = Verdict(tokens, before, after, challenger, first, last)
+                verdicts[tokens] = Verdict(
+                    tokens, before, after, _noise(pair[0]), challenger, first, last
+                )
         return list(verdicts.values())
 
     def schedule(self, verdicts: Sequence[Verdict]) -> Schedule:
@@ -112,6 +116,12 @@ def _pair(outcome: Outcome) -> tuple[Timing, Timing] | None:
 
 def _typical(timing: Timing) -> float:
     return median(timing.rounds[1:])
+
+
+def _noise(timing: Timing | Failure) -> float:
+    if isinstance(timing, Failure):
+        return 0
+    return median(abs(us / _typical(timing) - 1) for us in timing.rounds[1:])
 
 
 def _speedups(old: Sequence[float], new: Sequence[float]) -> list[float]:

@@ -7,12 +7,17 @@ import torch
 from vllm.model_executor.layers.fused_moe import config as vllm_config
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepare_finalize
-from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import (
+    TritonExperts,
+    TritonWNA16Experts,
+)
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.v1.worker.workspace import current_workspace_manager
 
 from moetune._config import Config
 from moetune._engines.vllm.lookup import as_if_in_file
+from moetune._gpu.matrix import Matrix, input_dtype
+from moetune._gpu.reference import SITU_BETA
 from moetune._gpu.workload import Batch, Workload
 from moetune._shape import Shape
 
@@ -34,8 +39,36 @@ def layer_config(shape: Shape, moe_backend: str) -> vllm_config.FusedMoEConfig:
         device="cuda",
         routing_method=vllm_config.RoutingMethodType.Renormalize,
         moe_parallel_config=parallel,
-        in_dtype=torch.float16 if shape.dtype == "float16" else torch.bfloat16,
+        in_dtype=input_dtype(shape),
+        has_bias=shape.bias,
         moe_backend=moe_backend,
+        **({"activation_situ_beta": SITU_BETA} if shape.activation == "situ" else {}),
+    )
+
+
+def _quant_config(shape: Shape, up: Matrix, down: Matrix) -> vllm_config.FusedMoEQuantConfig:
+    biases = {"w1_bias": up.bias, "w2_bias": down.bias}
+    if up.scales is None or down.scales is None:
+        return vllm_config.FusedMoEQuantConfig.make(**biases)
+    scales = (up.scales, down.scales)
+    if shape.input_bits == 16:
+        make = getattr(vllm_config, f"{shape.dtype}_moe_quant_config")
+        if shape.group_size:
+            return make(*scales, up.zeros, down.zeros, block_shape=[0, shape.group_size], **biases)
+        return make(*(each.squeeze(-1) for each in scales), None, None, **biases)
+    if not (shape.block_shape or shape.per_channel):
+        scales = (up.scales.flatten(), down.scales.flatten())
+    # Static scales that just hold the largest input, and the largest product of two.
+    static = [up.scales.new_full((1,), top / 448) for top in (6, 40) if shape.static_inputs]
+    return vllm_config.FusedMoEQuantConfig.make(
+        up.values.dtype,
+        per_act_token_quant=shape.per_channel,
+        per_out_ch_quant=shape.per_channel,
+        block_shape=list(shape.block_shape) if shape.block_shape else None,
+        **dict(
+            zip(("w1_scale", "w2_scale", "a1_scale", "a2_scale"), (*scales, *static), strict=False)
+        ),
+        **biases,
     )
 
 
@@ -43,14 +76,11 @@ class VllmExperts:
     def __init__(self, shape: Shape, workload: Workload) -> None:
         self._shape, self._workload = shape, workload
         self._layer = layer_config(shape, "triton")
-        quantisation = vllm_config.FUSED_MOE_UNQUANTIZED_CONFIG
-        if shape.block_shape:
-            quantisation = vllm_config.fp8_w8a8_moe_quant_config(
-                workload.up.scales, workload.down.scales, block_shape=list(shape.block_shape)
-            )
+        quantisation = _quant_config(shape, workload.up, workload.down)
+        experts = TritonWNA16Experts if shape.group_size else TritonExperts
         self._kernel = FusedMoEKernel(
             maybe_make_prepare_finalize(self._layer, quantisation, allow_new_interface=True),
-            TritonExperts(moe_config=self._layer, quant_config=quantisation),
+            experts(moe_config=self._layer, quant_config=quantisation),
         )
         self._expert_map = None
         if shape.remote_experts:
@@ -76,7 +106,7 @@ class VllmExperts:
         shape, dtype = self._shape, self._workload.dtype
         sizes = self._kernel.fused_experts.workspace_shapes(
             tokens,
-            self._workload.up.values.shape[1],
+            shape.up_width,
             shape.hidden,
             shape.top_k,
             shape.routed_experts,

@@ -8,8 +8,15 @@ from moetune._config import Settings
 from moetune._shape import Shape
 
 FOLDER_VARIABLE = "VLLM_TUNED_CONFIG_FOLDER"
-# Beside the usual six, the keys that vLLM's bundled files have. Any other fails the launch.
-EXTRA_KEYS = frozenset({"num_ctas", "waves_per_eu", "matrix_instr_nonkdim", "kpack"})
+# Beside the usual six, the keys that vLLM's own configs have. Any other fails the launch.
+EXTRA_KEYS = frozenset(
+    {"SPLIT_K", "USE_TMA", "num_ctas", "waves_per_eu", "matrix_instr_nonkdim", "kpack"}
+)
+
+
+def dtype_tag(shape: Shape) -> str | None:
+    """int8 W8A8 has none, and so shares its file's name with bf16."""
+    return shape.dtype if shape.dtype in ("fp8_w8a8", "int8_w8a16", "int4_w4a16") else None
 
 
 def file_name(shape: Shape, device_name: str) -> str:
@@ -17,8 +24,8 @@ def file_name(shape: Shape, device_name: str) -> str:
     if "H200" in device.split("_"):
         device = "NVIDIA_H200"
     name = f"E={shape.experts},N={shape.intermediate},device_name={device}"
-    if shape.dtype == "fp8_w8a8":
-        name += f",dtype={shape.dtype}"
+    if tag := dtype_tag(shape):
+        name += f",dtype={tag}"
     if shape.block_shape:
         name += ",block_shape=[{},{}]".format(*shape.block_shape)
     return f"{name}.json"
@@ -29,3 +36,8 @@ def file_text(table: Mapping[int, Settings], triton_version: str) -> str:
     entries = [("triton_version", triton_version), *((str(n), table[n]) for n in sorted(table))]
     lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in entries)
     return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def loaded_files(log: str) -> list[str]:
+    """The paths that vLLM's log says it took configs from."""
+    return re.findall(r"Using configuration from (.+?\.json) for MoE layer", log)

@@ -1,5 +1,6 @@
 """vLLM's choice of config: what it is without us, and how to put ours in its place."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -7,15 +8,17 @@ from importlib import import_module
 from itertools import pairwise
 from typing import Any
 
+from vllm.model_executor.layers.fused_moe.oracle import fp8, int_wna16
+
 from moetune._bench import BaselineSource
-from moetune._config import Config, Schedule
-from moetune._engines.vllm.files import file_name
+from moetune._config import Config, Extra, Schedule
+from moetune._engines.vllm.files import dtype_tag, file_name
 from moetune._engines.vllm.workers import KERNEL_MODULE
 from moetune._errors import MoetuneError
 from moetune._shape import Shape
 
 _vllm: Any = import_module(KERNEL_MODULE)
-KERNEL = _vllm.fused_moe_kernel
+KERNELS = (_vllm.fused_moe_kernel, _vllm.fused_moe_kernel_gptq_awq)
 # The heuristic's last step is at 129 tokens for each expert, and it takes under 1,024 experts.
 _PROBES = (*range(1, 1024), *range(1024, 2**18, 128))
 
@@ -42,12 +45,39 @@ def baseline(shape: Shape) -> tuple[Schedule, BaselineSource]:
 
 
 def chosen_config(shape: Shape, tokens: int) -> Config:
-    up = (shape.experts, shape.intermediate * (2 if shape.gated else 1), shape.hidden)
-    down = (shape.experts, shape.hidden, shape.intermediate)
+    packing = 2 if shape.weight_bits == 4 else 1
+    up = (shape.experts, shape.up_width, shape.hidden // packing)
+    down = (shape.experts, shape.hidden, shape.intermediate // packing)
     tag, block = _tags(shape)
     settings = _vllm.try_get_optimal_moe_config(up, down, shape.top_k, tag, tokens, block)
-    # The launcher overwrites SPLIT_K, and older versions refuse it.
-    return Config.from_settings({k: v for k, v in settings.items() if k != "SPLIT_K"})
+    plain = {key: value for key, value in settings.items() if key != "SPLIT_K"}
+    return Config.from_settings(plain | dict(needed_keys(shape)))
+
+
+def needed_keys(shape: Shape) -> Extra:
+    """Only the launcher of the grouped kernel does not set SPLIT_K itself."""
+    return (("SPLIT_K", 1),) if shape.group_size else ()
+
+
+def optional_keys(shape: Shape) -> tuple[Extra, ...]:
+    """Worth trying on a finalist, and taken by this version. To an older one they are fatal."""
+    launcher = inspect.getsource(_vllm.invoke_fused_moe_triton_kernel)
+    return ((("USE_TMA", False),),) if shape.block_shape and '"USE_TMA"' in launcher else ()
+
+
+def check_support(shape: Shape) -> None:
+    """By what the installed code has, and not by its version number."""
+    finer = shape.block_shape and min(shape.block_shape) < 128
+    if finer and not hasattr(fp8, "refine_fp8_moe_block_shape"):
+        raise MoetuneError(
+            f"This vLLM cannot cut fp8 blocks finer, so it cannot serve {shape}. "
+            "Use fewer ranks, expert parallelism or a newer vLLM."
+        )
+    if shape.group_size and not hasattr(int_wna16.WNA16MoEBackend, "TRITON"):
+        raise MoetuneError(
+            f"This vLLM would apply a file for {shape.dtype} to a CUDA kernel, which moetune "
+            "does not time. It needs a vLLM with a Triton backend for these weights."
+        )
 
 
 @contextmanager
@@ -62,5 +92,5 @@ def as_if_in_file(config: Config) -> Iterator[None]:
 
 
 def _tags(shape: Shape) -> tuple[str | None, list[int] | None]:
-    tag = shape.dtype if shape.dtype == "fp8_w8a8" else None
-    return tag, list(shape.block_shape) if shape.block_shape else None
+    block = (0, shape.group_size) if shape.group_size else shape.block_shape
+    return dtype_tag(shape), list(block) if block else None

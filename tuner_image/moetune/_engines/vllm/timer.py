@@ -1,29 +1,31 @@
 """The `Timer` for vLLM."""
 
 import gc
-import hashlib
 from contextlib import ExitStack, suppress
+from itertools import chain
 
 import torch
 import triton
-import vllm
 from vllm import envs
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.platforms import current_platform
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from moetune._bench import Environment, Heat, Outcome, Setup
+from moetune._bench import Environment, Heat, Load, Outcome, Setup
 from moetune._config import Config
 from moetune._engines.vllm import lookup
 from moetune._engines.vllm.backend import serving_backend
 from moetune._engines.vllm.experts import VllmExperts
+from moetune._engines.vllm.probe import environment_with
 from moetune._errors import MoetuneError
+from moetune._gpu.floor import Rates
 from moetune._gpu.racer import Racer
 from moetune._gpu.stopwatch import Stopwatch
 from moetune._gpu.triton_cache import noting_kernels
 from moetune._gpu.workload import Workload
 from moetune._measure.protocol import Kernel
-from moetune._shape import Shape
+
+_OWN_CONTEXT_GIB = 1.5
 
 
 class VllmTimer:
@@ -35,43 +37,46 @@ class VllmTimer:
         self._for_life = ExitStack()
         self._for_life.enter_context(set_current_vllm_config(VllmConfig()))
         torch.set_grad_enabled(False)
+        self._shared_with = _other_work()
         self._stopwatch = Stopwatch()
+        self._device = triton.runtime.driver.active.utils.get_device_properties(0)
+        memory = self._device["mem_clock_rate"], self._device["mem_bus_width"]
+        self._rates = Rates.measure(self._stopwatch, *memory)
         init_workspace_manager(torch.device("cuda", 0))
         self._racer: Racer | None = None
 
     def environment(self) -> Environment:
-        return Environment(
-            device_name=current_platform.get_device_name(0),
-            engine="vllm",
-            engine_version=vllm.__version__,
-            triton_version=triton.__version__,
-            torch_version=str(torch.__version__),
-            kernel_digest=hashlib.sha256(lookup.KERNEL.src.encode()).hexdigest()[:16],
-        )
+        return environment_with(current_platform.get_device_name(0))
 
-    def load(self, shape: Shape, max_tokens: int, moe_backend: str) -> Setup:
+    def load(self, load: Load) -> Setup:
         self._unload()
+        shape = load.shape
+        lookup.check_support(shape)
         if shape.dtype == "fp8_w8a8" and not current_platform.supports_fp8():
             raise MoetuneError("This GPU has no fp8, so vLLM would not serve with Triton on it.")
         lookup.check_file_name(shape, self.environment().device_name)
-        backend = serving_backend(shape, moe_backend)
+        backend = serving_backend(shape, load.moe_backend)
         baseline, source = lookup.baseline(shape)
         try:
-            workload = Workload(shape, max_tokens, current_platform.fp8_dtype(), "cuda")
+            workload = Workload(load, current_platform.fp8_dtype(), "cuda")
             experts = VllmExperts(shape, workload)
-            experts.poison(max_tokens)  # Sizes the buffers once, before a graph points into them.
+            experts.poison(load.max_tokens)  # Sizes the buffers before a graph points into them.
             self._racer = Racer(shape, workload, experts, self._stopwatch)
         except torch.OutOfMemoryError:
             raise MoetuneError(
                 f"The GPU has too little free memory for {shape}. "
                 "Free it, or tune fewer tokens or a larger TP."
             ) from None
-        device = triton.runtime.driver.active.utils.get_device_properties(0)
+        batches = {n: chain(*self._racer.batches(n, fresh=False)) for n in load.tokens}
         return Setup(
             baseline=baseline,
             baseline_source=source,
             backend=backend,
-            shared_memory=device["max_shared_mem"],
+            shared_memory=self._device["max_shared_mem"],
+            needed_keys=lookup.needed_keys(shape),
+            optional_keys=lookup.optional_keys(shape),
+            floors={n: self._rates.floor_us(shape, list(each)) for n, each in batches.items()},
+            shared_with=self._shared_with,
         )
 
     def kernels(self, heat: Heat) -> dict[Config, list[Kernel]]:
@@ -79,7 +84,7 @@ class VllmTimer:
         needed = {}
         for config in heat.configs:
             # A config that cannot even be launched fails again in `run`, which says why.
-            with noting_kernels([lookup.KERNEL]) as needed[config], suppress(Exception):
+            with noting_kernels(lookup.KERNELS) as needed[config], suppress(Exception):
                 self._racer.launch(config, heat.tokens)
         torch.cuda.synchronize()  # A fault belongs to this heat, not to the next.
         return needed
@@ -91,6 +96,14 @@ class VllmTimer:
     def _unload(self) -> None:
         if self._racer is not None:
             self._racer = None
-            lookup.KERNEL.device_caches.clear()
+            for kernel in lookup.KERNELS:
+                kernel.device_caches.clear()
             gc.collect()
             torch.cuda.empty_cache()
+
+
+def _other_work() -> str | None:
+    """By memory, since a container does not see other containers' processes."""
+    free, total = torch.cuda.mem_get_info()
+    used = (total - free) / 2**30
+    return f"{used:.0f} GiB of its memory were in use" if used > _OWN_CONTEXT_GIB else None

@@ -1,0 +1,124 @@
+"""Times `moetune tune` beside vLLM's own tuner, on one GPU and with cold caches.
+
+    python -m benchmarks.against_vllm MODEL path/to/benchmark_moe.py [--cores 16 4]
+
+benchmark_moe.py is in vLLM's source distribution, under benchmarks/kernels. Its whole run takes
+hours, so random configs of its grid are timed, and the total is extrapolated. Ours is the whole
+command, start-up included. The last line is JSON.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import runpy
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from moetune import Result, Shape, plan
+
+# Its default. moetune also tunes 8,192 and 16,384 tokens, which counts against moetune.
+_THEIR_TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
+
+
+def time_ours(model: str, cores: int, out: Path) -> dict[str, Any]:
+    cpus = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
+    command = [
+        "taskset",
+        "-c",
+        cpus,
+        sys.executable,
+        "-m",
+        "moetune",
+        "tune",
+        model,
+        f"--out={out}",
+    ]
+    idle = peak = _used_gib()
+    started = time.monotonic()
+    with subprocess.Popen(command) as process:
+        while process.poll() is None:
+            peak = max(peak, _used_gib())
+            time.sleep(0.2)
+    seconds = time.monotonic() - started
+    if process.returncode:
+        sys.exit("moetune failed")
+    result = Result.read(out / "result.json")
+    return {
+        "cores": cpus.count(",") + 1,
+        "seconds": round(seconds, 1),
+        "memory_gib": round(peak - idle, 1),
+        "configs_tried": result.configs_tried,
+        "speedup": round(result.speedup, 3),
+    }
+
+
+def time_theirs(script: Path, shape: Shape, seconds: float, cache: Path) -> dict[str, Any]:
+    """Its inner loop as it runs it. Its start-up and cache clearing are left out, in its favour."""
+    os.environ["TRITON_CACHE_DIR"] = str(cache)
+    import torch
+    import triton
+
+    tuner = runpy.run_path(str(script))
+    torch.set_default_device("cuda")
+    grid = tuner["get_configs_compute_bound"](True, None)
+    sizes = (shape.experts, shape.up_width, shape.hidden, shape.top_k, torch.bfloat16)
+
+    def cost(config: dict[str, int]) -> float:
+        started = time.monotonic()
+        for tokens in _THEIR_TOKENS:
+            with contextlib.suppress(triton.runtime.autotuner.OutOfResources, RuntimeError):
+                tuner["benchmark_config"](config, tokens, *sizes, False, False, num_iters=20)
+        return time.monotonic() - started
+
+    cost(grid[0])  # what only the first config pays
+    costs: list[float] = []
+    for config in random.Random(0).sample(grid[1:], len(grid) - 1):
+        costs.append(cost(config))
+        print(f"{costs[-1]:5.1f} s {config}", flush=True)
+        if sum(costs) > seconds and len(costs) > 1:
+            break
+    return {
+        "grid": len(grid),
+        "sampled": len(costs),
+        "seconds": round(statistics.mean(costs) * len(grid)),
+        "standard_error": round(statistics.stdev(costs) / len(costs) ** 0.5 * len(grid)),
+    }
+
+
+def _used_gib() -> float:
+    """Of the whole machine, since forks share pages and their own sizes do not add up."""
+    lines = Path("/proc/meminfo").read_text().splitlines()
+    kib = {line.split(":")[0]: int(line.split()[1]) for line in lines}
+    return (kib["MemTotal"] - kib["MemAvailable"]) / 2**20
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="with bf16 weights")
+    parser.add_argument("script", type=Path)
+    parser.add_argument("--cores", type=int, nargs="+", default=[16, 4])
+    parser.add_argument("--sample-seconds", type=float, default=100)
+    args = parser.parse_args()
+    (shape,) = plan(args.model)
+    if shape.dtype != "bfloat16":
+        parser.error("the model must have bf16 weights")
+    with tempfile.TemporaryDirectory() as folder:
+        ours = [time_ours(args.model, cores, Path(folder, "out")) for cores in args.cores]
+        environment = Result.read(Path(folder, "out", "result.json")).environment
+        theirs = time_theirs(args.script, shape, args.sample_seconds, Path(folder, "cache"))
+    for run in ours:
+        run["times_faster"] = round(theirs["seconds"] / run["seconds"])
+    print(
+        json.dumps({"environment": vars(environment), "vllm_extrapolated": theirs, "moetune": ours})
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""Real Ray and real vLLM: each weight type agrees with the reference, and faults are survived."""
+
+from dataclasses import replace
+
+import pytest
+
+from hack.paths import ROOT
+from moetune._bench import Heat, Load, Timing
+from moetune._engines.vllm.workers import WORKERS
+from moetune._measure.bench import open_bench
+from moetune._measure.protocol import Recipe
+from moetune._options import Options, SearchSpace
+from moetune._shape import Shape
+from moetune._tune_shape import Watch, tune_shape
+from tests.gpu import faulty_timer
+from tests.samples import FAST
+
+SMALL = Shape(experts=32, top_k=4, hidden=1024, intermediate=512)
+FP8 = {"dtype": "fp8_w8a8"}
+KINDS = {
+    "fp16": {"dtype": "float16"},
+    "gelu-tanh": {"activation": "gelu_tanh"},
+    "relu2": {"activation": "relu2", "gated": False},
+    "swigluoai-bias": {"activation": "swigluoai", "bias": True},
+    "situ": {"activation": "situ"},
+    "expert-parallel": {"remote_experts": 96, "ranks": 4},
+    "fp8-tensor": FP8,
+    "fp8-static": FP8 | {"static_inputs": True},
+    "fp8-channel": FP8 | {"per_channel": True},
+    "fp8-block": FP8 | {"block_shape": (128, 128)},
+    "int8-w8a8": {"dtype": "int8_w8a8", "per_channel": True},
+    "int8-w8a16-channel": {"dtype": "int8_w8a16"},
+    "int8-w8a16-group": {"dtype": "int8_w8a16", "group_size": 128},
+    "int4": {"dtype": "int4_w4a16", "group_size": 32},
+    "int4-zero-points": {"dtype": "int4_w4a16", "group_size": 128, "zero_points": True},
+}
+
+
+@pytest.fixture(scope="module")
+def bench():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=":")
+        with open_bench(replace(WORKERS, timer=Recipe(faulty_timer.__name__, "start"))) as bench:
+            yield bench
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_layer_is_tuned(bench, kind):
+    space = SearchSpace(configs=[FAST.settings()])
+    options = Options(tokens=[1, 256], search_space=space, portable=kind != "fp8-block")
+    part = tune_shape(bench, replace(SMALL, **KINDS[kind]), options, Watch())
+    print(kind, part.backend, [(row.floor_us, row.before_us, row.after_us) for row in part.rows])
+    assert part.dropped == {}
+    assert all(row.floor_us < row.after_us <= row.before_us for row in part.rows)
+
+
+def test_faults_on_the_gpu_cost_only_themselves(bench):
+    bench.load(Load(SMALL, (64,), expert_counts=(*[0] * 30, 5, 1)))
+    configs = (FAST, faulty_timer.SKIPS_WORK, faulty_timer.KILLS_CONTEXT, FAST)
+    outcomes = [bench.run([Heat((config,), 64, 2)])[0][config] for config in configs]
+    before, skipped, killed, after = outcomes
+    assert "wrong output" in skipped.reason
+    assert "device-side assert" in killed.reason
+    assert isinstance(before, Timing)
+    assert isinstance(after, Timing)

@@ -1,0 +1,81 @@
+"""An S3 bucket as a store's `Place`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from moetune._errors import MoetuneError
+from moetune._files import MAX_BYTES
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+
+class Bucket:
+    def __init__(
+        self, name: str, prefix: str = "", endpoint: str | None = None, region: str | None = None
+    ) -> None:
+        self._name, self._prefix = name, f"{prefix.strip('/')}/".lstrip("/")
+        self._endpoint, self._region = endpoint, region
+        self._connected: S3Client | None = None
+
+    def address(self, key: str) -> str:
+        return f"s3://{self._name}/{self._prefix}{key}"
+
+    def create(self, key: str, text: str) -> None:
+        with self._client() as client:
+            client.put_object(
+                Bucket=self._name,
+                Key=self._prefix + key,
+                Body=text.encode(),
+                ContentType="application/json",
+                IfNoneMatch="*",
+            )
+
+    def read_all(self, folder: str, name: str) -> Iterator[bytes]:
+        with self._client() as client:
+            listing = client.get_paginator("list_objects_v2")
+            for page in listing.paginate(Bucket=self._name, Prefix=f"{self._prefix}{folder}/"):
+                for key in (entry["Key"] for entry in page.get("Contents", ())):
+                    if key.endswith(f"/{name}"):
+                        yield client.get_object(Bucket=self._name, Key=key)["Body"].read(MAX_BYTES)
+
+    @contextmanager
+    def _client(self) -> Iterator["S3Client"]:
+        try:
+            # Not at start-up, since credentials from a workload identity may come late.
+            self._connected = self._connected or self._connect()
+        except (BotoCoreError, ValueError) as error:
+            raise self._unusable(error) from None
+        try:
+            yield self._connected
+        except ClientError as error:
+            refusal = error.response.get("Error", {})
+            if refusal.get("Code") != "PreconditionFailed":  # That one means: it is there already.
+                reason = f"{refusal.get('Code')}: {refusal.get('Message')}".rstrip(".")
+                raise MoetuneError(f"The bucket {self._name} refused ({reason}).") from None
+        except BotoCoreError as error:
+            raise self._unusable(error) from None
+
+    def _unusable(self, error: Exception) -> MoetuneError:
+        # Not the error's whole text, which has the key and so differs for each object.
+        reason = str(error).partition(":")[0].rstrip(".")
+        return MoetuneError(f"The bucket {self._name} cannot be used ({reason}).")
+
+    def _connect(self) -> "S3Client":
+        session = boto3.Session(region_name=self._region)
+        if session.get_credentials() is None:
+            raise MoetuneError(f"There are no credentials for the bucket {self._name}.")
+        config = Config(
+            connect_timeout=3,
+            read_timeout=10,
+            retries={"total_max_attempts": 2},
+            # Many stores other than AWS's know neither bucket subdomains nor its new checksums.
+            s3={"addressing_style": "path" if self._endpoint else "auto"},
+            request_checksum_calculation="when_required",
+        )
+        return session.client("s3", endpoint_url=self._endpoint, config=config)

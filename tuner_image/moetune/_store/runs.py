@@ -1,0 +1,94 @@
+"""Runs, on any place that can hold named texts."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from pydantic import ValidationError
+
+from moetune._errors import MoetuneError
+from moetune._files import MAX_BYTES, prepare_folder, write_text
+from moetune._result import RESULT_FILE, Result, ShapeResult
+
+
+class Place(Protocol):
+    def address(self, key: str) -> str: ...
+
+    def create(self, key: str, text: str) -> None:
+        """Does nothing if the key exists."""
+
+    def read_all(self, folder: str, name: str) -> Iterator[bytes]:
+        """Each text of this name, one folder below `folder`."""
+
+
+class Store:
+    def __init__(self, place: Place) -> None:
+        self._place = place
+
+    def put(self, folder: str, result: Result) -> str:
+        """Store a run below `folder`, and return its address. Doing so twice changes nothing."""
+        base = f"{_kind(result.replay)}/{folder}/{result.run}"
+        # The record goes last: where it is, the run is whole.
+        for name, text in (result.files() | {RESULT_FILE: result.model_dump_json()}).items():
+            self._place.create(f"{base}/{name}", text)
+        return self._place.address(f"{base}/")
+
+    def keep(self, result: Result) -> None:
+        """Each new shape by itself, so that any later run finds it by its fingerprint."""
+        for part in result.shapes:
+            if not part.reused:
+                alone = {"shapes": (part,), "configs_tried": part.configs_tried}
+                self.put(_shelf(part.fingerprint), result.model_copy(update=alone))
+
+    def find(self, fingerprint: str, *, replay: bool) -> ShapeResult | None:
+        """The newest that is whole, and was neither cut short nor disturbed."""
+        runs = []
+        for text in self._place.read_all(f"{_kind(replay)}/{_shelf(fingerprint)}", RESULT_FILE):
+            with suppress(ValidationError):
+                runs.append(Result.model_validate_json(text))
+        for run in sorted(runs, key=lambda run: run.created, reverse=True):
+            part = run.shapes[0]
+            if (part.fingerprint, run.replay) == (fingerprint, replay) and not part.warnings:
+                return part.model_copy(update={"reused": True})
+        return None
+
+
+class Folder:
+    def __init__(self, root: Path) -> None:
+        prepare_folder(root)
+        self._root = root
+
+    def address(self, key: str) -> str:
+        return str(self._root / key)
+
+    def create(self, key: str, text: str) -> None:
+        if not (path := self._root / key).exists():
+            prepare_folder(path.parent)
+            write_text(path, text)
+
+    def read_all(self, folder: str, name: str) -> Iterator[bytes]:
+        for path in (self._root / folder).glob(f"*/{name}"):
+            with suppress(OSError), path.open("rb") as file:
+                yield file.read(MAX_BYTES)
+
+
+def open_store(url: str) -> Store:
+    scheme, is_url, rest = url.partition("://")
+    if not is_url:
+        return Store(Folder(Path(url)))
+    bucket, _, prefix = rest.partition("/")
+    if scheme.lower() != "s3" or not bucket:
+        raise MoetuneError(f"A store is a folder or s3://bucket/prefix, not {url}.")
+    from moetune._store.bucket import Bucket
+
+    return Store(Bucket(bucket, prefix))
+
+
+def _kind(replay: bool) -> str:
+    """Apart, so that nothing that looks for a measurement can find a replay."""
+    return "replays" if replay else "runs"
+
+
+def _shelf(fingerprint: str) -> str:
+    return f"by_fingerprint/{fingerprint}"  # No namespace's name has an underscore.

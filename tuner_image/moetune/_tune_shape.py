@@ -1,0 +1,131 @@
+"""Tunes one shape on a bench: search, judge, and write the outcome down."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import Protocol
+
+from moetune._bench import Bench, Environment, Load, Setup
+from moetune._config import Config
+from moetune._engines.vllm.files import file_name
+from moetune._errors import MoetuneError
+from moetune._options import DEFAULT_TOKENS, Effort, Options
+from moetune._result import Row, ShapeResult
+from moetune._schema import digest
+from moetune._search.guided import Findings, Search
+from moetune._search.space import candidates
+from moetune._search.verdict import Judge, Verdict
+from moetune._shape import Shape
+
+_BUDGETS = {Effort.QUICK: 48, Effort.STANDARD: 144}
+_SEARCH_SHARE = 0.75  # of a time limit. The rest is for the races.
+_TOO_NOISY = 0.02
+
+
+class ShapeBench(Bench, Protocol):
+    @property
+    def environment(self) -> Environment: ...
+
+    def load(self, load: Load) -> Setup: ...
+
+
+@dataclass(frozen=True)
+class Watch:
+    report: Callable[[float, str], None] = lambda share, text: None
+    resume: Callable[[tuple[int, ...]], Findings] = Findings.empty
+    save: Callable[[Findings], None] = lambda findings: None
+    deadline: float | None = None  # on the monotonic clock
+
+
+def fingerprint(environment: Environment, shape: Shape, options: Options) -> str:
+    # A run that a time limit cut short is never reused, and one that it did not is the same.
+    return digest(environment, shape, options.model_dump(exclude={"time_limit"}))
+
+
+def tune_shape(bench: ShapeBench, shape: Shape, options: Options, watch: Watch) -> ShapeResult:
+    watch.report(0.05, f"loading on {bench.environment.device_name}")
+    tokens = options.tokens or DEFAULT_TOKENS
+    setup = bench.load(Load(shape, tokens, options.moe_backend, options.expert_counts))
+    usual = setup.grid.tokens if setup.grid else DEFAULT_TOKENS
+    tokens = options.tokens or usual
+    keys = sorted({*usual, *tokens})
+
+    findings = watch.resume(tokens)
+    cut_short = _search(bench, shape, options, setup, findings, watch)
+    watch.report(0.85, "racing the finalists against the engine's choice")
+    judge = Judge(setup.baseline, keys, probe_edges=setup.grid is None)
+    verdicts = judge.decide(bench, findings)
+    schedule = judge.schedule(verdicts)
+
+    return ShapeResult(
+        shape=shape,
+        file=file_name(shape, bench.environment.device_name),
+        fingerprint=fingerprint(bench.environment, shape, options),
+        baseline=setup.baseline_source,
+        backend=setup.backend,
+        configs_tried=len(findings.tried),
+        dropped=Counter(reason.partition(":")[0][:80] for reason in findings.dropped.values()),
+        warnings=_warnings(setup, verdicts, cut_short),
+        rows=tuple(
+            Row(
+                tokens=verdict.tokens,
+                before_us=round(verdict.before_us, 2),
+                after_us=round(verdict.after_us, 2),
+                floor_us=setup.floors.get(verdict.tokens),
+                before=setup.baseline.at(verdict.tokens).settings(),
+                after=schedule.at(verdict.tokens).settings(),
+            )
+            for verdict in verdicts
+        ),
+        configs={count: config.settings() for count, config in schedule.table(keys).items()},
+    )
+
+
+def _search(
+    bench: Bench, shape: Shape, options: Options, setup: Setup, findings: Findings, watch: Watch
+) -> bool:
+    """Adds to `findings`. True if the deadline ended it."""
+    space = _space(shape, options, setup)
+    budget = _BUDGETS.get(options.effort, len(space))
+    search = Search(shape, setup, space, findings, prune=options.search_space is None)
+    if findings.tried:
+        watch.report(0.1, f"resuming after {len(findings.tried)} configs")
+    started = time.monotonic()
+    for more in search.steps(bench, budget, () if options.portable else setup.optional_keys):
+        watch.save(findings)
+        tried = len(findings.tried)
+        watch.report(0.1 + 0.7 * min(tried / min(budget, len(space)), 1), f"{tried} configs tried")
+        spent = (time.monotonic() - started) / _SEARCH_SHARE
+        if more and watch.deadline is not None and started + spent >= watch.deadline:
+            return True
+    return False
+
+
+def _space(shape: Shape, options: Options, setup: Setup) -> list[Config]:
+    given = options.search_space
+    if setup.grid and given is None:
+        return list(setup.grid.configs)
+    if given and given.configs:
+        space = list(map(Config.from_settings, given.configs))
+    else:
+        space = candidates(shape, setup.shared_memory, given.values if given else None)
+    if setup.grid:
+        recorded = set(setup.grid.configs)
+        space = [config for config in space if config in recorded]
+    if not space:
+        where = "is in the recording" if setup.grid else "fits this GPU"
+        raise MoetuneError(f"No config of the search space {where}.")
+    return list(dict.fromkeys(config._replace(extra=setup.needed_keys) for config in space))
+
+
+def _warnings(setup: Setup, verdicts: Sequence[Verdict], cut_short: bool) -> tuple[str, ...]:
+    warnings = []
+    if setup.shared_with:
+        warnings.append(f"The GPU is shared: {setup.shared_with}. Timings may be off.")
+    if (noise := median(verdict.noise for verdict in verdicts)) > _TOO_NOISY:
+        warnings.append(f"The GPU is too noisy to judge small gains: timings vary by {noise:.0%}.")
+    if cut_short:
+        warnings.append("The time limit ended the search early. What it found is verified.")
+    return tuple(warnings)
