@@ -25,11 +25,13 @@ def kernel_of(config):
 class Timer:
     def environment(self):
         versions = dict.fromkeys(["engine_version", "triton_version", "torch_version"], "0")
-        device = f"simulated {os.getpid()}"
-        return Environment(device_name=device, engine="vllm", kernel_digest="0", **versions)
+        return Environment(device_name="simulated", engine="vllm", kernel_digest="0", **versions)
 
-    def load(self, shape, max_tokens, moe_backend):
-        self.shape = shape
+    def pid(self):
+        return os.getpid()
+
+    def load(self, load):
+        self.shape = load.shape
         return Setup(baseline=Schedule.of([(1, GOOD)]), baseline_source="heuristic")
 
     def kernels(self, heat):
@@ -44,6 +46,14 @@ class Timer:
         if HANGS in heat.configs:
             time.sleep(600)
         return {config: Timing(((float(self.shape.experts),),)) for config in heat.configs}
+
+
+class Witness(Timer):
+    """Gives as its time the number of its node and of its GPU."""
+
+    def run(self, heat):
+        place = float(os.environ["TEST_NODE"]), float(os.environ["CUDA_VISIBLE_DEVICES"])
+        return {config: Timing((place,)) for config in super().run(heat)}
 
 
 class Compiler:

@@ -34,8 +34,9 @@ def main() -> None:
 
     env = dict(os.environ)
     env.setdefault("MOETUNE_ENGINE_PYTHON", sys.executable)
-    if "PYTHONPATH" in env:
-        env["MOETUNE_ENGINE_ENV_PYTHONPATH"] = env.pop("PYTHONPATH")
+    # Without bytecode, each of Ray's processes would compile Ray anew.
+    for name in env.keys() & {"PYTHONPATH", "PYTHONDONTWRITEBYTECODE"}:
+        env[f"MOETUNE_ENGINE_ENV_{name}"] = env.pop(name)
     # Maths libraries start a thread for each of the node's CPUs, and the pod has far fewer.
     env.setdefault("OPENBLAS_NUM_THREADS", "1")
     env.setdefault("OMP_NUM_THREADS", "1")

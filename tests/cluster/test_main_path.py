@@ -97,3 +97,15 @@ def test_the_examples_are_accepted_and_belong_together(user):
     template = deployment["spec"]["template"]
     assert template["metadata"]["labels"]["moetune.dev/job"] == job["metadata"]["name"]
     assert template["spec"]["containers"][0]["image"] == job["spec"]["engine"]["image"]
+
+
+def test_a_killed_pods_successor_resumes_from_the_report(cluster, user):
+    cluster.add_recordings(user.namespace, {"h200": H200_RECORDING})
+    user.apply(tuning_job(devices=H200_ONLY, tuning={"effort": "exhaustive"}))
+    name = user.wait(lambda status: status["devices"][0]["progress"] >= 10)["devices"][0]["job"]
+    assert "checkpoint" in user.get("configmap", name)["data"]
+    user.kubectl("delete", "pods", "-l", f"job-name={name}")
+    user.wait_until("Ready", seconds=180)
+    (pod,) = user.items("pods")
+    log = cluster.folder / "pods" / pod["metadata"]["name"] / "tuner.log"
+    assert "resuming after" in log.read_text()

@@ -15,6 +15,7 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe import fused_moe
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import refine_fp8_moe_block_shape
 
+from moetune._bench import Load
 from moetune._config import Config
 from moetune._engines.vllm.backend import serving_backend
 from moetune._errors import MoetuneError
@@ -24,7 +25,7 @@ from moetune._gpu.workload import Workload
 from moetune._shape import Shape
 
 BF16 = Shape(experts=128, top_k=8, hidden=2048, intermediate=768)
-FP8 = replace(BF16, dtype="fp8_w8a8", block_shape=(128, 128), quant_method="fp8")
+FP8 = replace(BF16, dtype="fp8_w8a8", block_shape=(128, 128))
 
 
 def backends():
@@ -35,6 +36,8 @@ def backends():
             return str(error)
 
     answers = {"bf16 alone": ask(BF16), "fp8": ask(FP8), "fp8 on marlin": ask(FP8, "marlin")}
+    int4 = replace(BF16, dtype="int4_w4a16", group_size=128)
+    answers |= {"int4": ask(int4), "batched": ask(BF16, "batched_triton")}
     answers["typo"] = ask(BF16, "tritn")
     cutedsl = "vllm.model_executor.layers.fused_moe.experts.flashinfer_cutedsl_sm90_moe"
     with patch(f"{cutedsl}.has_flashinfer_cutedsl_moe_bf16", return_value=True):
@@ -88,8 +91,8 @@ def cache_hits():
 def reference():
     """Errors against it: of a token-by-token computation, and of that with one tile spoiled."""
     shape = replace(FP8, experts=3, remote_experts=1, top_k=2, hidden=256, intermediate=192)
-    work = Workload(replace(shape, block_shape=(64, 64)), 32, torch.float8_e4m3fn, "cpu")
-    batch = work.routings[-1][0]
+    work = Workload(Load(replace(shape, block_shape=(64, 64)), (22,)), torch.float8_e4m3fn, "cpu")
+    batch = work.routings[-1][0].head(32)
     check = Reference(shape, work.up, work.down, batch)
     output = torch.zeros(32, 256)
     for token, x in enumerate(batch.inputs.float()):

@@ -23,11 +23,10 @@ def choices(case, folder):
     fused_moe.get_moe_configs.cache_clear()
     shape = case["shape"]
     experts, width, hidden = shape["experts"], shape["intermediate"], shape["hidden"]
-    sizes = (experts, 2 * width, hidden), (experts, hidden, width), shape["top_k"]
-    found = {
-        n: fused_moe.try_get_optimal_moe_config(*sizes, case["tag"], n, shape["block_shape"])
-        for n in TOKENS
-    }
+    pack = 2 if case["tag"] == "int4_w4a16" else 1
+    sizes = (experts, 2 * width, hidden // pack), (experts, hidden, width // pack), shape["top_k"]
+    block = [0, shape["group_size"]] if shape["group_size"] else shape["block_shape"]
+    found = {n: fused_moe.try_get_optimal_moe_config(*sizes, case["tag"], n, block) for n in TOKENS}
     return {n: {k: v for k, v in config.items() if k != "SPLIT_K"} for n, config in found.items()}
 
 

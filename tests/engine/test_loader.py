@@ -6,13 +6,15 @@ from hack.paths import RECORDINGS
 from moetune import plan
 from moetune._options import Options
 from moetune._recording import read_recording
-from moetune._tune import tune_shape
+from moetune._tune_shape import Watch, tune_shape
 from tests.samples import FAST, H100, QWEN, QWEN_FP8, result, write_json
+
+QUANTIZED = ("fp8_per_channel", "int8_w8a8", "int8_w8a16", "int4_w4a16")
 
 
 def case(shape, device, folder, **more):
     folder.mkdir(exist_ok=True)
-    tag = "fp8_w8a8" if shape.block_shape else None
+    tag = None if shape.dtype in ("bfloat16", "int8_w8a8") else shape.dtype
     return {"shape": asdict(shape), "tag": tag, "device": device, "folder": str(folder)} | more
 
 
@@ -20,7 +22,7 @@ def test_vllm_finds_and_parses_what_a_tuning_writes(in_vllm, tmp_path):
     cases, parts = [], []
     for path in sorted(RECORDINGS.glob("*.gz")):
         tape = read_recording(path)
-        parts.append(tune_shape(TapeBench(tape), tape.shape, Options(), lambda *_: None))
+        parts.append(tune_shape(TapeBench(tape), tape.shape, Options(), Watch()))
         device = tape.environment.device_name
         result(device=device).model_copy(update={"shapes": (parts[-1],)}).write(tmp_path)
         cases.append(case(tape.shape, device, tmp_path))
@@ -41,6 +43,7 @@ def test_a_file_changes_vllms_choice_where_something_won_and_nowhere_else(in_vll
         (QWEN_FP8, {}, "NVIDIA H200", "bundled file"),
         (QWEN_FP8, {"tp": 4}, H100, "heuristic"),
         (QWEN_FP8, {"tp": 8}, "NVIDIA GH200 480GB", "heuristic"),
+        *((QWEN, {"quantization": kind}, H100, "heuristic") for kind in QUANTIZED),
         (QWEN, {"tp": 8, "ep": True}, "Odd  GPU/2", "heuristic"),
     ]
     cases = []

@@ -19,6 +19,7 @@ def answers(in_vllm):
         ("bf16 with FlashInfer", IGNORES | {"name": "FLASHINFER_CUTEDSL"}),
         ("bf16 on triton", READS),
         ("fp8", READS),
+        ("int4", IGNORES | {"name": "MARLIN"}),
         ("fp8 on marlin", IGNORES | {"name": "MARLIN"}),
     ],
 )
@@ -28,6 +29,10 @@ def test_vllms_own_code_names_the_backend_on_hopper(answers, case, expected):
 
 def test_a_backend_that_vllm_does_not_have_is_refused(answers):
     assert "--moe-backend tritn" in answers["backends"]["typo"]
+
+
+def test_no_file_is_made_for_the_batched_kernel(answers):
+    assert "not the kernel that moetune times" in answers["backends"]["batched"]
 
 
 def test_the_plan_refines_fp8_blocks_as_vllm_does(answers, tmp_path):

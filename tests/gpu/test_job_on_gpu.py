@@ -8,8 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from moetune import plan
 from moetune._pod.task import TASK_VARIABLE, Task
 from moetune_operator._job import TuningJob
@@ -40,20 +38,12 @@ OFFLINE_ENGINE = {
 }
 
 
-@pytest.fixture
-def payload(tmp_path):
-    if given := os.environ.get("MOETUNE_TEST_PAYLOAD"):
-        return given
-    from hack.kubelet import link_payload
-
-    return str(link_payload(tmp_path / "payload"))
+CASES = {"bf16": (QWEN, 1), "fp8-tp4": (QWEN_FP8, 4)}
 
 
-@pytest.mark.parametrize(("config", "tp"), [(QWEN, 1), (QWEN_FP8, 4)], ids=["bf16", "fp8-tp4"])
-def test_vllm_uses_what_the_job_tunes(config, tp, payload, tmp_path):
+def run_job(folder, payload, shapes):
     body = tuning_job()
     body["metadata"] |= {"namespace": "default", "uid": "1", "generation": 1}
-    shapes = tuple(plan(write_json(tmp_path / "config.json", config), tp=tp))
     device = Device(name="gpu", node_selector={"any": "gpu"})
     blueprint = tune_blueprint(Spec.model_validate(body["spec"]), Settings(), device, shapes)
     pod = build_job(TuningJob.of(body), blueprint)["spec"]["template"]["spec"]
@@ -62,24 +52,44 @@ def test_vllm_uses_what_the_job_tunes(config, tp, payload, tmp_path):
     command = [word.replace(copied_to, payload) for word in container["command"]]
     env = {variable["name"]: variable["value"] for variable in container["env"]}
     outside = {k: v for k, v in os.environ.items() if not k.startswith("KUBE")}
-    subprocess.run(command, env=outside | env | {"TMPDIR": str(tmp_path)}, cwd=tmp_path, check=True)
-
-    folder = tmp_path / "moetune-result"
+    subprocess.run(command, env=outside | env | {"TMPDIR": str(folder)}, cwd=folder, check=True)
     task = Task.model_validate_json(env[TASK_VARIABLE])
-    (part,) = validate((folder / "result.json").read_text(), task.work).shapes
-    assert (part.rows[0].tokens, part.rows[-1].tokens) == (1, 16384)
-    assert "wrong output" not in part.dropped
+    return validate((folder / "moetune-result" / "result.json").read_text(), task.work)
 
+
+def start_vllm(folder, config, shape):
     # One rank's share as a model of its own, so that one GPU looks up the same file.
-    rank = config | REST_OF_MODEL | {"moe_intermediate_size": shapes[0].intermediate}
-    model = write_json(tmp_path / "rank" / "config.json", rank).parent
-    served = subprocess.run(
+    rank = config | REST_OF_MODEL | {"moe_intermediate_size": shape.intermediate}
+    model = write_json(folder / "rank" / "config.json", rank).parent
+    return subprocess.Popen(
         [sys.executable, Path(__file__).with_name("serve.py"), model],
-        env=os.environ | OFFLINE_ENGINE | {"VLLM_TUNED_CONFIG_FOLDER": str(folder)},
+        env=os.environ
+        | OFFLINE_ENGINE
+        | {"VLLM_TUNED_CONFIG_FOLDER": str(folder / "moetune-result")},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
     )
-    print(*(line for line in served.stdout.splitlines() if "MoE" in line), sep="\n")
-    assert f"Using configuration from {folder / part.file} for MoE layer" in served.stdout
-    assert "generated 4 tokens" in served.stdout
+
+
+def test_vllm_uses_what_the_job_tunes(tmp_path):
+    if not (payload := os.environ.get("MOETUNE_TEST_PAYLOAD")):
+        from hack.kubelet import link_payload
+
+        payload = str(link_payload(tmp_path / "payload"))
+    parts = {}
+    for name, (config, tp) in CASES.items():
+        shapes = tuple(plan(write_json(tmp_path / name / "config.json", config), tp=tp))
+        (part,) = run_job(tmp_path / name, payload, shapes).shapes
+        assert (part.rows[0].tokens, part.rows[-1].tokens) == (1, 16384)
+        assert "wrong output" not in part.dropped
+        parts[name] = part
+
+    # Together, now that nothing is being timed.
+    servers = {n: start_vllm(tmp_path / n, CASES[n][0], part.shape) for n, part in parts.items()}
+    logs = {name: server.communicate()[0] for name, server in servers.items()}
+    for name, log in logs.items():
+        print(*(line for line in log.splitlines() if "Using configuration" in line), sep="\n")
+        file = tmp_path / name / "moetune-result" / parts[name].file
+        assert f"Using configuration from {file} for MoE layer" in log
+        assert "generated 4 tokens" in log

@@ -101,7 +101,7 @@ def test_each_image_keeps_its_own_files_up_to_three():
     world = World()
     world.succeed()
     for version in (1, 2):
-        world.edit(engine={"image": f"vllm:{version}"})
+        world.edit(engine={"image": f"vllm:0.0.{version}"})
         assert IMAGE in [mount.images[0] for mount in world.status.mounts]
         world.succeed(winner=FAST._replace(stages=4 + version))
     data = world.objects["ConfigMap"]["qwen3-moetune"]["data"]
@@ -109,18 +109,20 @@ def test_each_image_keeps_its_own_files_up_to_three():
         mount.images[0]: json.loads(data[mount.files[0].key])["8"]["num_stages"]
         for mount in world.status.mounts
     }
-    assert stages == {IMAGE: 3, "vllm:1": 5, "vllm:2": 6}
-    world.edit(engine={"image": "vllm:3"})
-    assert [mount.images[0] for mount in world.status.mounts] == ["vllm:2", "vllm:1"]
+    assert stages == {IMAGE: 3, "vllm:0.0.1": 5, "vllm:0.0.2": 6}
+    world.edit(engine={"image": "vllm:0.0.3"})
+    assert [mount.images[0] for mount in world.status.mounts] == ["vllm:0.0.2", "vllm:0.0.1"]
 
 
 def test_an_edit_that_changes_no_measurement_costs_no_gpu():
     world = World()
     world.succeed()
-    world.edit(pod={"labels": {"team": "a"}}, engine={"image": IMAGE, "aliases": ["mirror/x:1"]})
+    world.edit(
+        pod={"labels": {"team": "a"}}, engine={"image": IMAGE, "aliases": ["mirror/x:0.35.0"]}
+    )
     assert (world.condition("Ready")[0], world.status.observed_generation) == ("True", 2)
     assert world.objects["Job"] == {}
-    assert world.status.mounts[0].images == (IMAGE, "mirror/x:1")
+    assert world.status.mounts[0].images == (IMAGE, "mirror/x:0.35.0")
 
 
 def test_any_edit_gives_a_failed_job_another_try():
@@ -128,7 +130,7 @@ def test_any_edit_gives_a_failed_job_another_try():
     world.end("Failed", error="No GPU is visible here.\x1b[2J")
     assert world.condition("Stalled") == ("True", "TaskFailed")
     assert world.status.message == "h100: No GPU is visible here. [2J"
-    world.edit(engine={"image": IMAGE, "aliases": ["x"]})
+    world.edit(engine={"image": IMAGE, "aliases": ["x:0.35.0"]})
     assert "status" not in world.job
 
 
@@ -187,3 +189,27 @@ def test_gpu_types_come_from_the_nodes_labels():
         "nvidia-h200": {PRODUCT: "NVIDIA-H200"},
         "nvidia-l4": {gke: "nvidia-l4"},
     }
+
+
+@pytest.mark.parametrize(
+    ("tuning", "message"),
+    [
+        ({"searchSpace": {"values": {"BLOCK_SIZE_M": [16, 48]}}}, "values.BLOCK_SIZE_M[1] is 48"),
+        ({"routing": {"expertCounts": [9, 1]}}, "2 expert counts, but the model has 128"),
+        ({"timeLimit": "0s"}, "no time limit"),
+    ],
+)
+def test_bad_tuning_options_hold_no_gpu(tuning, message):
+    world = World(tuning=tuning)
+    assert message in world.status.message
+    assert world.objects["Job"] == {}
+
+
+@pytest.mark.parametrize(
+    ("image", "portable"), [(IMAGE, False), ("v@sha256:0", False), ("v", True), ("v:nightly", True)]
+)
+def test_the_options_reach_the_pod_and_a_moving_tag_gets_portable_keys(image, portable):
+    world = World(engine={"image": image}, tuning={"effort": "quick", "timeLimit": "1h2m"})
+    task = world.job["spec"]["template"]["spec"]["containers"][0]["env"][-1]["value"]
+    options = Task.model_validate_json(task).work.options
+    assert (options.effort, options.time_limit, options.portable) == ("quick", 3720, portable)

@@ -46,6 +46,7 @@ def test_only_containers_of_the_tuned_image_get_the_files():
         (pod(), Status(), "has no files yet"),
         (pod(), Status(config_map="c", mounts=[Mount(images=[IMAGE], files=[])]), "nothing beat"),
         (pod(image="vllm/vllm-openai:v0.26.0"), STATUS, "no container has an image"),
+        (pod(args=["--all2all-backend=deepep_low_latency"]), STATUS, "batched kernel"),
         (pod(args=["--enable-lora"]), STATUS, "LoRA"),
         (pod(command=["sh", "-c", "vllm serve m --enable_lora -tp 2"]), STATUS, "LoRA"),
         (pod(env=[{"name": "FLAGS", "value": "--enable-lora"}]), STATUS, "LoRA"),

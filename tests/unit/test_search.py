@@ -10,13 +10,13 @@ from moetune._bench import Failure
 from moetune._options import Options
 from moetune._recording import read_recording
 from moetune._search.space import candidates
-from moetune._tune import tune_shape
+from moetune._tune_shape import Watch, tune_shape
 from tests.samples import H100_RECORDING, SHAPE
 
 
 def search(tape, **options):
     bench = TapeBench(tape)
-    return bench, tune_shape(bench, tape.shape, Options(**options), lambda *_: None)
+    return bench, tune_shape(bench, tape.shape, Options(**options), Watch())
 
 
 @pytest.mark.parametrize("noise", [0, 0.005])

@@ -58,7 +58,7 @@ def test_no_gpu_gives_one_message(moetune, tmp_path):
         ([], "Name a model"),
         (["config.json", "--replay", H100_RECORDING], "--replay takes no model"),
         (["config.json", "--tokens", "1,x"], "not 'x'"),
-        (["config.json", "--tokens", "0"], "tokens.0"),
+        (["config.json", "--tokens", "0"], "not '0'"),
         (["config.json", "--tokens", "70000"], "65536"),
         (["config.json", "--tokens", ""], "at least 1"),
         (["config.json", "--out", "config.json/out"], "Cannot write to the folder"),

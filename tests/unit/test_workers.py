@@ -1,6 +1,5 @@
 """Real Ray and real processes, with faults put in."""
 
-import sys
 from pathlib import Path
 
 import pytest
@@ -8,7 +7,7 @@ import pytest
 from hack.paths import ROOT
 from hack.processes import wait_for
 from moetune import MoetuneError
-from moetune._bench import Heat, Timing
+from moetune._bench import Heat, Load, Timing
 from moetune._engines.vllm.workers import WORKERS
 from moetune._measure.bench import open_bench
 from moetune._measure.process import EngineProcess, Host
@@ -25,7 +24,7 @@ def bench():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MOETUNE_ENGINE_ENV_PYTHONPATH", str(ROOT))
         with open_bench(Workers(*recipes, needs_gpu=False, patience=3)) as bench:
-            bench.load(SHAPE, 8, "auto")
+            bench.load(Load(SHAPE, (8,)))
             yield bench
 
 
@@ -50,17 +49,18 @@ def test_a_bad_candidate_costs_only_itself(bench, bad, reason):
     assert bench.run([Heat((faults.GOOD, bad), 8, 1)]) == [good | first]
 
 
-def test_an_image_without_vllm_is_named(tmp_path):
-    process = EngineProcess(Host(sys.executable, {}, tmp_path), WORKERS.timer)
+def test_an_image_without_vllm_is_named():
+    process = EngineProcess(Host("test"), WORKERS.timer)
     with pytest.raises(MoetuneError, match="vLLM is not installed"):
         process.call("environment", patience=60)
-    process.stop()
+    process.close()
 
 
-def test_the_engines_process_ends_when_its_parent_is_gone(tmp_path):
-    host = Host(sys.executable, {"PYTHONPATH": str(ROOT)}, tmp_path)
+def test_the_engines_process_ends_when_its_parent_is_gone():
+    host = Host("test", {"PYTHONPATH": str(ROOT)})
     process = EngineProcess(host, Recipe(faults.__name__, "Timer"), forks=2)
-    fork = process.call("environment", patience=60).device_name.split()[-1]
+    fork = str(process.call("pid", patience=60))
     process._process.stdin.close()
     assert process._process.wait(30) == 0
     wait_for("the fork to end", lambda: not Path("/proc", fork, "cwd").exists(), 30)
+    process.close()
