@@ -90,7 +90,7 @@ class Engine(Resource):
 
 
 class Serving(Overrides):
-    """How the server is started. An inline shape has its own dtype, which these do not change."""
+    """How the server is started."""
 
     moe_backend: BackendName = "auto"
     """Its --moe-backend, which decides whether it reads the files."""
@@ -182,6 +182,14 @@ _BY_NAME: Any = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": 
 
 
 class Spec(Resource):
+    model_config = rules(
+        (
+            "!has(self.model.shape) || !has(self.serving) || "
+            "(self.serving.dtype == 'auto' && self.serving.quantization == 'auto')",
+            "an inline shape has its own dtype, so serving.dtype and quantization must be auto",
+        )
+    )
+
     model: Model
     engine: Engine
     parallelism: Annotated[tuple[Parallelism, ...], Field(min_length=1, max_length=8)] = (

@@ -42,6 +42,7 @@ def test_generated_files_and_versions_are_current():
         (tuning_job(model={"configMapRef": {"name": "a", "key": "../x"}}), "configMapRef.key"),
         (tuning_job(model={"shape": INLINE_SHAPE | {"topK": 200}}), "topK cannot be more"),
         (tuning_job(model={"shape": INLINE_SHAPE | {"blockShape": [128, 128]}}), "blockShape"),
+        (tuning_job(serving={"quantization": "fp8"}), "inline shape has its own dtype"),
         (tuning_job(engine={}), "spec.engine.image: Required"),
         (tuning_job(parallelism=[{"tensor": 0}]), "tensor"),
         (tuning_job(tuning={"tokens": [0]}), "tokens"),

@@ -1,5 +1,8 @@
 import json
 
+import pytest
+
+from hack.kubectl import CommandError
 from hack.kubelet import MANUAL
 from hack.processes import wait_for
 from tests.samples import H100_FILE, H200, H200_FILE, tuning_job
@@ -36,7 +39,8 @@ def test_an_edit_tunes_again_and_the_last_good_files_stay_until_then(user):
     first, files = user.wait_until("Ready")["devices"][0], published(user)
 
     user.patch("mtj", "qwen3", spec={"tuning": {"tokens": [8]}})
-    assert condition(user.wait(bool), "Ready")["status"] == "False"
+    with pytest.raises(CommandError, match="timed out"):
+        user.kubectl("wait", "mtj/qwen3", "--for=condition=Ready", "--timeout=1s")
     user.end("gpu", output='{"format_version": 1, "shapes": [{"file": "../../x"}]}')
     status = user.wait_until("Stalled")
     assert condition(status, "Ready")["reason"] == "ResultRefused"

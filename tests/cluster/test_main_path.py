@@ -101,7 +101,8 @@ def test_the_examples_are_accepted_and_belong_together(user):
 
 def test_a_killed_pods_successor_resumes_from_the_report(cluster, user):
     cluster.add_recordings(user.namespace, {"h200": H200_RECORDING})
-    user.apply(tuning_job(devices=H200_ONLY, tuning={"effort": "exhaustive"}))
+    tuning = {"effort": "exhaustive", "tokens": [512, 1024, 2048, 4096]}  # long enough to be cut
+    user.apply(tuning_job(devices=H200_ONLY, tuning=tuning))
     name = user.wait(lambda status: status["devices"][0]["progress"] >= 10)["devices"][0]["job"]
     assert "checkpoint" in user.get("configmap", name)["data"]
     user.kubectl("delete", "pods", "-l", f"job-name={name}")

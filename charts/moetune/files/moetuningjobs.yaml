@@ -60,6 +60,10 @@ spec:
             - model
             - engine
             type: object
+            x-kubernetes-validations:
+            - message: an inline shape has its own dtype, so serving.dtype and quantization must be auto
+              rule: '!has(self.model.shape) || !has(self.serving) || (self.serving.dtype == ''auto'' &&
+                self.serving.quantization == ''auto'')'
             properties:
               model:
                 description: Where the model's shape comes from. No weights are needed.
@@ -276,8 +280,7 @@ spec:
                 minItems: 1
                 type: array
               serving:
-                description: How the server is started. An inline shape has its own dtype, which these
-                  do not change.
+                description: How the server is started.
                 type: object
                 properties:
                   dtype:
