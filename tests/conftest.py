@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 
@@ -13,6 +14,8 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     OPENBLAS_NUM_THREADS="1",
 )
+# A run that is killed must still end the servers that its fixtures started.
+signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 @pytest.fixture
