@@ -13,7 +13,7 @@ llm = LLM(
     enforce_eager=True,
     max_model_len=1024,
     gpu_memory_utilization=0.2,
-    kv_cache_memory_bytes=2**28,  # Its own estimate fails while another engine is starting.
+    kv_cache_memory_bytes=2**28,  # Its own estimate fails on a GPU that others use.
 )
 params = SamplingParams(max_tokens=4, ignore_eos=True, detokenize=False)
 (answer,) = llm.generate([{"prompt_token_ids": list(range(100))}], params)

@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from moetune import plan
 from moetune._pod.task import TASK_VARIABLE, Task
 from moetune_operator._job import TuningJob
@@ -38,9 +40,6 @@ OFFLINE_ENGINE = {
 }
 
 
-CASES = {"bf16": (QWEN, 1), "fp8-tp4": (QWEN_FP8, 4)}
-
-
 def run_job(folder, payload, shapes):
     body = tuning_job()
     body["metadata"] |= {"namespace": "default", "uid": "1", "generation": 1}
@@ -57,11 +56,11 @@ def run_job(folder, payload, shapes):
     return validate((folder / "moetune-result" / "result.json").read_text(), task.work)
 
 
-def start_vllm(folder, config, shape):
+def vllm_log(folder, config, shape):
     # One rank's share as a model of its own, so that one GPU looks up the same file.
     rank = config | REST_OF_MODEL | {"moe_intermediate_size": shape.intermediate}
     model = write_json(folder / "rank" / "config.json", rank).parent
-    return subprocess.Popen(
+    return subprocess.run(
         [sys.executable, Path(__file__).with_name("serve.py"), model],
         env=os.environ
         | OFFLINE_ENGINE
@@ -69,27 +68,22 @@ def start_vllm(folder, config, shape):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-    )
+    ).stdout
 
 
-def test_vllm_uses_what_the_job_tunes(tmp_path):
+@pytest.mark.parametrize(("config", "tp"), [(QWEN_FP8, 4), (QWEN, 1)], ids=["fp8-tp4", "bf16"])
+def test_vllm_uses_what_the_job_tunes(tmp_path, config, tp):
     if not (payload := os.environ.get("MOETUNE_TEST_PAYLOAD")):
         from hack.kubelet import link_payload
 
         payload = str(link_payload(tmp_path / "payload"))
-    parts = {}
-    for name, (config, tp) in CASES.items():
-        shapes = tuple(plan(write_json(tmp_path / name / "config.json", config), tp=tp))
-        (part,) = run_job(tmp_path / name, payload, shapes).shapes
-        assert (part.rows[0].tokens, part.rows[-1].tokens) == (1, 16384)
-        assert "wrong output" not in part.dropped
-        parts[name] = part
+    shapes = tuple(plan(write_json(tmp_path / "config.json", config), tp=tp))
+    (part,) = run_job(tmp_path, payload, shapes).shapes
+    assert (part.rows[0].tokens, part.rows[-1].tokens) == (1, 16384)
+    assert "wrong output" not in part.dropped
 
-    # Together, now that nothing is being timed.
-    servers = {n: start_vllm(tmp_path / n, CASES[n][0], part.shape) for n, part in parts.items()}
-    logs = {name: server.communicate()[0] for name, server in servers.items()}
-    for name, log in logs.items():
-        print(*(line for line in log.splitlines() if "Using configuration" in line), sep="\n")
-        file = tmp_path / name / "moetune-result" / parts[name].file
-        assert f"Using configuration from {file} for MoE layer" in log
-        assert "generated 4 tokens" in log
+    log = vllm_log(tmp_path, config, part.shape)
+    print(*(line for line in log.splitlines() if "Using configuration" in line), sep="\n")
+    file = tmp_path / "moetune-result" / part.file
+    assert f"Using configuration from {file} for MoE layer" in log
+    assert "generated 4 tokens" in log
