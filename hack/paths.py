@@ -9,6 +9,7 @@ RECORDINGS = ROOT / "recordings"
 TOOLS = ROOT / ".tools"
 CLUSTER = TOOLS / "cluster"
 VLLM = TOOLS / "vllm"
+OLD_VLLM = TOOLS / "old-vllm"  # goes before the other on the path
 WHEELS = TOOLS / "wheels"
 SANDBOX = TOOLS / "sandbox"
 

@@ -12,13 +12,14 @@ from pathlib import Path
 import rattler
 
 from hack import sandbox
-from hack.paths import CLUSTER, ROOT, SANDBOX, TOOLS, VLLM, WHEELS
+from hack.paths import CLUSTER, OLD_VLLM, ROOT, SANDBOX, TOOLS, VLLM, WHEELS
 
 _PROGRAMS = (
     *("kubernetes-server 1.34.*", "kubernetes-node 1.34.*", "kubernetes-client 1.34.*"),
     *("kubernetes-helm", "etcd", "minio-server", "openssl"),
 )
 _PIP = (sys.executable, "-m", "pip", "--quiet")
+_UV = Path(sys.executable).with_name("uv")
 _CONSTRAINTS = ROOT / "constraints.txt"
 
 
@@ -29,15 +30,21 @@ def cluster() -> None:
 def vllm() -> None:
     """Only what importing its MoE code takes, since the whole of it is over 10 GB."""
     requirements = ROOT / "tests" / "engine" / "requirements.txt"
+    old = requirements.with_name("old-requirements.txt")
+    uv = (_UV, "pip", "install", "-q", "--no-deps", "-p", VLLM)
 
     def install() -> None:
         _run(sys.executable, "-m", "venv", "--clear", VLLM)
         torch = [line for line in requirements.read_text().split() if line.startswith("torch==")]
         _run(VLLM / "bin" / "pip", "--quiet", "install", *torch)  # its needs differ by build
-        uv = Path(sys.executable).with_name("uv")
-        _run(uv, "pip", "install", "-q", "--no-deps", "-p", VLLM, "-r", requirements)
+        _run(*uv, "-r", requirements)
+
+    def install_old() -> None:
+        shutil.rmtree(OLD_VLLM, ignore_errors=True)
+        _run(*uv, "--target", OLD_VLLM, "-r", old)
 
     _step("vLLM", install, [requirements])
+    _step("the oldest supported vLLM", install_old, [old])
 
 
 def wheels() -> None:
@@ -75,8 +82,8 @@ def _engines(source: Path) -> None:
             context / "python", f"python {python}.*", f"python_abi * *_cp{python.replace('.', '')}"
         )
         if old_packages:
-            uv, target = Path(sys.executable).with_name("uv"), context / "python/bin/python3"
-            _run(uv, "pip", "install", "-q", "-p", target, "-r", source / "old-packages.txt")
+            target = context / "python/bin/python3"
+            _run(_UV, "pip", "install", "-q", "-p", target, "-r", source / "old-packages.txt")
         sandbox.build(image, context / "Dockerfile", context)
 
 

@@ -38,13 +38,15 @@ def publication(runs: Iterable[Run], spec: Spec) -> Publication:
         image, texts = run.images[0], run.result.files()
         names = (image, *spec.engine.aliases) if image == spec.engine.image else run.images
         files = list(mounts[image].files if image in mounts else ())
+        device = slug(run.result.environment.device_name, 40)
         for part in run.result.shapes:
             # The same from run to run, so that a restarted container finds the newest file.
-            device = slug(run.result.environment.device_name, 40)
-            key = f"{device}.{digest(image, part.file, length=10)}.json".lstrip(".")
-            if key not in data:  # Two node pools may have the same GPU.
-                data[key] = texts[part.file]
-                files += [MountedFile(name=part.file, key=key)] if part.won else []
+            keys = {
+                n: f"{device}.{digest(image, n, length=10)}.json".lstrip(".") for n in part.tables
+            }
+            if keys[part.file] not in data:  # Two node pools may have the same GPU.
+                data |= {key: texts[name] for name, key in keys.items()}
+                files += [MountedFile(name=name, key=key) for name, key in keys.items() if part.won]
         mounts[image] = Mount(images=names, files=tuple(sorted(files, key=lambda f: f.name)))
     return Publication(data, tuple(mounts.values()))
 

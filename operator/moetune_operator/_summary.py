@@ -128,7 +128,7 @@ def _device(outcome: DeviceOutcome) -> DeviceStatus:
         "versions": {name: one_line(version) for name, version in versions.items()},
         "run": result.run,
         "replay": result.replay,
-        "files": tuple(part.file for part in result.shapes),
+        "files": tuple(name for part in result.shapes for name in part.tables),
         "address": outcome.kept.address,
         "speedup": Speedup(mean=round(result.speedup, 3), best=round(result.best_speedup, 3)),
         "backend": one_line(", ".join(backends)) or None,

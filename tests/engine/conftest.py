@@ -5,25 +5,26 @@ from pathlib import Path
 
 import pytest
 
-from hack.paths import ROOT, VLLM, prepared
+from hack.paths import OLD_VLLM, ROOT, VLLM, prepared
 
 
 @pytest.fixture(scope="module")
 def in_vllm(tmp_path_factory):
     """Runs a script of this folder beside the real vLLM, and returns what it prints last."""
 
-    def run(script, *args, **env):
+    def run(script, *args, old=False):
+        path = [ROOT / "tuner_image", *([prepared(OLD_VLLM)] if old else [])]
         scratch = tmp_path_factory.mktemp("vllm")
-        base = {
+        env = {
             "PATH": os.environ["PATH"],
             "HOME": str(scratch),
-            "PYTHONPATH": str(ROOT / "tuner_image"),
+            "PYTHONPATH": os.pathsep.join(map(str, path)),
             "CUDA_VISIBLE_DEVICES": "",  # Unset, vLLM would put a dummy in Triton's place.
             "VLLM_NO_USAGE_STATS": "1",
             "HF_HUB_OFFLINE": "1",
         }
         command = [prepared(VLLM / "bin" / "python"), Path(__file__).with_name(script), *args]
-        done = subprocess.run(command, env=base | env, capture_output=True, text=True)
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-3000:]
         return json.loads(done.stdout.splitlines()[-1]), done.stdout + done.stderr
 

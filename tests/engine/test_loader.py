@@ -1,6 +1,8 @@
 import json
 from dataclasses import asdict
 
+import pytest
+
 from benchmarks.search_quality import TapeBench
 from hack.paths import RECORDINGS
 from moetune import plan
@@ -18,7 +20,8 @@ def case(shape, device, folder, **more):
     return {"shape": asdict(shape), "tag": tag, "device": device, "folder": str(folder)} | more
 
 
-def test_vllm_finds_and_parses_what_a_tuning_writes(in_vllm, tmp_path):
+@pytest.mark.parametrize("old", [False, True], ids=["newest", "oldest"])
+def test_vllm_finds_and_parses_what_a_tuning_writes(in_vllm, tmp_path, old):
     cases, parts = [], []
     for path in sorted(RECORDINGS.glob("*.gz")):
         tape = read_recording(path)
@@ -26,7 +29,7 @@ def test_vllm_finds_and_parses_what_a_tuning_writes(in_vllm, tmp_path):
         device = tape.environment.device_name
         result(device=device).model_copy(update={"shapes": (parts[-1],)}).write(tmp_path)
         cases.append(case(tape.shape, device, tmp_path))
-    answers, log = in_vllm("load_files.py", json.dumps(cases))
+    answers, log = in_vllm("load_files.py", json.dumps(cases), old=old)
     for part, answer in zip(parts, answers, strict=True):
         assert f"Using configuration from {tmp_path / part.file} for MoE layer" in log
         assert [answer["with"][str(row.tokens)] for row in part.rows] == [

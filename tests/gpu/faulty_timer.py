@@ -1,4 +1,4 @@
-"""vLLM's real timer, in which two configs go wrong on the GPU."""
+"""vLLM's real timer, in which two configs go wrong, and DeepGEMM seems to be installed."""
 
 from moetune._config import Config
 
@@ -24,4 +24,5 @@ def start():
         return None if config == SKIPS_WORK else launch(*args, **kwargs)
 
     triton_moe.invoke_fused_moe_triton_kernel = faulty
+    triton_moe.is_deep_gemm_e8m0_used = lambda: True  # Without it, no `_down` file is heeded.
     return timer

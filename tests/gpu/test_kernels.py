@@ -54,6 +54,15 @@ def test_each_kind_of_layer_is_tuned(bench, kind):
     assert all(row.floor_us < row.after_us <= row.before_us for row in part.rows)
 
 
+def test_the_down_projection_is_tuned_apart(bench):
+    shape = replace(SMALL, hidden=4096, **KINDS["fp8-block"])
+    part = tune_shape(bench, shape, Options(tokens=[64, 2048], effort="quick"), Watch())
+    print([(row.speedup, row.after, row.down) for row in part.rows], part.dropped)
+    assert part.down_configs
+    config = FAST.with_down(FAST._replace(block_n=64, extra=(("USE_TMA", True),)))
+    assert isinstance(bench.run([Heat((config,), 64, 2)])[0][config], Timing)
+
+
 def test_faults_on_the_gpu_cost_only_themselves(bench):
     bench.load(Load(SMALL, (64,), expert_counts=(*[0] * 30, 5, 1)))
     configs = (FAST, faulty_timer.SKIPS_WORK, faulty_timer.KILLS_CONTEXT, FAST)

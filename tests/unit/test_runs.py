@@ -48,6 +48,8 @@ def test_a_good_result_passes_whole():
         (with_config(BLOCK_SIZE_M=48), "no power of two"),
         (with_config(num_stages=0), "out of range"),
         (with_config(num_warps="4"), "valid integer"),
+        (altered("shapes", 0, "down_configs", to={"8": {"USE_TMA": True}}), "is missing"),
+        (altered("shapes", 0, "down_configs", to={"8": FAST.settings() | {"x": 1}}), "no key"),
         (result(replay=True).model_dump_json(), "it is a replay"),
         (result([replace(SHAPE, hidden=64)]).model_dump_json(), "not for the shapes"),
         (result(options=Options(tokens=[8])).model_dump_json(), "options"),

@@ -11,7 +11,7 @@ from moetune._options import Options
 from moetune._recording import read_recording
 from moetune._search.space import candidates
 from moetune._tune_shape import Watch, tune_shape
-from tests.samples import H100_RECORDING, SHAPE
+from tests.samples import FAST, H100_RECORDING, SHAPE
 
 
 def search(tape, **options):
@@ -66,3 +66,10 @@ def test_the_space_holds_every_config_that_ever_led_a_recording():
 def test_the_space_has_no_tile_deeper_than_the_fp8_block():
     shape = replace(SHAPE, dtype="fp8_w8a8", block_shape=(64, 64))
     assert {config.block_k for config in candidates(shape, 232_448)} == {32, 64}
+
+
+def test_the_space_has_lower_tiles_only_where_the_engine_uses_them_itself():
+    def lowest(*theirs):
+        return min(config.block_m for config in candidates(SHAPE, 232_448, theirs=theirs))
+
+    assert (lowest(FAST), lowest(FAST, FAST._replace(block_m=8))) == (16, 8)

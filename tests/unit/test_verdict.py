@@ -6,7 +6,7 @@ import pytest
 
 from moetune._bench import Failure, Timing
 from moetune._config import Config, Schedule
-from moetune._search.guided import Findings
+from moetune._search.findings import Findings
 from moetune._search.verdict import Judge
 from tests.samples import FAST, SLOW
 

@@ -48,11 +48,22 @@ class Load:
     tokens: tuple[int, ...]
     moe_backend: str = "auto"
     expert_counts: tuple[int, ...] | None = None
+    seed: int = 0  # of the weights, inputs and routings
 
     @property
     def max_tokens(self) -> int:
         """Half as much again, since a winner is also raced beyond its own token count."""
         return max(self.tokens) * 3 // 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class DownFile:
+    """A second file, in which the engine takes a config for the down projection alone."""
+
+    baseline: Schedule
+    tokens: tuple[int, ...]  # those of the load's at which the engine heeds it
+    switch_on: Extra  # in each config that it is to heed
+    off: Config  # makes it use the main config
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +76,7 @@ class Setup:
     shared_memory: int | None = None
     needed_keys: Extra = ()  # in every config
     optional_keys: tuple[Extra, ...] = ()  # worth trying on the leaders
+    down: DownFile | None = None
     floors: Mapping[int, float] = field(default_factory=dict)  # microseconds, by token count
     shared_with: str | None = None  # signs of other work on the GPU
     grid: Grid | None = None

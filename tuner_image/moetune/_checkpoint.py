@@ -10,7 +10,7 @@ from moetune._config import Config
 from moetune._files import write_text
 from moetune._result import ShapeResult
 from moetune._schema import Record
-from moetune._search.guided import Findings
+from moetune._search.findings import Findings
 
 
 class Journal(Protocol):

@@ -23,6 +23,8 @@ class Config(NamedTuple):
     stages: int
     # Keys that only some kernels or versions take.
     extra: Extra = ()
+    # The down projection's settings, which go in a second file. Empty leaves them to the engine.
+    down: Extra = ()
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, int]) -> "Config":
@@ -33,9 +35,18 @@ class Config(NamedTuple):
     def settings(self) -> Settings:
         return {k: v for k, v in zip(KEYS, self[:6], strict=True) if v} | dict(self.extra)
 
+    def with_down(self, down: "Config | None") -> "Config":
+        return self._replace(down=tuple(down.settings().items()) if down else ())
+
+    @property
+    def down_config(self) -> "Config | None":
+        return Config.from_settings(dict(self.down)) if self.down else None
+
     def __str__(self) -> str:
         tile = f"{self.block_m}x{self.block_n}x{self.block_k}"
         more = "".join(f" {key}={value}" for key, value in self.extra if key != "SPLIT_K")
+        if down := self.down_config:
+            more += f", down {down._replace(extra=()) if down.block_n else 'the same'}"
         return f"{tile} g{self.group_m} w{self.warps} s{self.stages}{more}"
 
 
@@ -70,6 +81,11 @@ class Schedule:
             steps.append((last + 1, self.at(last + 1)))
             steps += [step for step in self.steps if step[0] > last + 1]
         return Schedule.of(steps)
+
+    def downs(self, theirs: "Schedule") -> "Schedule":
+        """The down projection's configs: ours where there are any, and else `theirs`."""
+        starts = sorted({*self.starts, *theirs.starts})
+        return Schedule.of((n, self.at(n).down_config or theirs.at(n)) for n in starts)
 
     def table(self, keys: Iterable[int]) -> dict[int, Config]:
         """A file with these keys that gives exactly this schedule under nearest-key lookup.

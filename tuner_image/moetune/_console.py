@@ -66,7 +66,7 @@ def print_result(result: Result) -> None:
     console.print(headline(result))
     for part in result.shapes:
         console.print(f"\n{part.shape}", style="bold")
-        console.print(part.file)
+        console.print(*part.tables, sep="\n")
         for text, warning in notes(part):
             console.print(f"Warning: {text}" if warning else text, style="yellow" * warning)
         console.print(summary(part))
@@ -117,7 +117,8 @@ def summary(part: ShapeResult) -> str:
 
 
 def cells(row: Row) -> tuple[str, ...]:
-    config = str(Config.from_settings(row.after)) if row.won else "vLLM's choice"
+    winner = Config.from_settings(row.after)._replace(down=tuple((row.down or {}).items()))
+    config = str(winner) if row.won else "vLLM's choice"
     times = f"{row.before_us:.1f}", f"{row.after_us:.1f}"
     return str(row.tokens), *times, f"{row.speedup:.3f}x", config
 

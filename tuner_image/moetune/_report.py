@@ -48,7 +48,8 @@ def _section(part: ShapeResult) -> str:
     stride = math.ceil((high - low) / 5 * 100) / 100
     return "".join(
         [
-            f"<h2>{escape(str(part.shape))}</h2>{_paragraph(part.file)}{_paragraph(summary(part))}",
+            f"<h2>{escape(str(part.shape))}</h2>",
+            *map(_paragraph, (*part.tables, summary(part))),
             *(_paragraph(text, warning=warning) for text, warning in notes(part)),
             '<div class="plots">',
             _plot("Microseconds", times, [s for s in steps if first <= s <= last], math.log),

@@ -18,7 +18,7 @@ from pydantic import (
 
 from moetune._bench import Backend, BaselineSource, Environment
 from moetune._config import KEYS, Settings
-from moetune._engines.vllm.files import EXTRA_KEYS, file_name, file_text
+from moetune._engines.vllm.files import DOWN_OFF, EXTRA_KEYS, down_name, file_name, file_text
 from moetune._errors import MoetuneError
 from moetune._files import prepare_folder, read_json, write_text
 from moetune._options import Options
@@ -44,6 +44,12 @@ def check_launchable(settings: Settings) -> Settings:
     return settings
 
 
+def _check_down(settings: Settings) -> Settings:
+    if settings != DOWN_OFF and (missing := [key for key in KEYS if key not in settings]):
+        raise ValueError(f"{missing[0]} is missing")
+    return settings if settings == DOWN_OFF else check_launchable(settings)
+
+
 def _check_device_name(name: str) -> str:
     if not re.fullmatch(r"[!-~][ -~]{0,99}", name) or ".." in name:
         raise ValueError(f"{name[:40]!r} is no device name")
@@ -52,6 +58,7 @@ def _check_device_name(name: str) -> str:
 
 DeviceName = Annotated[str, AfterValidator(_check_device_name)]
 _Settings = Annotated[dict[str, StrictInt | StrictBool], AfterValidator(check_launchable)]
+_DownSettings = Annotated[dict[str, StrictInt | StrictBool], AfterValidator(_check_down)]
 _Count = Annotated[int, Field(ge=1, le=2**31)]
 _Microseconds = Annotated[float, Field(ge=1e-3, le=1e9)]
 
@@ -65,10 +72,12 @@ class Row(Record):
     floor_us: Annotated[float, Field(ge=0)] | None = None
     before: _Settings
     after: _Settings
+    # The down projection's config, where it is no longer the engine's.
+    down: _DownSettings | None = None
 
     @property
     def won(self) -> bool:
-        return self.after != self.before
+        return self.after != self.before or self.down is not None
 
     @property
     def speedup(self) -> float:
@@ -90,6 +99,14 @@ class ShapeResult(Record):
     rows: Annotated[tuple[Row, ...], Field(min_length=1)]
     # The file's content, by token count.
     configs: Annotated[dict[_Count, _Settings], Field(min_length=1, max_length=1024)]
+    # That of the `_down` file. Empty where the engine reads none.
+    down_configs: dict[_Count, _DownSettings] = Field(default_factory=dict, max_length=1024)
+
+    @property
+    def tables(self) -> dict[str, dict[int, Settings]]:
+        """By file name. They were timed together, so neither is to be used alone."""
+        down = {down_name(self.file): self.down_configs} if self.down_configs else {}
+        return {self.file: self.configs} | down
 
     @property
     def won(self) -> bool:
@@ -149,11 +166,15 @@ class Result(Record):
         """The engine's files, by name."""
         # The only key that vLLM ignores, and so the only place for the mark.
         version = self.environment.triton_version + (REPLAY_MARK if self.replay else "")
-        return {part.file: file_text(part.configs, version) for part in self.shapes}
+        tables = (each for part in self.shapes for each in part.tables.items())
+        return {name: file_text(table, version) for name, table in tables}
 
     def write(self, folder: Path | str) -> None:
         """Write the engine's files and result.json."""
         prepare_folder(Path(folder))
+        for part in self.shapes:  # vLLM would pair it with a file that it was never timed with.
+            if not part.down_configs and (stale := Path(folder, down_name(part.file))).is_file():
+                stale.replace(stale.with_suffix(".json.old"))
         for name, text in (self.files() | {RESULT_FILE: self.model_dump_json(indent=1)}).items():
             write_text(Path(folder, name), text)
 

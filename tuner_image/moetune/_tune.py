@@ -20,7 +20,7 @@ from moetune._options import Options
 from moetune._progress import Listener, Progress
 from moetune._result import Result, ShapeResult
 from moetune._schema import explain
-from moetune._search.guided import Findings
+from moetune._search.findings import Findings
 from moetune._shape import Shape
 from moetune._store.runs import Store, open_store
 from moetune._tune_shape import Watch, fingerprint, tune_shape

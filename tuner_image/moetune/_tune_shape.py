@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import Protocol
 
@@ -14,7 +14,8 @@ from moetune._errors import MoetuneError
 from moetune._options import DEFAULT_TOKENS, Effort, Options
 from moetune._result import Row, ShapeResult
 from moetune._schema import digest
-from moetune._search.guided import Findings, Search
+from moetune._search.findings import Findings
+from moetune._search.guided import Search
 from moetune._search.space import candidates
 from moetune._search.verdict import Judge, Verdict
 from moetune._shape import Shape
@@ -48,6 +49,9 @@ def tune_shape(bench: ShapeBench, shape: Shape, options: Options, watch: Watch) 
     watch.report(0.05, f"loading on {bench.environment.device_name}")
     tokens = options.tokens or DEFAULT_TOKENS
     setup = bench.load(Load(shape, tokens, options.moe_backend, options.expert_counts))
+    steps = setup.down.baseline.starts if setup.down else ()
+    if options.portable:
+        setup = replace(setup, optional_keys=(), down=None)
     usual = setup.grid.tokens if setup.grid else DEFAULT_TOKENS
     tokens = options.tokens or usual
     keys = sorted({*usual, *tokens})
@@ -55,9 +59,10 @@ def tune_shape(bench: ShapeBench, shape: Shape, options: Options, watch: Watch) 
     findings = watch.resume(tokens)
     cut_short = _search(bench, shape, options, setup, findings, watch)
     watch.report(0.85, "racing the finalists against the engine's choice")
-    judge = Judge(setup.baseline, keys, probe_edges=setup.grid is None)
+    judge = Judge(setup.baseline, keys, probe_edges=setup.grid is None, other_steps=steps)
     verdicts = judge.decide(bench, findings)
     schedule = judge.schedule(verdicts)
+    downs = schedule.downs(setup.down.baseline).table(keys) if setup.down else {}
 
     return ShapeResult(
         shape=shape,
@@ -76,10 +81,12 @@ def tune_shape(bench: ShapeBench, shape: Shape, options: Options, watch: Watch) 
                 floor_us=setup.floors.get(verdict.tokens),
                 before=setup.baseline.at(verdict.tokens).settings(),
                 after=schedule.at(verdict.tokens).settings(),
+                down=dict(schedule.at(verdict.tokens).down) or None,
             )
             for verdict in verdicts
         ),
         configs={count: config.settings() for count, config in schedule.table(keys).items()},
+        down_configs={count: config.settings() for count, config in downs.items()},
     )
 
 
@@ -89,11 +96,13 @@ def _search(
     """Adds to `findings`. True if the deadline ended it."""
     space = _space(shape, options, setup)
     budget = _BUDGETS.get(options.effort, len(space))
+    if options.search_space:  # It says nothing of the down projection.
+        setup = replace(setup, down=None)
     search = Search(shape, setup, space, findings, prune=options.search_space is None)
     if findings.tried:
         watch.report(0.1, f"resuming after {len(findings.tried)} configs")
     started = time.monotonic()
-    for more in search.steps(bench, budget, () if options.portable else setup.optional_keys):
+    for more in search.steps(bench, budget):
         watch.save(findings)
         tried = len(findings.tried)
         watch.report(0.1 + 0.7 * min(tried / min(budget, len(space)), 1), f"{tried} configs tried")
@@ -110,7 +119,8 @@ def _space(shape: Shape, options: Options, setup: Setup) -> list[Config]:
     if given and given.configs:
         space = list(map(Config.from_settings, given.configs))
     else:
-        space = candidates(shape, setup.shared_memory, given.values if given else None)
+        theirs = [config for _, config in setup.baseline.steps]
+        space = candidates(shape, setup.shared_memory, given.values if given else None, theirs)
     if setup.grid:
         recorded = set(setup.grid.configs)
         space = [config for config in space if config in recorded]

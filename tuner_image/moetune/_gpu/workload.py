@@ -25,7 +25,7 @@ class Batch:
 
 class Workload:
     def __init__(self, load: Load, fp8: torch.dtype, device: str) -> None:
-        torch.manual_seed(0)
+        torch.manual_seed(load.seed)
         shape = self._shape = load.shape
         self.dtype, self._device = input_dtype(shape), device
         self.up = random_matrix(shape, shape.up_width, shape.hidden, fp8, device)

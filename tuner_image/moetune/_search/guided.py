@@ -6,13 +6,14 @@ every token count where it might lead.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from moetune._bench import Bench, Failure, Heat, Setup
-from moetune._config import Config, Extra
+from moetune._config import Config
 from moetune._errors import EngineError
+from moetune._search.down import STEPS, down_trials
+from moetune._search.findings import Findings, Trial
 from moetune._search.space import SEEDS, suitable_heights
 from moetune._search.surrogate import Forecast, Similarity
 from moetune._shape import Shape
@@ -20,27 +21,6 @@ from moetune._shape import Shape
 _BATCH = 16
 _ROUNDS = 2  # A graph's first replay is slow, and the faster of the two counts.
 _AT_FLOOR = 1.02
-_Trial = tuple[Config, int]
-
-
-@dataclass(frozen=True)
-class Findings:
-    """Rough times by token count, good for choosing finalists only."""
-
-    times: dict[int, dict[Config, float]]
-    dropped: dict[Config, str]
-
-    @classmethod
-    def empty(cls, tokens: Sequence[int]) -> "Findings":
-        return cls({count: {} for count in tokens}, {})
-
-    @property
-    def tried(self) -> set[Config]:
-        return set(self.dropped).union(*self.times.values())
-
-    def ranking(self, tokens: int) -> list[Config]:
-        times = self.times[tokens]
-        return sorted(times.keys() - self.dropped.keys(), key=lambda c: (times[c], c))
 
 
 class Search:
@@ -54,7 +34,7 @@ class Search:
         prune: bool,
     ) -> None:
         """Adds to `findings`, and times nothing that is in them already."""
-        self._findings, self._floors, self._size = findings, setup.floors, len(space)
+        self._findings, self._setup, self._size = findings, setup, len(space)
         self._baseline = {count: setup.baseline.at(count) for count in findings.times}
         self._configs = list(dict.fromkeys([*space, *self._baseline.values()]))
         self._index = {config: index for index, config in enumerate(self._configs)}
@@ -66,7 +46,7 @@ class Search:
             bounds = np.array([suitable_heights(shape, count) for count in self._baseline])
             self._open &= (heights >= bounds[:, :1]) & (heights <= bounds[:, 1:])
 
-    def steps(self, bench: Bench, budget: int, optional: Sequence[Extra]) -> Iterator[bool]:
+    def steps(self, bench: Bench, budget: int) -> Iterator[bool]:
         """Times a batch at each step, and says whether more would follow. Stop at any step."""
         exhaustive = self._size <= budget
         self._time(bench, self._opening())
@@ -83,38 +63,42 @@ class Search:
                 break
             yield True
             self._time(bench, batch)
-        if variants := self._variants(optional):
+        if variants := self._variants():
             yield True
             self._time(bench, variants)
+        if down := self._setup.down:
+            for _ in range(STEPS):
+                yield True
+                self._time(bench, down_trials(self._findings, down))
         yield False
 
-    def _opening(self) -> list[_Trial]:
+    def _opening(self) -> list[Trial]:
         """The engine's choices, and the config of the space that is most like each seed."""
         alike = Similarity([*SEEDS, *self._configs[: self._size]])
         seeds = [int(alike.to(seed)[len(SEEDS) :].argmax()) for seed in range(len(SEEDS))]
         return [(config, count) for count, config in self._baseline.items()] + self._trials(seeds)
 
-    def _next_in_order(self) -> list[_Trial]:
+    def _next_in_order(self) -> list[Trial]:
         return self._trials(np.flatnonzero(self._open.any(axis=0))[: 2 * _BATCH].tolist())
 
-    def _trials(self, indices: Sequence[int]) -> list[_Trial]:
+    def _trials(self, indices: Sequence[int]) -> list[Trial]:
         rows = list(enumerate(self._baseline))
         return [(self._configs[i], n) for i in indices for row, n in rows if self._open[row, i]]
 
-    def _variants(self, optional: Sequence[Extra]) -> list[_Trial]:
+    def _variants(self) -> list[Trial]:
         leaders = [(self._findings.ranking(count)[:1], count) for count in self._baseline]
         return [
             (config._replace(extra=extra), count)
-            for extra in optional
+            for extra in self._setup.optional_keys
             for best, count in leaders
             for config in best
         ]
 
-    def _propose(self, size: int) -> list[_Trial]:
+    def _propose(self, size: int) -> list[Trial]:
         forecasts = []
         failed = dict.fromkeys(self._findings.dropped, math.inf)
         for row, (count, times) in enumerate(self._findings.times.items()):
-            if min(times.values()) <= self._floors.get(count, 0) * _AT_FLOOR:
+            if min(times.values()) <= self._setup.floors.get(count, 0) * _AT_FLOOR:
                 self._open[row] = False
             known = {self._index[c]: us for c, us in (failed | times).items() if c in self._index}
             forecasts.append(Forecast(self._similarity, known))
@@ -134,7 +118,7 @@ class Search:
                     gains[row] = forecast.expected_gain() * self._open[row]
         return trials
 
-    def _time(self, bench: Bench, trials: list[_Trial]) -> None:
+    def _time(self, bench: Bench, trials: list[Trial]) -> None:
         times, dropped = self._findings.times, self._findings.dropped
         new = [(c, n) for c, n in dict.fromkeys(trials) if c not in times[n] and c not in dropped]
         outcomes = bench.run([Heat((config,), count, _ROUNDS) for config, count in new])

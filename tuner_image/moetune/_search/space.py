@@ -1,8 +1,8 @@
 """The configs worth considering for a shape."""
 
 import math
-from collections.abc import Mapping, Sequence
-from itertools import product
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import product, starmap
 
 from moetune._config import KEYS, Config
 from moetune._shape import Shape
@@ -24,12 +24,17 @@ _WARP = 32
 
 
 def candidates(
-    shape: Shape, shared_memory: int | None, given: Mapping[str, Sequence[int]] | None = None
+    shape: Shape,
+    shared_memory: int | None,
+    given: Mapping[str, Sequence[int]] | None = None,
+    theirs: Iterable[Config] = (),
 ) -> list[Config]:
     """A superset of vLLM's own grid, less what cannot run or only repeats another config."""
     # The engine clamps K to the quantisation block.
     depths = [k for k in _TILES[1:] if k <= min(shape.block_shape or _TILES[-1:])]
-    usual = (_TILES, _TILES, depths, (1, 8, 16, 32, 64), (2, 4, 8), (2, 3, 4, 5, 6, 8))
+    # Where its own choices go below our lowest tile, this kernel and Triton are known to take it.
+    heights = [*_TILES, *(c.block_m for c in theirs if 0 < c.block_m < _TILES[0])]
+    usual = (heights, _TILES, depths, (1, 8, 16, 32, 64), (2, 4, 8), (2, 3, 4, 5, 6, 8))
     axes = [
         sorted(set((given or {}).get(key, axis))) for key, axis in zip(KEYS, usual, strict=True)
     ]
@@ -40,7 +45,7 @@ def candidates(
         sensible = 2 <= c.block_m * c.block_n / (c.warps * _WARP) <= 128
         return sensible and bits / 8 * (c.stages - 1) <= (shared_memory or math.inf)
 
-    return list(filter(fits, map(Config._make, product(*axes, [()]))))
+    return list(filter(fits, starmap(Config, product(*axes))))
 
 
 def suitable_heights(shape: Shape, tokens: int) -> tuple[float, float]:

@@ -11,7 +11,7 @@ from statistics import median
 
 from moetune._bench import Bench, Failure, Heat, Outcome, Timing
 from moetune._config import Config, Schedule, cell
-from moetune._search.guided import Findings
+from moetune._search.findings import Findings
 
 MIN_SPEEDUP = 1.01
 _NO_WORSE = 0.995
@@ -33,9 +33,20 @@ class Verdict:
 
 
 class Judge:
-    def __init__(self, baseline: Schedule, keys: Sequence[int], *, probe_edges: bool) -> None:
-        """`keys` are the token counts that share out the range between them, tuned or not."""
+    def __init__(
+        self,
+        baseline: Schedule,
+        keys: Sequence[int],
+        *,
+        probe_edges: bool,
+        other_steps: Sequence[int] = (),
+    ) -> None:
+        """`keys` are the token counts that share out the range between them, tuned or not.
+
+        At `other_steps` the engine changes something that `baseline` does not show.
+        """
         self._baseline = baseline
+        self._steps = {*baseline.starts, *other_steps}
         self._keys = sorted(keys)
         self._probe_edges = probe_edges
 
@@ -90,7 +101,7 @@ class Judge:
             return []
         first, last = cell(tokens, self._keys)
         edge = first if direction < 0 else last or tokens
-        points = {edge, *(n for start in self._baseline.starts for n in (start - 1, start))}
+        points = {edge, *(n for start in self._steps for n in (start - 1, start))}
         inside = (n for n in points if 0 < (n - tokens) * direction <= abs(edge - tokens))
         return sorted(inside, reverse=direction < 0)
 

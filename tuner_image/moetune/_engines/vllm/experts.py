@@ -1,12 +1,15 @@
 """vLLM's Triton experts, assembled as a server assembles them, less the communication."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
+from unittest.mock import patch
 
 import torch
 from vllm.model_executor.layers.fused_moe import config as vllm_config
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepare_finalize
+from vllm.model_executor.layers.fused_moe.experts import triton_moe
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import (
     TritonExperts,
     TritonWNA16Experts,
@@ -14,8 +17,10 @@ from vllm.model_executor.layers.fused_moe.experts.triton_moe import (
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.v1.worker.workspace import current_workspace_manager
 
+from moetune._bench import DownFile
 from moetune._config import Config
-from moetune._engines.vllm.lookup import as_if_in_file
+from moetune._engines.vllm.files import DOWN_OFF, DOWN_ON
+from moetune._engines.vllm.lookup import as_if_in_file, down_baseline
 from moetune._gpu.matrix import Matrix, input_dtype
 from moetune._gpu.reference import SITU_BETA
 from moetune._gpu.workload import Batch, Workload
@@ -84,7 +89,8 @@ class VllmExperts:
         )
         self._expert_map = None
         if shape.remote_experts:
-            self._expert_map = torch.arange(shape.routed_experts, dtype=torch.int32, device="cuda")
+            device = workload.up.values.device
+            self._expert_map = torch.arange(shape.routed_experts, dtype=torch.int32, device=device)
             self._expert_map[shape.experts :] = -1
 
     def __call__(self, config: Config, batch: Batch, copy: int = 0) -> torch.Tensor:
@@ -101,6 +107,23 @@ class VllmExperts:
                 expert_map=self._expert_map,
                 apply_router_weight_on_input=False,
             )
+
+    def down_file(self, tokens: Iterable[int]) -> DownFile | None:
+        """Found by trying, since vLLM has a dozen conditions for it, some of them on the image."""
+        baseline = down_baseline(self._shape)
+        if baseline is None or not (heeded := tuple(filter(self._heeds_down, tokens))):
+            return None
+        on, off = tuple(DOWN_ON.items()), Config.from_settings(DOWN_OFF)
+        return DownFile(baseline=baseline, tokens=heeded, switch_on=on, off=off)
+
+    def _heeds_down(self, tokens: int) -> bool:
+        main = Config(16, 64, 128, 1, 4, 3)
+        marked = main._replace(stages=2, extra=tuple(DOWN_ON.items()))
+        with patch.object(triton_moe, "invoke_fused_moe_triton_kernel") as launch:
+            self(main.with_down(marked), self._workload.routings[0][0].head(tokens))
+        given = (*launch.call_args.args, *launch.call_args.kwargs.values())
+        launch.reset_mock()  # It holds on to the tensors.
+        return any(isinstance(each, dict) and each.get("num_stages") == 2 for each in given)
 
     def poison(self, tokens: int) -> None:
         shape, dtype = self._shape, self._workload.dtype

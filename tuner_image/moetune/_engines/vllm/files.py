@@ -12,6 +12,8 @@ FOLDER_VARIABLE = "VLLM_TUNED_CONFIG_FOLDER"
 EXTRA_KEYS = frozenset(
     {"SPLIT_K", "USE_TMA", "num_ctas", "waves_per_eu", "matrix_instr_nonkdim", "kpack"}
 )
+# In the `_down` file, USE_TMA says whether the rest of an entry counts.
+DOWN_ON, DOWN_OFF = {"USE_TMA": True}, {"USE_TMA": False}
 
 
 def dtype_tag(shape: Shape) -> str | None:
@@ -29,6 +31,10 @@ def file_name(shape: Shape, device_name: str) -> str:
     if shape.block_shape:
         name += ",block_shape=[{},{}]".format(*shape.block_shape)
     return f"{name}.json"
+
+
+def down_name(name: str) -> str:
+    return name.removesuffix(".json") + "_down.json"
 
 
 def file_text(table: Mapping[int, Settings], triton_version: str) -> str:

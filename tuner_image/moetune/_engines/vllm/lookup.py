@@ -2,17 +2,19 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
 from itertools import pairwise
 from typing import Any
+from unittest.mock import patch
 
+from vllm.model_executor.layers.fused_moe.experts import triton_moe
 from vllm.model_executor.layers.fused_moe.oracle import fp8, int_wna16
 
 from moetune._bench import BaselineSource
-from moetune._config import Config, Extra, Schedule
-from moetune._engines.vllm.files import dtype_tag, file_name
+from moetune._config import Config, Extra, Schedule, Settings
+from moetune._engines.vllm.files import DOWN_OFF, dtype_tag, file_name
 from moetune._engines.vllm.workers import KERNEL_MODULE
 from moetune._errors import MoetuneError
 from moetune._shape import Shape
@@ -42,6 +44,16 @@ def baseline(shape: Shape) -> tuple[Schedule, BaselineSource]:
     tag, block = _tags(shape)
     bundled = _vllm.get_moe_configs(shape.experts, shape.intermediate, tag, *(block or (0, 0)))
     return Schedule.of(steps), "bundled file" if bundled else "heuristic"
+
+
+def down_baseline(shape: Shape) -> Schedule | None:
+    """None if this vLLM has no `_down` files for such weights."""
+    loader = _vllm.get_moe_configs
+    if not shape.block_shape or "down_moe" not in inspect.signature(loader).parameters:
+        return None
+    sizes = (shape.experts, shape.intermediate, dtype_tag(shape), *shape.block_shape)
+    table = loader(*sizes, down_moe=True) or {1: DOWN_OFF}
+    return Schedule.nearest({n: Config.from_settings(each) for n, each in table.items()})
 
 
 def chosen_config(shape: Shape, tokens: int) -> Config:
@@ -83,12 +95,16 @@ def check_support(shape: Shape) -> None:
 @contextmanager
 def as_if_in_file(config: Config) -> Iterator[None]:
     """Not `override_config`, which also turns off the bundled `_down` file that a server uses."""
-    table = {1: config.settings()}
-    loader, _vllm.get_moe_configs = _vllm.get_moe_configs, lambda *args, **kwargs: table
-    try:
+    with ExitStack() as patches:
+        for module, settings in ((_vllm, config.settings()), (triton_moe, dict(config.down))):
+            if settings:
+                loader = partial(_one_entry, settings)
+                patches.enter_context(patch.object(module, "get_moe_configs", loader))
         yield
-    finally:
-        _vllm.get_moe_configs = loader
+
+
+def _one_entry(settings: Settings, *args: object, **kwargs: object) -> dict[int, Settings]:
+    return {1: settings}
 
 
 def _tags(shape: Shape) -> tuple[str | None, list[int] | None]:

@@ -75,6 +75,7 @@ class VllmTimer:
             shared_memory=self._device["max_shared_mem"],
             needed_keys=lookup.needed_keys(shape),
             optional_keys=lookup.optional_keys(shape),
+            down=experts.down_file(load.tokens),
             floors={n: self._rates.floor_us(shape, list(each)) for n, each in batches.items()},
             shared_with=self._shared_with,
         )
