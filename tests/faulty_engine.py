@@ -9,8 +9,8 @@ from moetune._bench import Environment, Setup, Timing
 from moetune._config import Config, Schedule
 from moetune._measure.protocol import Kernel
 
-GOOD, NO_COMPILE, COMPILER_DIES, COMPILER_HANGS, RAISES, DIES, HANGS = (
-    Config(16, 16, 16, group, 4, 2) for group in range(1, 8)
+GOOD, NO_COMPILE, COMPILER_DIES, COMPILER_HANGS, RAISES, DIES, HANGS, KILLED = (
+    Config(16, 16, 16, group, 4, 2) for group in range(1, 9)
 )
 
 
@@ -43,6 +43,8 @@ class Timer:
             raise RuntimeError("an illegal memory access was encountered")
         if DIES in heat.configs:
             os.kill(os.getpid(), signal.SIGSEGV)
+        if KILLED in heat.configs:
+            os.kill(os.getpid(), signal.SIGKILL)
         if HANGS in heat.configs:
             time.sleep(600)
         return {config: Timing(((float(self.shape.experts),),)) for config in heat.configs}
@@ -53,6 +55,14 @@ class Witness(Timer):
 
     def run(self, heat):
         place = float(os.environ["TEST_NODE"]), float(os.environ["CUDA_VISIBLE_DEVICES"])
+        return {config: Timing((place,)) for config in super().run(heat)}
+
+
+class Child(Timer):
+    """Gives as its time its parent's id and the number of its GPU."""
+
+    def run(self, heat):
+        place = float(os.getppid()), float(os.environ["CUDA_VISIBLE_DEVICES"])
         return {config: Timing((place,)) for config in super().run(heat)}
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from moetune._result import Result
 from moetune_operator._devices import Node
 from moetune_operator._job import TuningJob
 from moetune_operator._names import Manifest
@@ -19,6 +20,14 @@ class Observation:
     now: str
     # Why an action has just failed, by its key.
     faults: Mapping[str, str] = field(default_factory=dict)
+    # What the bucket holds for each request that has just been looked up, the newest first.
+    stored: Mapping[str, Sequence[Result]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class LookUp:
+    key: str
+    request: str
 
 
 @dataclass(frozen=True)
@@ -56,4 +65,4 @@ class Delete:
     name: str
 
 
-Action = Start | Keep | Upload | Publish | Delete
+Action = LookUp | Start | Keep | Upload | Publish | Delete

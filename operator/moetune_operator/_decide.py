@@ -11,10 +11,21 @@ from pydantic import ValidationError
 from moetune._errors import MoetuneError
 from moetune._layer import Layer, shard
 from moetune._pod.task import LAYERS, TuneWork
+from moetune._result import Result
 from moetune._schema import explain
 from moetune._shape import Shape
-from moetune_operator._actions import Action, Delete, Keep, Observation, Publish, Start, Upload
+from moetune_operator._actions import (
+    Action,
+    Delete,
+    Keep,
+    LookUp,
+    Observation,
+    Publish,
+    Start,
+    Upload,
+)
 from moetune_operator._devices import GPU_LABELS, discover
+from moetune_operator._images import may_move
 from moetune_operator._manifests import (
     Blueprint,
     build_job,
@@ -24,7 +35,15 @@ from moetune_operator._manifests import (
 )
 from moetune_operator._names import GENERATION_ANNOTATION, GPU_RESOURCE, TASK_LABEL, published_name
 from moetune_operator._publish import build_published, publication, served_runs
-from moetune_operator._runs import KeptRun, Run, build_record, read_record, request_key, validate
+from moetune_operator._runs import (
+    KeptRun,
+    Run,
+    build_record,
+    first_usable,
+    read_record,
+    request_key,
+    validate,
+)
 from moetune_operator._settings import Settings
 from moetune_operator._spec import Device, Spec
 from moetune_operator._status import Status
@@ -109,9 +128,12 @@ class _Decider:
         assert isinstance(work, TuneWork)
         request = request_key(self._spec, device, work)
         self._requests.add(request)
-        for name, kept in self._runs.items():
-            if (kept.run.device, kept.run.request) == (device.name, request):
+        for name, kept in sorted(self._runs.items(), key=lambda item: item[1].run.reused):
+            allowed = self._spec.tuning.reuse or not kept.run.reused
+            if allowed and (kept.run.device, kept.run.request) == (device.name, request):
                 return self._finished(name, kept, self._current_job(blueprint))
+        if not self._current_job(blueprint) and (reused := self._reuse(device, work, request)):
+            return DeviceOutcome(device.name, reused)
         state = self._task(blueprint)
         if state.phase == "Succeeded":
             state = self._accept(state, device, work, request)
@@ -121,6 +143,18 @@ class _Decider:
             message = one_line(f"No node matches {selector}.")
             state = TaskState("Blocked", "NoMatchingNode", message, job=state.job)
         return DeviceOutcome(device.name, state)
+
+    def _reuse(self, device: Device, work: TuneWork, request: str) -> TaskState | None:
+        """None if the device must be tuned. A bucket that fails is no reason to wait."""
+        wanted = self._spec.tuning.reuse and self._settings.s3.bucket
+        # Under a moving tag, yesterday's run may be of another engine.
+        if not wanted or may_move(self._spec.engine.image):
+            return None
+        if request not in self._seen.stored:
+            failed = self._attempt(LookUp(f"look up {request}", request))
+            return None if failed else TaskState("Pending", "Starting", "Looking in the bucket.")
+        result = first_usable(self._seen.stored[request], work)
+        return self._keep(result, device, request, None) if result else None
 
     def _task(self, blueprint: Blueprint) -> TaskState:
         """The state of the Job that does this work, which is started if there is none."""
@@ -151,17 +185,23 @@ class _Decider:
         except MoetuneError as error:
             message = one_line(f"The result was refused: {error}.")
             return TaskState("Failed", "ResultRefused", message, job=state.job)
+        return self._keep(result, device, request, state.job)
+
+    def _keep(
+        self, result: Result, device: Device, request: str, batch_job: str | None
+    ) -> TaskState:
         run = Run(
             device=device.name,
             images=(self._spec.engine.image, *self._spec.engine.aliases),
             request=request,
             generation=self._job.generation,
             result=result,
+            reused=batch_job is None,
         )
         record = build_record(self._job, run)
         if fault := self._attempt(Keep(f"keep {run.name(self._job)}", record)):
             return TaskState("Blocked", "PublishFailed", f"Cannot keep the result: {fault}")
-        return TaskState("Running", "Publishing", "publishing", 99, state.job)
+        return TaskState("Running", "Publishing", "publishing", 99, batch_job)
 
     def _finished(self, name: str, kept: KeptRun, batch_job: str | None) -> DeviceOutcome:
         state = TaskState("Succeeded", "Succeeded", "", 100, batch_job)

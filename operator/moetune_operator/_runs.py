@@ -1,5 +1,7 @@
 """Results that the operator has accepted. Each is kept in a ConfigMap that no pod can write."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -25,10 +27,12 @@ class Run(Record):
     request: str
     generation: int
     result: Result
+    reused: bool = False  # taken from the bucket
 
     def name(self, job: TuningJob) -> str:
         # The dot keeps it apart from every report's name, whatever a device is called.
-        return child_name(job.name, "run", job.uid, self.device, self.request) + ".run"
+        identity = (job.uid, self.device, self.request, *(["reused"] if self.reused else []))
+        return child_name(job.name, "run", *identity) + ".run"
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,14 @@ def validate(output: str, work: TuneWork) -> Result:
     if (tuple(part.shape for part in result.shapes), result.options) != (work.shapes, work.options):
         raise MoetuneError("it is not for the shapes and options that were asked")
     return result
+
+
+def first_usable(stored: Iterable[Result], work: TuneWork) -> Result | None:
+    """Others may write to the bucket too, so its runs are checked as a pod's are."""
+    for result in stored:
+        with suppress(MoetuneError):
+            return validate(result.model_dump_json(), work)
+    return None
 
 
 def build_record(job: TuningJob, run: Run) -> Manifest:

@@ -123,6 +123,8 @@ class Tuning(Resource):
     routing: Routing | None = None
     time_limit: Annotated[str, Field(pattern=DURATION), AfterValidator(_is_duration)] | None = None
     """Such as 20m. The tuner then ends with the best that it has verified."""
+    reuse: bool = True
+    """Take an equal run of this namespace from the bucket, in place of tuning again."""
 
 
 class Toleration(Resource):

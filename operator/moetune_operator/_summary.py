@@ -122,8 +122,9 @@ def _device(outcome: DeviceOutcome) -> DeviceStatus:
         "torch": env.torch_version,
     }
     backends = dict.fromkeys(part.backend.name for part in result.shapes if part.backend)
+    origin = "Taken from the bucket. " if outcome.kept.run.reused else ""
     facts = {
-        "message": state.message or _verdict({outcome.name: result}),
+        "message": state.message or origin + _verdict({outcome.name: result}),
         "device_name": env.device_name,
         "versions": {name: one_line(version) for name, version in versions.items()},
         "run": result.run,

@@ -39,6 +39,40 @@ try:
 finally:
     cluster.shutdown()
 """
+LOCAL_SCRIPT = """
+import json, os
+from moetune._bench import Heat, Load
+from moetune._measure.bench import open_bench
+from moetune._measure.protocol import Recipe, Workers
+from tests import faulty_engine as engine
+from tests.samples import SHAPE
+
+def places():
+    outcomes = bench.run([Heat((engine.GOOD,), tokens, 2) for tokens in (1, 2)])
+    found = (outcome[engine.GOOD].rounds for outcome in outcomes)
+    return sorted((gpu, parent == os.getpid()) for parent, gpu in found)
+
+recipes = [Recipe(engine.__name__, name) for name in ("Child", "Compiler")]
+with open_bench(Workers(*recipes, needs_gpu=True)) as bench:
+    bench.load(Load(SHAPE, (8,)))
+    before = places()
+    (killed,) = bench.run([Heat((engine.KILLED,), 1, 2)])
+    print(json.dumps([before, killed[engine.KILLED].reason, places()]))
+"""
+
+
+def test_each_gpu_of_a_pod_gets_a_process_that_was_started_ahead_of_ray():
+    # A third is visible, but Ray hands out only two.
+    gpus = {"CUDA_VISIBLE_DEVICES": "3,5,6", "RAY_OVERRIDE_RESOURCES": '{"GPU": 2}'}
+    env = os.environ | gpus | {"PYTHONPATH": str(ROOT)}
+    command = [sys.executable, "-c", LOCAL_SCRIPT]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+    before, reason, after = json.loads(done.stdout.splitlines()[-1])
+    assert before == [[3, True], [5, True]]
+    assert "for lack of memory" in reason
+    assert [gpu for gpu, _ in after] == [3, 5]
+    assert sorted(early for _, early in after) == [False, True]
 
 
 def test_work_spreads_over_every_gpu_of_every_node(tmp_path):

@@ -60,7 +60,7 @@ def test_the_engines_process_ends_when_its_parent_is_gone():
     host = Host("test", {"PYTHONPATH": str(ROOT)})
     process = EngineProcess(host, Recipe(faults.__name__, "Timer"), forks=2)
     fork = str(process.call("pid", patience=60))
-    process._process.stdin.close()
-    assert process._process.wait(30) == 0
+    process._child.stdin.close()
+    assert process._child.wait(30) == 0
     wait_for("the fork to end", lambda: not Path("/proc", fork, "cwd").exists(), 30)
     process.close()

@@ -401,6 +401,11 @@ spec:
                     pattern: ^([0-9]{1,4}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?$
                     type: string
                     description: Such as 20m. The tuner then ends with the best that it has verified.
+                  reuse:
+                    default: true
+                    description: Take an equal run of this namespace from the bucket, in place of tuning
+                      again.
+                    type: boolean
               pod:
                 description: Settings for the job's pods. The list is closed, so that none can gain privileges.
                 type: object

@@ -1,13 +1,15 @@
 """The Ray actors: one that times on each GPU, and one that compiles on the other CPUs."""
 
+import os
 from dataclasses import replace
 from typing import Any
 
 from moetune._bench import Environment, Failure, Heat, Load, Outcome, Setup
 from moetune._config import Config
 from moetune._errors import EngineError
+from moetune._measure.head_start import GPU_VARIABLE
 from moetune._measure.process import START_SECONDS, EngineProcess, Host
-from moetune._measure.protocol import Kernel, Recipe, Workers
+from moetune._measure.protocol import Kernel, Workers
 
 
 class TimingActor:
@@ -15,14 +17,19 @@ class TimingActor:
 
     def __init__(self, host: Host, workers: Workers) -> None:
         self._host, self._workers = host, workers
-        self._process = EngineProcess(host, workers.timer)
+        self._process: EngineProcess
         self._loaded: Load | None = None
         self._fatal: dict[Config, Failure] = {}
 
-    def node(self) -> str:
+    def place(self) -> tuple[str, str | None]:
+        """Its node and its GPU."""
         import ray
 
-        return str(ray.get_runtime_context().get_node_id())
+        gpu = os.environ.get(GPU_VARIABLE) if self._workers.needs_gpu else None
+        return str(ray.get_runtime_context().get_node_id()), gpu
+
+    def start(self, ready: EngineProcess | None = None) -> None:
+        self._process = ready or EngineProcess(self._host, self._workers.timer)
 
     def environment(self) -> Environment:
         environment: Environment = self._process.call("environment", patience=START_SECONDS)
@@ -63,7 +70,7 @@ class TimingActor:
             self._fatal[configs[0]] = failure
         assert self._loaded is not None
         self._process.close()
-        self._process = EngineProcess(self._host, self._workers.timer)
+        self.start()
         self.load(self._loaded)
         return failure
 
@@ -71,9 +78,12 @@ class TimingActor:
 class CompileActor:
     """Has a thread and a forked worker for each of its CPUs."""
 
-    def __init__(self, host: Host, recipe: Recipe, cpus: int, patience: float) -> None:
-        self._process = EngineProcess(host, recipe, forks=cpus)
-        self._host, self._patience = host, patience
+    def __init__(
+        self, host: Host, workers: Workers, cpus: int, ready: EngineProcess | None
+    ) -> None:
+        assert workers.compiler is not None
+        self._process = ready or EngineProcess(host, workers.compiler, forks=cpus)
+        self._host, self._patience = host, workers.patience
 
     def compile(self, kernel: Kernel) -> Failure | None:
         try:

@@ -3,29 +3,28 @@
 import secrets
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from moetune._bench import Environment, Heat, Load, Outcome, Setup
 from moetune._errors import EngineError, MoetuneError, summary
 from moetune._measure.actors import CompileActor, TimingActor
+from moetune._measure.head_start import HeadStart, compile_workers
 from moetune._measure.process import EngineProcess, Host
 from moetune._measure.protocol import Kernel, Workers
 from moetune._measure.runtime import connected_ray, local_host, local_ray
-
-_MAX_COMPILERS = 32  # A batch has no more kernels than this, and each fork needs memory.
 
 
 @contextmanager
 def open_bench(workers: Workers, ray_address: str | None = None) -> Iterator["RayBench"]:
     # On another machine, the engine is whatever that node's own variables say.
     host = Host(secrets.token_hex(8)) if ray_address else local_host()
-    with connected_ray(ray_address) if ray_address else local_ray() as ray:
-        bench = RayBench(ray, host, workers)
-        try:
-            yield bench
-        finally:
-            bench.stop()
+    with ExitStack() as stack:
+        ready = None if ray_address else stack.enter_context(closing(HeadStart(host, workers)))
+        ray = stack.enter_context(connected_ray(ray_address) if ray_address else local_ray())
+        bench = RayBench(ray, host, workers, ready)
+        stack.callback(bench.stop)
+        yield bench
 
 
 def probe(workers: Workers) -> Environment | None:
@@ -39,7 +38,7 @@ def probe(workers: Workers) -> Environment | None:
 
 
 class RayBench:
-    def __init__(self, ray: Any, host: Host, workers: Workers) -> None:
+    def __init__(self, ray: Any, host: Host, workers: Workers, ready: HeadStart | None) -> None:
         gpus = int(ray.available_resources().get("GPU", 0)) if workers.needs_gpu else 0
         if workers.needs_gpu and not gpus:
             if ray.cluster_resources().get("GPU"):
@@ -53,8 +52,9 @@ class RayBench:
             num_gpus=min(gpus, 1), num_cpus=0, allow_out_of_order_execution=True
         )
         self._timers = [timer.remote(host, workers) for _ in range(max(gpus, 1))]
-        self._nodes: list[str] = self._get([timer.node.remote() for timer in self._timers])
-        self._compilers = self._start_compilers(host, workers) if workers.compiler else {}
+        self._nodes = self._start_timers(dict(ready.timers) if ready else {})
+        compiler = ready.compiler if ready else None
+        self._compilers = self._start_compilers(host, workers, compiler) if workers.compiler else {}
         self._builds: dict[tuple[str, Kernel], Any] = {}
         self._timer_for: dict[int, int] = {}
         self._environment: Environment | None = None
@@ -94,20 +94,31 @@ class RayBench:
         stops = [actor.stop.remote() for actor in [*self._timers, *self._compilers.values()]]
         self._ray.wait(stops, num_returns=len(stops), timeout=5)
 
-    def _start_compilers(self, host: Host, workers: Workers) -> dict[str, Any]:
+    def _start_timers(self, ready: dict[str | None, EngineProcess]) -> list[str]:
+        """Returns their nodes."""
+        places = self._get([timer.place.remote() for timer in self._timers])
+        own = [ready.pop(gpu, None) for _, gpu in places]
+        for unwanted in ready.values():
+            unwanted.close()
+        self._get([timer.start.remote(p) for timer, p in zip(self._timers, own, strict=True)])
+        return [node for node, _ in places]
+
+    def _start_compilers(
+        self, host: Host, workers: Workers, ready: EngineProcess | None
+    ) -> dict[str, Any]:
         """One on each node that times, since that is where the cache must be."""
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         cpus = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in self._ray.nodes()}
         compilers = {}
         for node, timers in Counter(self._nodes).items():
-            spare = min(max(cpus[node] - timers, 1), _MAX_COMPILERS)
+            spare = compile_workers(cpus[node], timers)
             actor = self._ray.remote(CompileActor).options(
                 num_cpus=0,  # A reservation could wait for ever on a cluster that others use.
                 max_concurrency=spare,
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
             )
-            compilers[node] = actor.remote(host, workers.compiler, spare, workers.patience)
+            compilers[node] = actor.remote(host, workers, spare, ready)
         return compilers
 
     def _turn(self, tokens: int) -> int:

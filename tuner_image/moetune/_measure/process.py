@@ -9,6 +9,8 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import Client
@@ -53,6 +55,8 @@ class Host:
 
 
 class EngineProcess:
+    """A pickled copy lets another process of this machine call and close it."""
+
     def __init__(self, host: Host, recipe: Recipe, forks: int = 0) -> None:
         # Private, since what arrives on the socket is unpickled.
         self._folder = Path(tempfile.mkdtemp("", "moetune-", short_temp_folder()))
@@ -63,7 +67,7 @@ class EngineProcess:
         with socket.socket(socket.AF_UNIX) as listener, self._log.open("wb") as log:
             listener.bind(self._address)
             listener.listen(1024)
-            self._process = subprocess.Popen(
+            process = subprocess.Popen(
                 [engine_python(), "-P", child, str(listener.fileno())],
                 env=env,
                 stdin=subprocess.PIPE,  # Its end tells the child that we are gone.
@@ -72,10 +76,16 @@ class EngineProcess:
                 pass_fds=[listener.fileno()],
                 process_group=0,
             )
-        assert self._process.stdin is not None
+        self._child: subprocess.Popen[bytes] | None = process
+        self._pid, self._end, self._closed = process.pid, self._folder / "end", False
+        threading.Thread(target=self._note_end, daemon=True).start()
+        assert process.stdin is not None
         with contextlib.suppress(BrokenPipeError):  # The first call reports an early death.
-            pickle.dump((recipe, forks), self._process.stdin)
-            self._process.stdin.flush()
+            pickle.dump((recipe, forks), process.stdin)
+            process.stdin.flush()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_child": None}
 
     def call(self, method: str, *args: object, patience: float, wait: float = 0) -> Any:
         """`patience` is the seconds that the method may take; `wait` those before it begins."""
@@ -92,17 +102,38 @@ class EngineProcess:
         return reply
 
     def close(self) -> None:
+        if self._closed:  # Its number may be another process's by now.
+            return
+        self._closed = True
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+            os.killpg(self._pid, signal.SIGKILL)
+        if self._child:
+            self._child.wait()
+        else:
+            self._await_end(60)  # Only then is its memory on the GPU free.
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def log(self) -> str:
         return self._log.read_text(errors="replace")
 
+    def _note_end(self) -> None:
+        """In a file, since a copy cannot wait for it. Left unreaped, so its number stays ours."""
+        with contextlib.suppress(OSError):
+            end = os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOWAIT)
+            self._end.write_text(str(end.si_status if end and end.si_code == os.CLD_KILLED else 0))
+
+    def _await_end(self, seconds: float) -> str:
+        """The signal that ended it, or 0. Empty if it still runs."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and self._folder.exists():
+            with contextlib.suppress(FileNotFoundError):
+                if end := self._end.read_text():
+                    return end
+            time.sleep(0.01)
+        return ""
+
     def _last_words(self) -> str:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            if self._process.wait(timeout=0.2) == -signal.SIGKILL:
-                return "the engine's process was killed, most likely for lack of memory"
+        if self._await_end(0.2) == str(signal.SIGKILL.value):
+            return "the engine's process was killed, most likely for lack of memory"
         lines = self.log().strip().splitlines()
         return lines[-1][:300] if lines else "the engine's process ended without a word"

@@ -42,16 +42,20 @@ class Store:
                 self.put(_shelf(part.fingerprint), result.model_copy(update=alone))
 
     def find(self, fingerprint: str, *, replay: bool) -> ShapeResult | None:
-        """The newest that is whole, and was neither cut short nor disturbed."""
-        runs = []
-        for text in self._place.read_all(f"{_kind(replay)}/{_shelf(fingerprint)}", RESULT_FILE):
-            with suppress(ValidationError):
-                runs.append(Result.model_validate_json(text))
-        for run in sorted(runs, key=lambda run: run.created, reverse=True):
-            part = run.shapes[0]
-            if (part.fingerprint, run.replay) == (fingerprint, replay) and not part.warnings:
-                return part.model_copy(update={"reused": True})
+        for run in self.reusable(_shelf(fingerprint), replay=replay):
+            if run.shapes[0].fingerprint == fingerprint:
+                return run.shapes[0].model_copy(update={"reused": True})
         return None
+
+    def reusable(self, folder: str, *, replay: bool) -> list[Result]:
+        """The runs that are whole, and were neither cut short nor disturbed. The newest first."""
+        runs = []
+        for text in self._place.read_all(f"{_kind(replay)}/{folder}", RESULT_FILE):
+            with suppress(ValidationError):
+                run = Result.model_validate_json(text)
+                if run.replay == replay and not any(part.warnings for part in run.shapes):
+                    runs.append(run)
+        return sorted(runs, key=lambda run: run.created, reverse=True)
 
 
 class Folder:
