@@ -21,6 +21,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from benchmarks.memory import MemoryWatch
 from moetune import Result, Shape, plan
 
 # Its default. moetune also tunes 8,192 and 16,384 tokens, which counts against moetune.
@@ -29,31 +30,15 @@ _THEIR_TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 
 
 def time_ours(model: str, cores: int, out: Path) -> dict[str, Any]:
     cpus = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
-    command = [
-        "taskset",
-        "-c",
-        cpus,
-        sys.executable,
-        "-m",
-        "moetune",
-        "tune",
-        model,
-        f"--out={out}",
-    ]
-    idle = peak = _used_gib()
-    started = time.monotonic()
-    with subprocess.Popen(command) as process:
-        while process.poll() is None:
-            peak = max(peak, _used_gib())
-            time.sleep(0.2)
+    command = [sys.executable, "-m", "moetune", "tune", model, f"--out={out}"]
+    memory, started = MemoryWatch(), time.monotonic()
+    subprocess.run(["taskset", "-c", cpus, *command], check=True)
     seconds = time.monotonic() - started
-    if process.returncode:
-        sys.exit("moetune failed")
     result = Result.read(out / "result.json")
     return {
         "cores": cpus.count(",") + 1,
         "seconds": round(seconds, 1),
-        "memory_gib": round(peak - idle, 1),
+        "memory_gib": memory.peak_gib(),
         "configs_tried": result.configs_tried,
         "speedup": round(result.speedup, 3),
     }
@@ -90,13 +75,6 @@ def time_theirs(script: Path, shape: Shape, seconds: float, cache: Path) -> dict
         "seconds": round(statistics.mean(costs) * len(grid)),
         "standard_error": round(statistics.stdev(costs) / len(costs) ** 0.5 * len(grid)),
     }
-
-
-def _used_gib() -> float:
-    """Of the whole machine, since forks share pages and their own sizes do not add up."""
-    lines = Path("/proc/meminfo").read_text().splitlines()
-    kib = {line.split(":")[0]: int(line.split()[1]) for line in lines}
-    return (kib["MemTotal"] - kib["MemAvailable"]) / 2**20
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ def in_vllm(tmp_path_factory):
     """Runs a script of this folder beside the real vLLM, and returns what it prints last."""
 
     def run(script, *args, old=False):
-        path = [ROOT / "tuner_image", *([prepared(OLD_VLLM)] if old else [])]
+        path = [ROOT, ROOT / "tuner_image", *([prepared(OLD_VLLM)] if old else [])]
         scratch = tmp_path_factory.mktemp("vllm")
         env = {
             "PATH": os.environ["PATH"],

@@ -9,6 +9,7 @@ from pathlib import Path
 import hopper
 from vllm.model_executor.layers.fused_moe import fused_moe
 
+from benchmarks.vllm_choices import Choices
 from moetune._config import Config
 from moetune._engines.vllm import lookup
 from moetune._engines.vllm.files import file_name, file_text
@@ -40,5 +41,7 @@ for case in json.loads(sys.argv[1]):
         table = schedule.replace(49, 80, Config(*case["winner"][:6])).table([64])
         text = file_text({n: config.settings() for n, config in table.items()}, "3.6.0")
         Path(case["folder"], file_name(shape, case["device"])).write_text(text)
+        found = Choices().at(shape, [48, 49], case["folder"])
+        answer["audited"] = [[config.settings() for config in each] for each in found]
     answers.append(answer | {"with": choices(case, case["folder"])})
 print(json.dumps(answers))

@@ -58,3 +58,7 @@ def test_a_file_changes_vllms_choice_where_something_won_and_nowhere_else(in_vll
         won = {str(tokens): winner.settings() for tokens in range(49, 81)}
         assert answer["with"] == answer["without"] | won
         assert answer["source"] == way[-1]
+        (ours, theirs, heuristic), (changed, *_) = answer["audited"]
+        assert ours == theirs != changed
+        assert theirs == heuristic or way[-1] == "bundled file"
+    assert len({str(config) for config in answers[1]["audited"][0]}) == 2

@@ -18,6 +18,10 @@ circle { fill: currentColor } .before { color: #d9730d } .after { color: #1667c9
 table { border-collapse: collapse; font-variant-numeric: tabular-nums } td, th { padding: 2px 14px; text-align: right }
 th { border-bottom: 1px solid #99a } tr > :last-child { text-align: left }
 """  # noqa: E501
+_KEY = (
+    "Before is what vLLM does without the file. The floor is the time to read the experts' weights "
+    "or do the arithmetic, whichever is longer. A config is its tile, group, warps and stages."
+)
 _Series = dict[str, list[tuple[int, float]]]
 
 
@@ -27,7 +31,7 @@ def render_report(result: Result) -> str:
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>moetune report</title>'
         f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style>'
         f"<h1>moetune report</h1>{notice}{_paragraph(headline(result))}"
-        f"{''.join(map(_section, result.shapes))}</html>\n"
+        f"{''.join(map(_section, result.shapes))}{_paragraph(_KEY)}</html>\n"
     )
 
 
