@@ -97,6 +97,7 @@ with set_current_vllm_config(VllmConfig()), ExitStack() as stack:
         "narrow": heeded(replace(WIDE, hidden=2048)),
         "expert parallel": heeded(replace(WIDE, remote_experts=16, ranks=2)),
         "finer blocks": heeded(replace(WIDE, block_shape=(64, 64))),
+        "clamped": heeded(replace(WIDE, clamped=True)),
         "no DeepGEMM": heeded(WIDE, deep_gemm=False),
         "bundled": bundled and [(n, bool(config.block_n)) for n, config in bundled.steps],
         "optional keys": lookup.optional_keys(WIDE),

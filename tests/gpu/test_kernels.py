@@ -22,6 +22,7 @@ KINDS = {
     "gelu-tanh": {"activation": "gelu_tanh"},
     "relu2": {"activation": "relu2", "gated": False},
     "swigluoai-bias": {"activation": "swigluoai", "bias": True},
+    "clamped": {"clamped": True},
     "situ": {"activation": "situ"},
     "expert-parallel": {"remote_experts": 96, "ranks": 4},
     "fp8-tensor": FP8,

@@ -129,5 +129,20 @@ def test_what_only_vllms_code_says(shape_of):
     assert shape_of(QWEN | {"model_type": "inkling", "num_experts": 60}, tp=8, ep=True).experts == 8
 
 
+@pytest.mark.parametrize(
+    ("more", "activation", "clamped"),
+    [
+        ({"swiglu_limit": 10.0}, "silu", True),
+        ({"swiglu_limit": 0}, "silu", False),
+        ({"swiglu_limits": [0, None, 7]}, "silu", True),
+        ({"swiglu_limits": [0.0, 0.0]}, "silu", False),
+        ({"swiglu_limit": 7.0, "model_type": "minimax_m3_text"}, "swigluoai", False),
+    ],
+)
+def test_a_limit_on_the_activation(shape_of, more, activation, clamped):
+    shape = shape_of(QWEN | more)
+    assert (shape.activation, shape.clamped) == (activation, clamped)
+
+
 def test_redundant_experts_add_to_the_count(shape_of):
     assert shape_of(tp=8, ep=True, redundant_experts=32).experts == 20

@@ -91,6 +91,8 @@ class Layer(Weights):
     gated: bool = True
     """Whether an expert has a gate projection beside its up projection."""
     activation: Activation = "silu"
+    clamped: bool = False
+    """Whether a gated silu has a limit, as with swiglu_limit in a config."""
     bias: bool = False
     min_rank_width: Width | None = None
     """For a model whose code pads each rank's width up to this."""
@@ -103,6 +105,8 @@ class Layer(Weights):
             raise ValueError(f"top-k {self.top_k} is more than the {self.experts} experts")
         if not self.gated and self.activation in ("swigluoai", "situ"):
             raise ValueError(f"the activation {self.activation} needs a gate")
+        if self.clamped and not (self.gated and self.activation == "silu"):
+            raise ValueError("only a gated silu can be clamped")
         if self.gated and self.activation == "relu2":
             raise ValueError("the activation relu2 has no gate")
         return self

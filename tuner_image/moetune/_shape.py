@@ -21,6 +21,7 @@ class Shape:
     block_shape: tuple[int, int] | None = None
     # The rest names no file, but decides which kernel runs, or which backend.
     activation: Activation = "silu"
+    clamped: bool = False
     bias: bool = False
     per_channel: bool = False
     static_inputs: bool = False

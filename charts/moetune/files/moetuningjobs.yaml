@@ -211,6 +211,10 @@ spec:
                         - swigluoai
                         - situ
                         type: string
+                      clamped:
+                        default: false
+                        description: Whether a gated silu has a limit, as with swiglu_limit in a config.
+                        type: boolean
                       bias:
                         default: false
                         type: boolean

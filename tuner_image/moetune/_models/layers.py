@@ -34,9 +34,11 @@ _ACTIVATIONS: dict[str, Activation] = {name: name for name in get_args(Activatio
     **dict.fromkeys(["swish", "swiglu"], "silu"),
     **dict.fromkeys(["gelu_pytorch_tanh", "gelu_new"], "gelu_tanh"),
 }
+_LIMITS = ("swiglu_limit", "swiglu_limits", "expert_swiglu_limit_list")
 # What vLLM's code for a model does, and its config does not say. By the start of model_type.
 _IN_CODE: dict[str, dict[str, Any]] = {
     "gpt_oss": {"activation": "swigluoai", "bias": True},
+    "minimax_m3": {"activation": "swigluoai"},
     "nemotron": {"gated": False},
     "nomic_bert": {"gated": False},
     "moondream": {"activation": "gelu"},
@@ -93,6 +95,9 @@ def _layers(fields: Fields, description: Description, overrides: Overrides) -> l
     activation = _activation(fields)
     shared |= {"activation": activation, "gated": activation != "relu2"}
     shared |= next((facts for start, facts in _IN_CODE.items() if family.startswith(start)), {})
+    limits = fields.get(*_LIMITS)
+    limited = any(limits) if isinstance(limits, list) else bool(limits)
+    shared["clamped"] = limited and shared["gated"] and shared["activation"] == "silu"
     return [
         Layer(experts=experts, top_k=top_k, hidden=hidden, intermediate=width, **shared)
         for experts, top_k, hidden, width in rows

@@ -26,6 +26,9 @@ from moetune._gpu.reference import SITU_BETA
 from moetune._gpu.workload import Batch, Workload
 from moetune._shape import Shape
 
+# A limit changes the backend and the kernels that run, but its value changes no timing.
+_NEVER_REACHED = 1000.0
+
 
 def layer_config(shape: Shape, moe_backend: str) -> vllm_config.FusedMoEConfig:
     parallel = vllm_config.FusedMoEParallelConfig.make_no_parallel()
@@ -47,6 +50,7 @@ def layer_config(shape: Shape, moe_backend: str) -> vllm_config.FusedMoEConfig:
         in_dtype=input_dtype(shape),
         has_bias=shape.bias,
         moe_backend=moe_backend,
+        swiglu_limit=_NEVER_REACHED if shape.clamped else None,
         **({"activation_situ_beta": SITU_BETA} if shape.activation == "situ" else {}),
     )
 
