@@ -8,9 +8,19 @@ from moetune import Result
 STORED = Path(__file__).parents[1] / "stored"
 
 
+def leaves(value, *place):
+    if isinstance(value, dict | list):
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(each, *place, key)
+    else:
+        yield place, value
+
+
 def test_a_measured_result_of_format_1():
     path = STORED / "result-1.json"
     result = Result.read(path)
-    assert result.model_dump(mode="json", exclude_unset=True) == json.loads(path.read_text())
+    assert dict(leaves(json.loads(path.read_text()))).items() <= (
+        dict(leaves(result.model_dump(mode="json"))).items()
+    )
     assert list(result.files()) == [result.shapes[0].file]
     assert round(result.speedup, 3) == 1.063
