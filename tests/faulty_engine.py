@@ -62,6 +62,7 @@ class Child(Timer):
     """Gives as its time its parent's id and the number of its GPU."""
 
     def run(self, heat):
+        assert os.environ.get("OMP_NUM_THREADS") == "1"  # whether Ray started it or not
         place = float(os.getppid()), float(os.environ["CUDA_VISIBLE_DEVICES"])
         return {config: Timing((place,)) for config in super().run(heat)}
 

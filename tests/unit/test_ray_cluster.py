@@ -65,6 +65,7 @@ def test_each_gpu_of_a_pod_gets_a_process_that_was_started_ahead_of_ray():
     # A third is visible, but Ray hands out only two.
     gpus = {"CUDA_VISIBLE_DEVICES": "3,5,6", "RAY_OVERRIDE_RESOURCES": '{"GPU": 2}'}
     env = os.environ | gpus | {"PYTHONPATH": str(ROOT)}
+    env.pop("OMP_NUM_THREADS", None)
     command = [sys.executable, "-c", LOCAL_SCRIPT]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr

@@ -20,7 +20,9 @@ class HeadStart:
     """A guess at what Ray's actors will need. Where it is wrong, they start their own."""
 
     def __init__(self, host: Host, workers: Workers) -> None:
-        self._host = host
+        # As Ray does for its actors. torch would start a thread for each of the node's CPUs.
+        threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
+        self._host = host = replace(host, env={**threads, **host.env})
         # By the GPU that each sees.
         self.timers: dict[str | None, EngineProcess] = {}
         for gpu in _likely_gpus() if workers.needs_gpu else [None]:
