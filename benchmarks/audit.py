@@ -8,6 +8,7 @@ from statistics import median
 from moetune._bench import Failure, Heat, Load
 from moetune._config import Config
 from moetune._result import ShapeResult
+from moetune._search.verdict import round_speedups
 from moetune._tune_shape import ShapeBench
 
 _ROUNDS, _RANDOM_COUNTS = 16, 48
@@ -51,5 +52,4 @@ def audit(bench: ShapeBench, part: ShapeResult, choose: Choose) -> list[Point]:
 
 
 def _speedup(old: Sequence[float], new: Sequence[float]) -> float:
-    """Round by round, less the first, which only warms up."""
-    return round(median(before / after for before, after in zip(old[1:], new[1:], strict=True)), 4)
+    return round(median(round_speedups(old, new)), 4)

@@ -128,11 +128,12 @@ class _Decider:
         assert isinstance(work, TuneWork)
         request = request_key(self._spec, device, work)
         self._requests.add(request)
-        for name, kept in sorted(self._runs.items(), key=lambda item: item[1].run.reused):
+        batch_job = self._current_job(blueprint)
+        for name, kept in self._runs.items():
             allowed = self._spec.tuning.reuse or not kept.run.reused
             if allowed and (kept.run.device, kept.run.request) == (device.name, request):
-                return self._finished(name, kept, self._current_job(blueprint))
-        if not self._current_job(blueprint) and (reused := self._reuse(device, work, request)):
+                return self._finished(name, kept, batch_job)
+        if not batch_job and (reused := self._reuse(device, work, request)):
             return DeviceOutcome(device.name, reused)
         state = self._task(blueprint)
         if state.phase == "Succeeded":

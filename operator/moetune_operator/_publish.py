@@ -22,9 +22,7 @@ class Publication:
 def served_runs(runs: Iterable[Run], spec: Spec, requests: Collection[str]) -> list[Run]:
     """For each image and device, the run that was asked for, else the last good one."""
     wanted = None if spec.devices is None else {device.name for device in spec.devices}
-    newest_first = sorted(
-        runs, key=lambda r: (r.request not in requests, -r.generation, r.device, r.reused)
-    )
+    newest_first = sorted(runs, key=lambda r: (r.request not in requests, -r.generation, r.device))
     images = list(dict.fromkeys([spec.engine.image, *(run.images[0] for run in newest_first)]))
     chosen: dict[tuple[str, str], Run] = {}
     for run in newest_first:

@@ -117,7 +117,8 @@ def summary(part: ShapeResult) -> str:
 
 
 def cells(row: Row) -> tuple[str, ...]:
-    winner = Config.from_settings(row.after)._replace(down=tuple((row.down or {}).items()))
+    down = Config.from_settings(row.down) if row.down else None
+    winner = Config.from_settings(row.after).with_down(down)
     config = str(winner) if row.won else "vLLM's choice"
     times = f"{row.before_us:.1f}", f"{row.after_us:.1f}"
     return str(row.tokens), *times, f"{row.speedup:.3f}x", config

@@ -31,7 +31,14 @@ REPLAY_MARK = " (replay: not measured)"
 
 def check_launchable(settings: Settings) -> Settings:
     # The kernel for grouped weights, which alone is given SPLIT_K, finds the other keys itself.
-    needed = ("BLOCK_SIZE_M", "GROUP_SIZE_M") if "SPLIT_K" in settings else KEYS
+    return _check(settings, ("BLOCK_SIZE_M", "GROUP_SIZE_M") if "SPLIT_K" in settings else KEYS)
+
+
+def _check_down(settings: Settings) -> Settings:
+    return settings if settings == DOWN_OFF else _check(settings, KEYS)
+
+
+def _check(settings: Settings, needed: Iterable[str]) -> Settings:
     if missing := [key for key in needed if key not in settings]:
         raise ValueError(f"{missing[0]} is missing")
     for key, value in settings.items():
@@ -42,12 +49,6 @@ def check_launchable(settings: Settings) -> Settings:
         if key.startswith(("BLOCK_SIZE", "num_warps")) and value & (value - 1):
             raise ValueError(f"{key} is no power of two")
     return settings
-
-
-def _check_down(settings: Settings) -> Settings:
-    if settings != DOWN_OFF and (missing := [key for key in KEYS if key not in settings]):
-        raise ValueError(f"{missing[0]} is missing")
-    return settings if settings == DOWN_OFF else check_launchable(settings)
 
 
 def _check_device_name(name: str) -> str:

@@ -64,9 +64,9 @@ def _fp8(scheme: Fields) -> Weights:
 def _modelopt(scheme: Fields) -> Weights:
     algorithm = str(scheme.word("quant_algo"))
     if algorithm == "mixed_precision":
-        layers = Fields([scheme.section("quantized_layers")])
-        name = next(filter(_names_routed_experts, scheme.section("quantized_layers")), None)
-        return _modelopt(Fields([layers.section(name)])) if name else Weights()
+        layers = scheme.section("quantized_layers")
+        name = next(filter(_names_routed_experts, layers), None)
+        return _modelopt(Fields([_section(layers, name)])) if name else Weights()
     if "fp4" in algorithm or algorithm.startswith("mx"):
         raise _reads_no_config(algorithm)
     if algorithm == "fp8":

@@ -95,6 +95,8 @@ class Search:
         ]
 
     def _propose(self, size: int) -> list[Trial]:
+        if size <= 0:
+            return []
         forecasts = []
         failed = dict.fromkeys(self._findings.dropped, math.inf)
         for row, (count, times) in enumerate(self._findings.times.items()):

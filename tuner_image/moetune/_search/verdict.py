@@ -135,7 +135,7 @@ def _noise(timing: Timing | Failure) -> float:
     return median(abs(us / _typical(timing) - 1) for us in timing.rounds[1:])
 
 
-def _speedups(old: Sequence[float], new: Sequence[float]) -> list[float]:
+def round_speedups(old: Sequence[float], new: Sequence[float]) -> list[float]:
     """Round by round, so that drift cancels. The first round only warms up."""
     return [before / after for before, after in zip(old[1:], new[1:], strict=True)]
 
@@ -143,13 +143,13 @@ def _speedups(old: Sequence[float], new: Sequence[float]) -> list[float]:
 def _holds(pair: tuple[Timing, Timing] | None) -> bool:
     """No slower under any routing."""
     return pair is not None and all(
-        median(_speedups(old, new)) >= _NO_WORSE
+        median(round_speedups(old, new)) >= _NO_WORSE
         for old, new in zip(pair[0].by_routing, pair[1].by_routing, strict=True)
     )
 
 
 def _wins(old: Timing, new: Timing) -> bool:
     """Clearly faster, in all rounds but one at most: by chance, that is 1 time in 50."""
-    speedups = _speedups(old.rounds, new.rounds)
+    speedups = round_speedups(old.rounds, new.rounds)
     clear = min(median(speedups), _typical(old) / _typical(new)) >= MIN_SPEEDUP
     return clear and sum(speedup <= 1 for speedup in speedups) <= 1 and _holds((old, new))
