@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
 
-from moetune._bench import Environment, Failure, Heat, Load, Outcome, Setup
+from moetune._bench import Bench, Environment, Failure, Heat, Load, Outcome, Setup
 from moetune._config import Config
 from moetune._measure.replay import ReplayTimer, Tape
 from moetune._options import Options
@@ -19,7 +19,7 @@ from moetune._result import ShapeResult
 from moetune._tune_shape import Watch, tune_shape
 
 
-class TapeBench:
+class TapeBench(Bench):
     """Replays in this process, which spares starting Ray."""
 
     def __init__(self, tape: Tape) -> None:

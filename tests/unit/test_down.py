@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from moetune import _bench
 from moetune._bench import DownFile, Setup, Timing
 from moetune._checkpoint import Checkpoint
 from moetune._config import Config, Schedule
@@ -25,7 +26,7 @@ BEST = Config(16, 256, 128, 64, 8, 3, ON)  # two steps from where the walk start
 BUNDLED = Schedule.of([(1, OFF), (70, THEIRS), (2000, OFF)])
 
 
-class Bench:
+class Bench(_bench.Bench):
     environment = environment()
 
     def __init__(self, down_us, main=SLOW):

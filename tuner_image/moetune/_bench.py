@@ -1,7 +1,8 @@
 """What the search asks of whatever does the timing. Imports only the standard library."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, Protocol
 
 from moetune._config import Config, Extra, Schedule
@@ -113,3 +114,7 @@ Outcome = dict[Config, Timing | Failure]
 
 class Bench(Protocol):
     def run(self, heats: Sequence[Heat]) -> list[Outcome]: ...
+
+    def start(self, heats: Sequence[Heat]) -> Callable[[], list[Outcome]]:
+        """Returns what waits for the outcomes. A bench that can, works on them meanwhile."""
+        return partial(self.run, heats)

@@ -108,6 +108,7 @@ def _search(
         watch.report(0.1 + 0.7 * min(tried / min(budget, len(space)), 1), f"{tried} configs tried")
         spent = (time.monotonic() - started) / _SEARCH_SHARE
         if more and watch.deadline is not None and started + spent >= watch.deadline:
+            search.settle()
             return True
     return False
 

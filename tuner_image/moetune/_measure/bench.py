@@ -2,8 +2,9 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from typing import Any
 
 from moetune._bench import Environment, Heat, Load, Outcome, Setup
@@ -80,6 +81,9 @@ class RayBench:
         return max(setups, key=lambda setup: setup.shared_with is not None)
 
     def run(self, heats: Sequence[Heat]) -> list[Outcome]:
+        return self.start(heats)()
+
+    def start(self, heats: Sequence[Heat]) -> Callable[[], list[Outcome]]:
         turns = [(self._turn(heat.tokens), heat) for heat in heats]
         needs = [self._timers[turn].kernels.remote(heat) for turn, heat in turns]
         runs = []
@@ -87,8 +91,7 @@ class RayBench:
             kernels = [(c, k) for c, kernels in self._get(need).items() for k in kernels]
             builds = [self._build(self._nodes[turn], kernel) for _, kernel in kernels]
             runs.append(self._timers[turn].run.remote(heat, [c for c, _ in kernels], *builds))
-        outcomes: list[Outcome] = self._get(runs)
-        return outcomes
+        return partial(self._get, runs)
 
     def stop(self) -> None:
         stops = [actor.stop.remote() for actor in [*self._timers, *self._compilers.values()]]

@@ -22,6 +22,8 @@ from moetune._measure.protocol import Recipe, Refusal
 
 START_SECONDS = 900  # An engine's first import from a cold disk can take minutes.
 ENGINE_PYTHON = "MOETUNE_ENGINE_PYTHON"
+# These leave the machine code as it is.
+LEAN_COMPILING = {"TRITON_STORE_BINARY_ONLY": "1", "TRITON_DISABLE_LINE_INFO": "1"}
 _LONGEST_TMP = 22  # Ray's sockets lie deep in the scratch folder, and have 107 bytes for a path.
 
 
@@ -61,7 +63,7 @@ class EngineProcess:
         # Private, since what arrives on the socket is unpickled.
         self._folder = Path(tempfile.mkdtemp("", "moetune-", short_temp_folder()))
         self._address, self._log = str(self._folder / "socket"), self._folder / "log"
-        triton = {"TRITON_CACHE_DIR": str(host.cache), "TRITON_STORE_BINARY_ONLY": "1"}
+        triton = {"TRITON_CACHE_DIR": str(host.cache), **LEAN_COMPILING}
         env = {k: v for k, v in {**os.environ, **triton, **host.env}.items() if v is not None}
         child = Path(__file__).with_name("child.py")
         with socket.socket(socket.AF_UNIX) as listener, self._log.open("wb") as log:

@@ -1,15 +1,17 @@
 """Spends a small budget of configs where they are most likely to beat the leaders.
 
 Compiling costs more than timing, so the budget counts distinct configs, and each is timed at
-every token count where it might lead.
+every token count where it might lead. Two batches are under way at a time, so that the CPUs
+compile one while the GPU times the other and the next is chosen.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from moetune._bench import Bench, Failure, Heat, Setup
+from moetune._bench import Bench, Failure, Heat, Outcome, Setup
 from moetune._config import Config
 from moetune._errors import EngineError
 from moetune._search.down import STEPS, down_trials
@@ -18,7 +20,7 @@ from moetune._search.space import SEEDS, suitable_heights
 from moetune._search.surrogate import Forecast, Similarity
 from moetune._shape import Shape
 
-_BATCH = 16
+_BATCH, _AT_ONCE = 12, 2
 _ROUNDS = 2  # A graph's first replay is slow, and the faster of the two counts.
 _AT_FLOOR = 1.02
 
@@ -41,13 +43,14 @@ class Search:
         self._similarity = Similarity(self._configs)
         # By token count and config: what is still worth timing.
         self._open = np.tile(np.arange(len(self._configs)) < len(space), (len(self._baseline), 1))
+        self._under_way: deque[tuple[list[Trial], Callable[[], list[Outcome]]]] = deque()
         if prune:
             heights = np.array([config.block_m for config in self._configs])
             bounds = np.array([suitable_heights(shape, count) for count in self._baseline])
             self._open &= (heights >= bounds[:, :1]) & (heights <= bounds[:, 1:])
 
     def steps(self, bench: Bench, budget: int) -> Iterator[bool]:
-        """Times a batch at each step, and says whether more would follow. Stop at any step."""
+        """Times a batch at each step, and says whether more may follow. Else, `settle`."""
         exhaustive = self._size <= budget
         self._time(bench, self._opening())
         for count, config in self._baseline.items():
@@ -57,12 +60,16 @@ class Search:
                     f"compare with: {self._findings.dropped[config]}"
                 )
         # A batch may spend nothing, by timing compiled configs at further token counts.
-        for _ in range(budget // _BATCH + 2):
-            left = min(_BATCH, budget - len(self._findings.tried))
+        for _ in range(budget // _BATCH + 4):
+            if len(self._under_way) == _AT_ONCE:
+                self._collect()
+            spent = self._findings.tried | {config for config, _ in self._pending()}
+            left = min(_BATCH, budget - len(spent))
             if not (batch := self._next_in_order() if exhaustive else self._propose(left)):
                 break
             yield True
-            self._time(bench, batch)
+            self._start(bench, batch)
+        self.settle()
         if variants := self._variants():
             yield True
             self._time(bench, variants)
@@ -72,6 +79,14 @@ class Search:
                 self._time(bench, down_trials(self._findings, down))
         yield False
 
+    def settle(self) -> None:
+        """Waits for what is under way, and adds it to the findings."""
+        while self._under_way:
+            self._collect()
+
+    def _pending(self) -> list[Trial]:
+        return [trial for trials, _ in self._under_way for trial in trials]
+
     def _opening(self) -> list[Trial]:
         """The engine's choices, and the config of the space that is most like each seed."""
         alike = Similarity([*SEEDS, *self._configs[: self._size]])
@@ -79,7 +94,7 @@ class Search:
         return [(config, count) for count, config in self._baseline.items()] + self._trials(seeds)
 
     def _next_in_order(self) -> list[Trial]:
-        return self._trials(np.flatnonzero(self._open.any(axis=0))[: 2 * _BATCH].tolist())
+        return self._trials(np.flatnonzero(self._open.any(axis=0))[: 4 * _BATCH].tolist())
 
     def _trials(self, indices: Sequence[int]) -> list[Trial]:
         rows = list(enumerate(self._baseline))
@@ -104,6 +119,8 @@ class Search:
                 self._open[row] = False
             known = {self._index[c]: us for c, us in (failed | times).items() if c in self._index}
             forecasts.append(Forecast(self._similarity, known))
+            for config, _ in (trial for trial in self._pending() if trial[1] == count):
+                forecasts[-1].plan(self._index[config])
         gains = np.array([forecast.expected_gain() for forecast in forecasts]) * self._open
         trials = []
         for _ in range(size):
@@ -121,14 +138,27 @@ class Search:
         return trials
 
     def _time(self, bench: Bench, trials: list[Trial]) -> None:
+        self._start(bench, trials)
+        self.settle()
+
+    def _start(self, bench: Bench, trials: list[Trial]) -> None:
         times, dropped = self._findings.times, self._findings.dropped
         new = [(c, n) for c, n in dict.fromkeys(trials) if c not in times[n] and c not in dropped]
-        outcomes = bench.run([Heat((config,), count, _ROUNDS) for config, count in new])
-        for (config, count), outcome in zip(new, outcomes, strict=True):
+        self._under_way.append((new, bench.start([Heat((c,), n, _ROUNDS) for c, n in new])))
+        self._close_done()
+
+    def _collect(self) -> None:
+        times, dropped = self._findings.times, self._findings.dropped
+        trials, outcomes = self._under_way.popleft()
+        for (config, count), outcome in zip(trials, outcomes(), strict=True):
             if isinstance(timing := outcome[config], Failure):
                 dropped.setdefault(config, timing.reason)
             else:
                 times[count][config] = min(timing.rounds)
-        for row, timed in enumerate(times.values()):
-            done = [self._index[c] for c in (*timed, *dropped) if c in self._index]
-            self._open[row, done] = False
+        self._close_done()
+
+    def _close_done(self) -> None:
+        for row, (count, timed) in enumerate(self._findings.times.items()):
+            pending = (config for config, tokens in self._pending() if tokens == count)
+            done = (*timed, *pending, *self._findings.dropped)
+            self._open[row, [self._index[c] for c in done if c in self._index]] = False
