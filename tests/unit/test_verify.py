@@ -1,6 +1,8 @@
 """The comparison around the engine, with this module standing in for the engine's process."""
 
 import os
+import random
+from collections import Counter
 
 import pytest
 
@@ -19,10 +21,11 @@ class Server:
             print(f"Using configuration from {self.folder}/{H100_FILE} for MoE layer.", flush=True)
 
     def decode(self, batch):
-        return [ms * (0.8 if self.folder else 1) for ms in (9.9, 10, 10.1)]
+        return {"wall": [ms * (0.8 if self.folder else 1) for ms in (9.9, 10, 10.1)], "GPU": []}
 
     def prefill(self, tokens):
-        return [ms * (0.99 if self.folder else 1) for ms in (40, 50, 60)]
+        laps = {"wall": (40, 50, 60), "GPU": (29.99, 30, 30.01)}
+        return {c: [ms * (0.99 if self.folder else 1) for ms in each] for c, each in laps.items()}
 
 
 @pytest.fixture
@@ -45,10 +48,25 @@ def run(tmp_path, monkeypatch):
 
 
 def test_only_a_gain_beyond_the_spread_is_called_one(run):
-    decode, prefill = run("triton")
+    decode, prefill, on_gpu = run("triton")
     assert (decode.speedup, decode.verdict) == (1.25, "faster")
     assert decode.without.run_medians_ms == (10, 10)
-    assert prefill.verdict == "within noise"
+    assert (prefill.clock, prefill.verdict) == ("wall", "within noise")
+    assert (on_gpu.clock, on_gpu.verdict) == ("GPU", "faster")
+
+
+def test_engine_starts_that_differ_by_chance_are_seldom_called_a_gain_or_a_loss():
+    draw = random.Random(0)
+
+    def side(ms):
+        starts = [draw.gauss(ms, 0.02) for _ in range(2)]
+        return Latency.of([[draw.gauss(start, 0.05) for _ in range(140)] for start in starts])
+
+    def verdicts(ms):
+        return Counter(Comparison.of("", 1, "GPU", side(10), side(ms)).verdict for _ in range(300))
+
+    assert verdicts(10)["within noise"] >= 285
+    assert verdicts(9.8)["faster"] >= 285
 
 
 def test_files_that_were_not_loaded_give_no_figures(run):
@@ -60,4 +78,4 @@ def test_files_that_were_not_loaded_give_no_figures(run):
 
 def test_a_loss_is_called_one():
     slow, fast = Latency.of([[12, 12.1, 12.2]]), Latency.of([[10, 10.1, 10.2]])
-    assert Comparison.of("decode", 1, without=fast, tuned=slow).verdict == "slower"
+    assert Comparison.of("decode", 1, "wall", without=fast, tuned=slow).verdict == "slower"

@@ -75,15 +75,16 @@ def print_result(result: Result) -> None:
 
 def print_verification(comparisons: Sequence[Comparison]) -> None:
     def times(side: Latency) -> str:
-        return f"{side.median_ms:.3f} ({side.quartiles_ms[0]:.3f}-{side.quartiles_ms[1]:.3f})"
+        return f"{side.median_ms:.3f} ({side.quartiles_ms[0]:.2f}-{side.quartiles_ms[1]:.2f})"
+
+    def row(c: Comparison) -> tuple[str, ...]:
+        step = f"{c.phase} {c.size}, {c.clock}"
+        return step, times(c.without), times(c.tuned), f"{c.speedup:.3f}x", c.verdict
 
     console = _console()
     console.print("vLLM loaded the files. Milliseconds for one step: median (quartiles).")
-    rows = [
-        (f"{c.phase} {c.size}", times(c.without), times(c.tuned), f"{c.speedup:.3f}x", c.verdict)
-        for c in comparisons
-    ]
-    console.print(_table(("step", "without", "with", "speed-up", "verdict"), rows))
+    console.print("Wall is the whole step, and GPU the model's pass in it.")
+    console.print(_table(("step", "without", "with", "speed-up", "verdict"), map(row, comparisons)))
 
 
 def headline(result: Result) -> str:

@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-from collections import defaultdict
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -25,34 +24,40 @@ class Latency(Record):
     median_ms: float
     quartiles_ms: tuple[float, float]
     run_medians_ms: tuple[float, ...]
+    margin_ms: float  # how far chance may have moved the median
 
     @classmethod
     def of(cls, runs: Sequence[Sequence[float]]) -> Self:
-        low, middle, high = quantiles([ms for run in runs for ms in run])
+        steps, medians = [ms for run in runs for ms in run], tuple(map(median, runs))
+        low, middle, high = quantiles(steps)
+        # At about 95%: a box plot's notch for the steps, and Student's t for two engine starts.
+        margin = 1.58 * (high - low) / len(steps) ** 0.5 + 1.5 * (max(medians) - min(medians))
+        if len(runs) == 1:  # Nothing shows how much starts differ.
+            margin = max(high - middle, middle - low)
         return cls(
-            median_ms=middle, quartiles_ms=(low, high), run_medians_ms=tuple(map(median, runs))
+            median_ms=middle, quartiles_ms=(low, high), run_medians_ms=medians, margin_ms=margin
         )
 
     def is_below(self, other: "Latency") -> bool:
-        """Beyond the spread of steps, and of engine starts."""
-        apart = self.quartiles_ms[1] < other.quartiles_ms[0]
-        return apart and max(self.run_medians_ms) < min(other.run_medians_ms)
+        return self.median_ms + self.margin_ms < other.median_ms - other.margin_ms
 
 
 class Comparison(Record):
     phase: str
     size: int  # the batch, or the prompt's length
+    clock: str  # "wall" for the whole step, or "GPU" for the model's pass in it
     without: Latency
     tuned: Latency
     speedup: float
     verdict: Literal["faster", "slower", "within noise"]
 
     @classmethod
-    def of(cls, phase: str, size: int, without: Latency, tuned: Latency) -> Self:
+    def of(cls, phase: str, size: int, clock: str, without: Latency, tuned: Latency) -> Self:
         faster, slower = tuned.is_below(without), without.is_below(tuned)
         return cls(
             phase=phase,
             size=size,
+            clock=clock,
             without=without,
             tuned=tuned,
             speedup=without.median_ms / tuned.median_ms,
@@ -76,7 +81,7 @@ def verify(
     steps = dict.fromkeys([("decode", n) for n in batches] + [("prefill", n) for n in prompts])
     if not steps:
         raise MoetuneError("There is nothing to time: give --decode or --prefill.")
-    times: dict[tuple[str, int, bool], list[list[float]]] = defaultdict(list)
+    times: dict[tuple[str, int, str], dict[bool, list[list[float]]]] = {}
     # With the files first, to learn soon if they are ignored. Then in turns, against drift.
     order = [
         tuned for run in range(runs) for tuned in ((False, True) if run % 2 else (True, False))
@@ -87,15 +92,18 @@ def verify(
             listener(Progress(percent=100 * turn // len(order), text=text))
             engine.call("start", source, arguments, batches, prompts, patience=4 * START_SECONDS)
             for phase, size in steps:
-                times[phase, size, tuned].append(engine.call(phase, size, patience=START_SECONDS))
+                for clock, laps in engine.call(phase, size, patience=START_SECONDS).items():
+                    if laps:  # A model may run in a way that the GPU's clock does not see.
+                        sides = times.setdefault((phase, size, clock), {False: [], True: []})
+                        sides[tuned].append(laps)
             if tuned and not any(Path(p).parent == folder for p in loaded_files(engine.log())):
                 raise MoetuneError(
                     f"vLLM loaded no file from {configs}. They are for another shape or GPU, "
                     "or its backend ignores them: see --tp and --moe-backend triton."
                 )
     return [
-        Comparison.of(*step, Latency.of(times[*step, False]), Latency.of(times[*step, True]))
-        for step in steps
+        Comparison.of(*step, Latency.of(sides[False]), Latency.of(sides[True]))
+        for step, sides in times.items()
     ]
 
 

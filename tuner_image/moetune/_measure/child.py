@@ -3,6 +3,7 @@
 It is started by path, so that this package is all that it gets from our side.
 """
 
+import gc
 import importlib
 import importlib.util
 import os
@@ -20,6 +21,8 @@ _CALLS_PER_FORK = 40  # Triton keeps what it compiles; a new fork gives the memo
 
 
 def main() -> None:
+    # Collecting takes a quarter of an engine's import, and later would copy each fork's pages.
+    gc.disable()
     _import_package()
     listener = socket.socket(fileno=int(sys.argv[1]))
     listener.setblocking(False)  # All forks wake for a connection, and one gets it.
@@ -33,7 +36,10 @@ def main() -> None:
                 connection.recv()
                 connection.send(refusal)
         return
+    gc.freeze()
+    gc.enable()
     if forks:
+        os.nice(10)  # The timer and the search come first: all forks wait for them.
         _keep_forks(listener, worker, forks)
     else:
         while _answer(listener, worker, alarm=False):
@@ -103,3 +109,5 @@ def _refusal(error: Exception) -> object:
 
 if __name__ == "__main__":
     main()
+elif __name__ == "__mp_main__":  # A worker that the engine spawns is sent our functions by name.
+    _import_package()

@@ -7,9 +7,11 @@ from typing import Any
 
 from vllm import LLM, SamplingParams
 
+from moetune._engines.vllm import gpu_clock
 from moetune._errors import MoetuneError, summary
 
 _DECODE_STEPS, _PREFILLS, _WARM_UP, _PROMPT = 160, 24, 6, 8
+Laps = dict[str, list[float]]  # milliseconds, by clock
 
 
 class Server:
@@ -34,21 +36,23 @@ class Server:
             llm = LLM(model, **{**defaults, **arguments})
         except Exception as error:
             raise MoetuneError(f"vLLM did not start: {summary(error)}") from error
+        llm.collective_rpc(gpu_clock.install)
         self._llm, self._engine = llm, llm.llm_engine
         self._random = random.Random(0)
         self._requests = 0
 
-    def decode(self, batch: int) -> list[float]:
-        """Milliseconds for each step, less the first and last, which are not full."""
+    def decode(self, batch: int) -> Laps:
+        """Each step, less the first and last, which are not full."""
         self._submit(batch, _PROMPT, _DECODE_STEPS)
-        return self._drain()[2 * _WARM_UP : -_WARM_UP]
+        return {clock: ms[2 * _WARM_UP : -_WARM_UP] for clock, ms in self._drain().items()}
 
-    def prefill(self, tokens: int) -> list[float]:
-        times = []
+    def prefill(self, tokens: int) -> Laps:
+        prompts = []
         for _ in range(_WARM_UP + _PREFILLS):
             self._submit(1, tokens, 1)
-            times.append(sum(self._drain()))
-        return times[_WARM_UP:]
+            prompts.append(self._drain())
+        timed = prompts[_WARM_UP:]
+        return {clock: [sum(each[clock]) for each in timed if each[clock]] for clock in timed[0]}
 
     def _submit(self, count: int, prompt: int, answer: int) -> None:
         # Sampled, since greedy answers would all be one token, and go to the same few experts.
@@ -59,10 +63,10 @@ class Server:
             ids = self._random.choices(vocabulary, k=prompt)
             self._engine.add_request(str(self._requests), {"prompt_token_ids": ids}, params)
 
-    def _drain(self) -> list[float]:
+    def _drain(self) -> Laps:
         times = []
         while self._engine.has_unfinished_requests():
             started = time.perf_counter()
             self._engine.step()
             times.append(1000 * (time.perf_counter() - started))
-        return times
+        return {"wall": times, "GPU": self._llm.collective_rpc(gpu_clock.read)[0]}
