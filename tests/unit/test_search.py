@@ -29,6 +29,39 @@ def test_150_configs_come_close_to_the_whole_grid(path, noise):
     assert max(losses(tape, result)) <= 1.05
 
 
+def test_a_config_is_compiled_for_other_token_counts_only_where_that_may_pay():
+    tape = read_recording(H100_RECORDING)
+    families = {tokens: min(index, 2) for index, tokens in enumerate(sorted(tape.defaults))}
+    builds = set()
+
+    class Bench(TapeBench):
+        def load(self, load):
+            return replace(super().load(load), families=families)
+
+        def run(self, heats):
+            builds.update((c, families[heat.tokens]) for heat in heats for c in heat.configs)
+            return super().run(heats)
+
+    result = tune_shape(Bench(tape), tape.shape, Options(), Watch())
+    assert result.configs_tried <= 144 < len(builds) < 200
+    assert geometric_mean(losses(tape, result)) <= 1.015
+
+
+def test_the_next_batch_is_started_before_the_last_is_awaited():
+    tape, under_way, most = read_recording(H100_RECORDING), [], []
+
+    class Bench(TapeBench):
+        def start(self, heats):
+            under_way.append(heats)
+            most.append(len(under_way))
+            return lambda: self.run(under_way.pop(0))
+
+    for deadline in (None, 0):
+        tune_shape(Bench(tape), tape.shape, Options(), Watch(deadline=deadline))
+        assert not under_way
+    assert most.count(2) > 10
+
+
 def test_token_counts_that_were_not_tuned_keep_the_engines_choice():
     tape = read_recording(H100_RECORDING)
     _, result = search(tape, tokens=[4096])

@@ -79,6 +79,8 @@ class Setup:
     optional_keys: tuple[Extra, ...] = ()  # worth trying on the leaders
     down: DownFile | None = None
     floors: Mapping[int, float] = field(default_factory=dict)  # microseconds, by token count
+    # Token counts with the same number here run the same compiled kernels.
+    families: Mapping[int, int] = field(default_factory=dict)
     shared_with: str | None = None  # signs of other work on the GPU
     grid: Grid | None = None
 

@@ -98,19 +98,21 @@ def _search(
     budget = _BUDGETS.get(options.effort, len(space))
     if options.search_space:  # It says nothing of the down projection.
         setup = replace(setup, down=None)
-    search = Search(shape, setup, space, findings, prune=options.search_space is None)
+    search = Search(bench, shape, setup, space, findings, prune=options.search_space is None)
     if findings.tried:
         watch.report(0.1, f"resuming after {len(findings.tried)} configs")
     started = time.monotonic()
-    for more in search.steps(bench, budget):
+
+    def go_on() -> bool:
         watch.save(findings)
         tried = len(findings.tried)
         watch.report(0.1 + 0.7 * min(tried / min(budget, len(space)), 1), f"{tried} configs tried")
         spent = (time.monotonic() - started) / _SEARCH_SHARE
-        if more and watch.deadline is not None and started + spent >= watch.deadline:
-            search.settle()
-            return True
-    return False
+        return watch.deadline is None or started + spent < watch.deadline
+
+    finished = search.run(budget, go_on)
+    watch.save(findings)
+    return not finished
 
 
 def _space(shape: Shape, options: Options, setup: Setup) -> list[Config]:

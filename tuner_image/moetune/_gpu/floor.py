@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from moetune._gpu.stopwatch import Stopwatch
+from moetune._gpu.stopwatch import Runner, Stopwatch
 from moetune._gpu.workload import Batch
 from moetune._shape import Shape
 
@@ -22,7 +22,7 @@ class Rates:
     def measure(cls, stopwatch: Stopwatch, memory_khz: int, bus_bits: int) -> "Rates":
         square = torch.randn(_SIDE, _SIDE, dtype=torch.float16, device="cuda")
         square @ square  # cuBLAS cannot set itself up in a graph.
-        (laps,) = stopwatch.race([stopwatch.capture(lambda: square @ square)], rounds=5)
+        (laps,) = stopwatch.race([Runner(stopwatch.capture(lambda: square @ square))], rounds=5)
         rated = 2 * memory_khz / 1000 * bus_bits / 8
         return cls(rated * _ATTAINABLE, 2 * _SIDE**3 / min(laps))
 

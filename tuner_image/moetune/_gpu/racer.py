@@ -1,5 +1,6 @@
 """Runs a heat on an engine's kernel: checks each config's output, then times them in turns."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
@@ -9,7 +10,7 @@ from moetune._bench import Failure, Heat, Outcome, Timing
 from moetune._config import Config
 from moetune._errors import summary
 from moetune._gpu.reference import Reference
-from moetune._gpu.stopwatch import Stopwatch
+from moetune._gpu.stopwatch import Runner, Stopwatch
 from moetune._gpu.workload import BATCHES, Batch, Workload
 from moetune._shape import Shape
 
@@ -37,14 +38,13 @@ class Racer:
         outcome: Outcome = {config: failure for config, failure in checks.items() if failure}
         runners = [config for config in heat.configs if config not in outcome]
         routings = self.batches(heat.tokens, fresh=heat.fresh)
-        graphs = [
-            self._stopwatch.capture(partial(self._call, config, batches))
-            for batches in routings
-            for config in runners
-        ]
-        calls = len(routings[0])
+        # As in a server, one graph serves every routing. Capturing is most of a heat's cost.
+        slots = [replace(batch, expert_ids=batch.expert_ids.clone()) for batch in routings[0]]
+        graphs = [self._stopwatch.capture(partial(self._call, config, slots)) for config in runners]
+        entrants = [Runner(graph, partial(_route, slots, r)) for r in routings for graph in graphs]
         laps = [
-            tuple(us / calls for us in lap) for lap in self._stopwatch.race(graphs, heat.rounds)
+            tuple(us / len(slots) for us in lap)
+            for lap in self._stopwatch.race(entrants, heat.rounds)
         ]
         for index, config in enumerate(runners):
             outcome[config] = Timing(tuple(laps[index :: len(runners)]))
@@ -71,3 +71,8 @@ class Racer:
         if error > self._reference.tolerance:
             return Failure(f"wrong output: off by {error:.0%} at {tokens} tokens")
         return None
+
+
+def _route(slots: list[Batch], batches: list[Batch]) -> None:
+    for slot, batch in zip(slots, batches, strict=True):
+        slot.expert_ids.copy_(batch.expert_ids)

@@ -1,8 +1,14 @@
 """Times CUDA graphs, as a server replays them, so that Python's overhead does not count."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
+
+
+class Runner(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    prepare: Callable[[], object] = lambda: None  # before each replay, and not timed
 
 
 class Stopwatch:
@@ -24,17 +30,18 @@ class Stopwatch:
             graph.capture_end()
         return graph
 
-    def race(self, graphs: Sequence[torch.cuda.CUDAGraph], rounds: int) -> list[list[float]]:
-        """Microseconds by graph and round. The order turns each round, to favour none."""
-        laps: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in graphs]
-        order = list(range(len(graphs)))
+    def race(self, runners: Sequence[Runner], rounds: int) -> list[list[float]]:
+        """Microseconds by runner and round. The order turns each round, to favour none."""
+        laps: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in runners]
+        order = list(range(len(runners)))
         for _ in range(rounds):
             for index in order:
                 start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+                runners[index].prepare()
                 # Empties L2, and keeps the GPU busy while the graph is launched.
                 self._filler.sum()
                 start.record()
-                graphs[index].replay()
+                runners[index].graph.replay()
                 end.record()
                 laps[index].append((start, end))
             order.reverse()

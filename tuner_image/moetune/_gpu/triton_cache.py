@@ -5,7 +5,8 @@ disk cache, where the timer's real call then finds them.
 """
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -36,12 +37,24 @@ def noting_kernels(functions: Collection[Any]) -> Iterator[list[Kernel]]:
         triton.knobs.runtime.jit_cache_hook = before
 
 
+@contextmanager
+def warming_up(*, driver: bool) -> Iterator[None]:
+    """Meanwhile, Triton hashes its library and builds its driver, as its first launch would.
+
+    What fails here fails again there. Starting CUDA is left out: it imports under a lock.
+    """
+    with ThreadPoolExecutor() as beside:
+        beside.submit(lambda: import_module("triton.runtime.cache").triton_key())
+        if driver:
+            beside.submit(lambda: triton.runtime.driver.active.get_current_target)
+        yield
+
+
 class TritonCompiler:
     def __init__(self, module: str) -> None:
         """Does once, before the forks, what each of them would otherwise do."""
-        import_module(module)
-        with suppress(ImportError, AttributeError):  # It moves between versions.
-            import_module("triton.runtime.cache").triton_key()
+        with warming_up(driver=False):
+            import_module(module)
 
     def compile(self, kernel: Kernel) -> None:
         triton.runtime.driver.set_active(_NoDevice(GPUTarget(*kernel.target)))

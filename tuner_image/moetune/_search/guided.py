@@ -1,19 +1,18 @@
 """Spends a small budget of configs where they are most likely to beat the leaders.
 
-Compiling costs more than timing, so the budget counts distinct configs, and each is timed at
-every token count where it might lead. Two batches are under way at a time, so that the CPUs
-compile one while the GPU times the other and the next is chosen.
+Compiling costs more than timing, so the search chooses builds: a config, compiled for one family
+of token counts. It is timed at each of those where it might lead. Two batches are under way at a
+time, so that the CPUs compile one while the GPU times the other and the next is chosen.
 """
 
 import math
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from moetune._bench import Bench, Failure, Heat, Outcome, Setup
+from moetune._bench import Bench, Setup
 from moetune._config import Config
-from moetune._errors import EngineError
+from moetune._search.backlog import Backlog
 from moetune._search.down import STEPS, down_trials
 from moetune._search.findings import Findings, Trial
 from moetune._search.space import SEEDS, suitable_heights
@@ -21,13 +20,14 @@ from moetune._search.surrogate import Forecast, Similarity
 from moetune._shape import Shape
 
 _BATCH, _AT_ONCE = 12, 2
-_ROUNDS = 2  # A graph's first replay is slow, and the faster of the two counts.
+_BUILDS_PER_FAMILY = 0.15  # of the budget, for each but the first
 _AT_FLOOR = 1.02
 
 
 class Search:
     def __init__(
         self,
+        bench: Bench,
         shape: Shape,
         setup: Setup,
         space: Sequence[Config],
@@ -43,55 +43,50 @@ class Search:
         self._similarity = Similarity(self._configs)
         # By token count and config: what is still worth timing.
         self._open = np.tile(np.arange(len(self._configs)) < len(space), (len(self._baseline), 1))
-        self._under_way: deque[tuple[list[Trial], Callable[[], list[Outcome]]]] = deque()
+        self._family = {count: setup.families.get(count, 0) for count in self._baseline}
+        self._backlog = Backlog(bench, findings, self._baseline)
         if prune:
             heights = np.array([config.block_m for config in self._configs])
             bounds = np.array([suitable_heights(shape, count) for count in self._baseline])
             self._open &= (heights >= bounds[:, :1]) & (heights <= bounds[:, 1:])
 
-    def steps(self, bench: Bench, budget: int) -> Iterator[bool]:
-        """Times a batch at each step, and says whether more may follow. Else, `settle`."""
-        exhaustive = self._size <= budget
-        self._time(bench, self._opening())
-        for count, config in self._baseline.items():
-            if config not in self._findings.times[count]:
-                raise EngineError(
-                    f"The engine's own config fails at {count} tokens, so there is nothing to "
-                    f"compare with: {self._findings.dropped[config]}"
-                )
-        # A batch may spend nothing, by timing compiled configs at further token counts.
-        for _ in range(budget // _BATCH + 4):
-            if len(self._under_way) == _AT_ONCE:
-                self._collect()
-            spent = self._findings.tried | {config for config, _ in self._pending()}
-            left = min(_BATCH, budget - len(spent))
-            if not (batch := self._next_in_order() if exhaustive else self._propose(left)):
+    def run(self, budget: int, go_on: Callable[[], bool]) -> bool:
+        """Asks `go_on` before each batch but the opening. False if that ended the search."""
+        self._backlog.start(self._seeds())
+        self._backlog.start((config, count) for count, config in self._baseline.items())
+        finished = True
+        for batch in self._batches(budget):
+            if not (finished := go_on()):
                 break
-            yield True
-            self._start(bench, batch)
-        self.settle()
+            self._backlog.start(batch)
+        self._backlog.settle()
+        return finished
+
+    def _batches(self, budget: int) -> Iterator[list[Trial]]:
+        builds = int(budget * (1 + _BUILDS_PER_FAMILY * (len({*self._family.values()}) - 1)))
+        # A batch may spend nothing, by timing compiled configs at further token counts.
+        for _ in range(builds // _BATCH + 4):
+            # A forecast needs one timing at least.
+            while len(self._backlog) == _AT_ONCE or not all(self._findings.times.values()):
+                self._backlog.collect()
+            self._close_done()
+            batch = self._next_in_order() if self._size <= budget else self._propose(budget, builds)
+            if not batch:
+                break
+            yield batch
+        self._backlog.settle()
         if variants := self._variants():
-            yield True
-            self._time(bench, variants)
+            yield variants
         if down := self._setup.down:
             for _ in range(STEPS):
-                yield True
-                self._time(bench, down_trials(self._findings, down))
-        yield False
+                self._backlog.settle()
+                yield down_trials(self._findings, down)
 
-    def settle(self) -> None:
-        """Waits for what is under way, and adds it to the findings."""
-        while self._under_way:
-            self._collect()
-
-    def _pending(self) -> list[Trial]:
-        return [trial for trials, _ in self._under_way for trial in trials]
-
-    def _opening(self) -> list[Trial]:
-        """The engine's choices, and the config of the space that is most like each seed."""
+    def _seeds(self) -> list[Trial]:
+        """The config of the space that is most like each seed."""
         alike = Similarity([*SEEDS, *self._configs[: self._size]])
         seeds = [int(alike.to(seed)[len(SEEDS) :].argmax()) for seed in range(len(SEEDS))]
-        return [(config, count) for count, config in self._baseline.items()] + self._trials(seeds)
+        return self._trials(seeds)
 
     def _next_in_order(self) -> list[Trial]:
         return self._trials(np.flatnonzero(self._open.any(axis=0))[: 4 * _BATCH].tolist())
@@ -109,56 +104,54 @@ class Search:
             for config in best
         ]
 
-    def _propose(self, size: int) -> list[Trial]:
-        if size <= 0:
+    def _propose(self, budget: int, builds: int) -> list[Trial]:
+        """A batch that stays within so many configs, and so many builds."""
+        built = {
+            (config, self._family[count])
+            for count, timed in self._findings.times.items()
+            for config in (*timed, *self._backlog.configs(count))
+        }
+        spent = {config for config, _ in built} | self._findings.dropped.keys()
+        if (size := min(_BATCH, builds - len(built))) <= 0:
             return []
-        forecasts = []
-        failed = dict.fromkeys(self._findings.dropped, math.inf)
-        for row, (count, times) in enumerate(self._findings.times.items()):
-            if min(times.values()) <= self._setup.floors.get(count, 0) * _AT_FLOOR:
-                self._open[row] = False
-            known = {self._index[c]: us for c, us in (failed | times).items() if c in self._index}
-            forecasts.append(Forecast(self._similarity, known))
-            for config, _ in (trial for trial in self._pending() if trial[1] == count):
-                forecasts[-1].plan(self._index[config])
-        gains = np.array([forecast.expected_gain() for forecast in forecasts]) * self._open
+        counts, families = list(self._family), np.array(list(self._family.values()))
+        members = np.unique(families)[:, None] == families
+        forecasts = [self._forecast(row, count) for row, count in enumerate(counts)]
+        gains = np.array([forecast.expected_gain() for forecast in forecasts])
         trials = []
         for _ in range(size):
+            if len(spent) >= budget:
+                self._open &= np.array([config in spent for config in self._configs])
+            gains *= self._open
             # Squared, so that a large gain at one token count outweighs many slight ones.
-            index = int((gains**2).sum(axis=0).argmax())
-            if not gains[:, index].any():
+            worth = members @ gains**2
+            if not worth.any():
                 break
-            best_row = gains[:, index].argmax()
-            for row, (count, forecast) in enumerate(zip(self._baseline, forecasts, strict=True)):
-                if self._open[row, index] and (row == best_row or forecast.may_lead(index)):
-                    trials.append((self._configs[index], count))
+            family, index = map(int, np.unravel_index(worth.argmax(), worth.shape))
+            spent.add(self._configs[index])
+            rows = np.flatnonzero(members[family] & self._open[:, index])
+            best_row = rows[gains[rows, index].argmax()]
+            for row in rows:
+                if row == best_row or forecasts[row].may_lead(index):
+                    trials.append((self._configs[index], counts[row]))
                     self._open[row, index] = False
-                    forecast.plan(index)
-                    gains[row] = forecast.expected_gain() * self._open[row]
+                    forecasts[row].plan(index)
+                    gains[row] = forecasts[row].expected_gain()
         return trials
 
-    def _time(self, bench: Bench, trials: list[Trial]) -> None:
-        self._start(bench, trials)
-        self.settle()
-
-    def _start(self, bench: Bench, trials: list[Trial]) -> None:
-        times, dropped = self._findings.times, self._findings.dropped
-        new = [(c, n) for c, n in dict.fromkeys(trials) if c not in times[n] and c not in dropped]
-        self._under_way.append((new, bench.start([Heat((c,), n, _ROUNDS) for c, n in new])))
-        self._close_done()
-
-    def _collect(self) -> None:
-        times, dropped = self._findings.times, self._findings.dropped
-        trials, outcomes = self._under_way.popleft()
-        for (config, count), outcome in zip(trials, outcomes(), strict=True):
-            if isinstance(timing := outcome[config], Failure):
-                dropped.setdefault(config, timing.reason)
-            else:
-                times[count][config] = min(timing.rounds)
-        self._close_done()
+    def _forecast(self, row: int, count: int) -> Forecast:
+        times = self._findings.times[count]
+        if min(times.values()) <= self._setup.floors.get(count, 0) * _AT_FLOOR:
+            self._open[row] = False
+        known = dict.fromkeys(self._findings.dropped, math.inf) | times
+        forecast = Forecast(
+            self._similarity, {self._index[c]: us for c, us in known.items() if c in self._index}
+        )
+        for config in self._backlog.configs(count):
+            forecast.plan(self._index[config])
+        return forecast
 
     def _close_done(self) -> None:
         for row, (count, timed) in enumerate(self._findings.times.items()):
-            pending = (config for config, tokens in self._pending() if tokens == count)
-            done = (*timed, *pending, *self._findings.dropped)
+            done = (*timed, *self._backlog.configs(count), *self._findings.dropped)
             self._open[row, [self._index[c] for c in done if c in self._index]] = False

@@ -1,6 +1,7 @@
 """The `Timer` for vLLM."""
 
 import gc
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from itertools import chain
 
@@ -77,6 +78,7 @@ class VllmTimer:
             optional_keys=lookup.optional_keys(shape),
             down=experts.down_file(load.tokens),
             floors={n: self._rates.floor_us(shape, list(each)) for n, each in batches.items()},
+            families=self._families(baseline.at(1), load.tokens),
             shared_with=self._shared_with,
         )
 
@@ -93,6 +95,12 @@ class VllmTimer:
     def run(self, heat: Heat) -> Outcome:
         assert self._racer is not None
         return self._racer.run(heat)
+
+    def _families(self, config: Config, tokens: Sequence[int]) -> dict[int, int]:
+        """Triton specialises on the token count. Nothing is compiled yet, so all is noted."""
+        needs = {n: tuple(self.kernels(Heat((config,), n, 0))[config]) for n in tokens}
+        distinct = list(dict.fromkeys(needs.values()))
+        return {count: distinct.index(kernels) for count, kernels in needs.items()}
 
     def _unload(self) -> None:
         if self._racer is not None:

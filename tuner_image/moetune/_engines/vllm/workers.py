@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 
 from moetune._engines.vllm.files import FOLDER_VARIABLE
@@ -23,7 +24,11 @@ def start_timer() -> Timer:
     # The baseline is what vLLM does without us, and not an earlier run's file.
     os.environ.pop(FOLDER_VARIABLE, None)
     _prepare()
-    from moetune._engines.vllm.timer import VllmTimer
+    import_module("vllm")  # It sets variables for torch and CUDA.
+    from moetune._gpu.triton_cache import warming_up
+
+    with warming_up(driver=True):
+        from moetune._engines.vllm.timer import VllmTimer
 
     return VllmTimer()
 
