@@ -26,9 +26,16 @@ class Point:
     over_heuristic: tuple[float, ...]
 
 
-def audit(bench: ShapeBench, part: ShapeResult, choose: Choose) -> list[Point]:
+def audit(
+    bench: ShapeBench,
+    part: ShapeResult,
+    choose: Choose,
+    expert_counts: tuple[int, ...] | None = None,
+) -> list[Point]:
     """At each key of the file, and at random token counts between and beyond them."""
-    load = Load(part.shape, tuple(row.tokens for row in part.rows), seed=1)
+    load = Load(
+        part.shape, tuple(row.tokens for row in part.rows), expert_counts=expert_counts, seed=1
+    )
     bench.load(load)
     draw = random.Random(1)
     between = (round(load.max_tokens ** draw.random()) for _ in range(_RANDOM_COUNTS))

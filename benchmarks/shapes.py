@@ -1,8 +1,9 @@
-"""Tunes ten shapes in one run, watches the memory, and audits each file. Needs a GPU and vLLM.
+"""Tunes ten shapes, one of them under steeper skews too, in one run. Needs a GPU and vLLM.
 
     python -m benchmarks.shapes OUT [--only NAME ...]
 
-OUT gets each shape's files and every audited point. A line of JSON is printed for each shape.
+It watches the memory and audits each file. OUT gets each shape's files and every audited point.
+A line of JSON is printed for each shape.
 """
 
 import argparse
@@ -51,6 +52,14 @@ SHAPES = {
     "glm-air-fp8-tp4": replace(_shape(128, 352, 4096, 8, 4), dtype="fp8_w8a8", per_channel=True),
     "deepseek-fp8-tp8": _fp8(_shape(256, 256, 7168, 8, 8), 128),
 }
+# As a user's expert counts would give them: popularity falls as rank to this power.
+SKEWS = {"qwen3-skew-1": 1.0, "qwen3-skew-1.5": 1.5}
+SHAPES |= dict.fromkeys(SKEWS, SHAPES["qwen3"])
+
+
+def _expert_counts(name: str) -> tuple[int, ...] | None:
+    ranks = range(1, SHAPES[name].routed_experts + 1)
+    return tuple(round(1e6 / rank ** SKEWS[name]) for rank in ranks) if name in SKEWS else None
 
 
 def figures(part: ShapeResult, points: Sequence[Point]) -> dict[str, Any]:
@@ -95,12 +104,13 @@ def main() -> None:
         print(json.dumps(asdict(bench.environment)))
         for name in args.only:
             started, folder = time.monotonic(), args.out / name
-            part = tune_shape(bench, SHAPES[name], Options(), Watch())
+            counts = _expert_counts(name)
+            part = tune_shape(bench, SHAPES[name], Options(expert_counts=counts), Watch())
             cost = {"seconds": round(time.monotonic() - started), "memory_gib": memory.peak_gib()}
             folder.mkdir(parents=True, exist_ok=True)
             for file, table in part.tables.items():
                 (folder / file).write_text(file_text(table, bench.environment.triton_version))
-            points = audit(bench, part, partial(_choices, loader, part.shape, folder))
+            points = audit(bench, part, partial(_choices, loader, part.shape, folder), counts)
             record = {"result": part.model_dump(mode="json"), "points": list(map(asdict, points))}
             (folder / "audit.json").write_text(json.dumps(record))
             print(json.dumps({"shape": name} | cost | figures(part, points)), flush=True)

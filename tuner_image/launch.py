@@ -38,7 +38,6 @@ def main() -> None:
     for name in env.keys() & {"PYTHONPATH", "PYTHONDONTWRITEBYTECODE"}:
         env[f"MOETUNE_ENGINE_ENV_{name}"] = env.pop(name)
     # Maths libraries start a thread for each of the node's CPUs, and the pod has far fewer.
-    env.setdefault("OPENBLAS_NUM_THREADS", "1")
     env.setdefault("OMP_NUM_THREADS", "1")
     isolated = str(home / "bin" / "python")
     os.execve(isolated, [isolated, "-P", "-u", "-m", "moetune", *sys.argv[1:]], env)

@@ -60,6 +60,15 @@ def test_the_engines_choice_stays(time):
     assert schedule.steps == ((1, SLOW),)
 
 
+def test_behind_leaders_that_lose_under_one_routing_a_steady_gain_is_found():
+    lopsided = {FAST._replace(stages=n): (105, 60) for n in range(5, 10)}
+    times = {SLOW: (100, 100), OTHER: (95, 95), **lopsided}
+    findings = Findings({64: {config: sum(us) / 2 for config, us in times.items()}}, {})
+    bench = Bench(lambda config, heat, routing, lap: times[config][routing])
+    (verdict,) = Judge(Schedule.of([(1, SLOW)]), [64], probe_edges=True).decide(bench, findings)
+    assert (verdict.winner, verdict.after_us) == (OTHER, 95)
+
+
 def test_a_winner_ends_where_it_loses():
     _, schedule = judge(only_challenger(lambda heat, *_: 80 if heat.tokens <= 64 else 110))
     assert schedule.steps == ((1, SLOW), (49, FAST), (65, SLOW))

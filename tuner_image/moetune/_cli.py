@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import signal
 import sys
 from dataclasses import asdict
@@ -242,6 +243,8 @@ def main() -> None:
     # Unwind on a kill too, so that Ray and the engine's processes end with us.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # It would log each retry.
+    # numpy would spin a thread on each of the node's CPUs, which the compilers need.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         app(prog_name="moetune")
     except MoetuneError as error:

@@ -46,7 +46,7 @@ def warming_up(*, driver: bool) -> Iterator[None]:
     with ThreadPoolExecutor() as beside:
         beside.submit(lambda: import_module("triton.runtime.cache").triton_key())
         if driver:
-            beside.submit(lambda: triton.runtime.driver.active.get_current_target)
+            beside.submit(lambda: triton.runtime.driver.active)
         yield
 
 

@@ -15,7 +15,7 @@ from moetune._search.findings import Findings
 
 MIN_SPEEDUP = 1.01
 _NO_WORSE = 0.995
-_FINALISTS = 3
+_FINALISTS, _WAVES = 3, 4
 _PLAYOFF_ROUNDS, _FINAL_ROUNDS, _EDGE_ROUNDS = 5, 10, 5
 
 
@@ -51,16 +51,7 @@ class Judge:
         self._probe_edges = probe_edges
 
     def decide(self, bench: Bench, findings: Findings) -> list[Verdict]:
-        playoffs = [self._playoff(findings, tokens) for tokens in findings.times]
-        verdicts, challengers = {}, {}
-        for heat, outcome in zip(playoffs, bench.run(playoffs), strict=True):
-            incumbent = heat.configs[0]
-            times = {c: _typical(t) for c, t in outcome.items() if isinstance(t, Timing)}
-            before = times.get(incumbent, findings.times[heat.tokens][incumbent])
-            verdicts[heat.tokens] = Verdict(heat.tokens, before, before, _noise(outcome[incumbent]))
-            best = min(times, key=times.__getitem__, default=incumbent)
-            if incumbent in times and times[best] < before * _NO_WORSE:
-                challengers[heat.tokens] = best
+        verdicts, challengers = self._playoffs(bench, findings)
         duels = {
             (tokens, probe): Heat(
                 (self._baseline.at(probe), challenger),
@@ -90,10 +81,37 @@ class Judge:
                 schedule = schedule.replace(verdict.first, verdict.last, verdict.winner)
         return schedule
 
-    def _playoff(self, findings: Findings, tokens: int) -> Heat:
-        incumbent = self._baseline.at(tokens)
+    def _playoffs(
+        self, bench: Bench, findings: Findings
+    ) -> tuple[dict[int, Verdict], dict[int, Config]]:
+        """For each token count, the verdict if nothing wins, and the challenger if there is one."""
+        verdicts: dict[int, Verdict] = {}
+        challengers: dict[int, Config] = {}
+        for wave in range(_WAVES):
+            undecided = (tokens for tokens in findings.times if tokens not in challengers)
+            heats = list(filter(None, (self._playoff(findings, n, wave) for n in undecided)))
+            for heat, outcome in zip(heats, bench.run(heats), strict=True):
+                old = outcome[heat.configs[0]]
+                rough = findings.times[heat.tokens][heat.configs[0]]
+                before = _typical(old) if isinstance(old, Timing) else rough
+                verdicts.setdefault(heat.tokens, Verdict(heat.tokens, before, before, _noise(old)))
+                times = {
+                    config: _typical(new)
+                    for config, new in outcome.items()
+                    if isinstance(new, Timing) and isinstance(old, Timing) and _holds((old, new))
+                }
+                if times and min(times.values()) < before * _NO_WORSE:
+                    challengers[heat.tokens] = min(times, key=times.__getitem__)
+        return verdicts, challengers
+
+    def _playoff(self, findings: Findings, tokens: int, wave: int) -> Heat | None:
+        """The fastest may all lose under one routing. Those behind them then get their turn."""
+        incumbent, times = self._baseline.at(tokens), findings.times[tokens]
         rivals = [config for config in findings.ranking(tokens) if config != incumbent]
-        return Heat((incumbent, *rivals[:_FINALISTS]), tokens, _PLAYOFF_ROUNDS)
+        rivals = rivals[wave * _FINALISTS :][:_FINALISTS]
+        if wave and not any(times[incumbent] / times[c] >= MIN_SPEEDUP for c in rivals):
+            return None
+        return Heat((incumbent, *rivals), tokens, _PLAYOFF_ROUNDS)
 
     def _probes(self, tokens: int, direction: int) -> list[int]:
         """Outwards from `tokens` to its cell's edge, with both sides of each baseline step."""
