@@ -3,7 +3,7 @@
     python -m benchmarks.against_vllm MODEL path/to/benchmark_moe.py [--cores 16 4]
 
 benchmark_moe.py is in vLLM's source distribution, under benchmarks/kernels. Its whole run takes
-hours, so random configs of its grid are timed, and the total is extrapolated. Ours is the whole
+hours, so a sample of its grid is timed, and the total is extrapolated. Ours is the whole
 command, start-up included. The last line is JSON.
 """
 
@@ -18,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,7 @@ def time_ours(model: str, cores: int, out: Path) -> dict[str, Any]:
     }
 
 
-def time_theirs(script: Path, shape: Shape, seconds: float, cache: Path) -> dict[str, Any]:
+def time_theirs(script: Path, shape: Shape, strata: int, cache: Path) -> dict[str, Any]:
     """Its inner loop as it runs it. Its start-up and cache clearing are left out, in its favour."""
     os.environ["TRITON_CACHE_DIR"] = str(cache)
     import torch
@@ -60,20 +61,39 @@ def time_theirs(script: Path, shape: Shape, seconds: float, cache: Path) -> dict
         for tokens in _THEIR_TOKENS:
             with contextlib.suppress(triton.runtime.autotuner.OutOfResources, RuntimeError):
                 tuner["benchmark_config"](config, tokens, *sizes, False, False, num_iters=20)
-        return time.monotonic() - started
+        seconds = time.monotonic() - started
+        print(f"{seconds:5.1f} s {config}", flush=True)
+        return seconds
 
-    cost(grid[0])  # what only the first config pays
-    costs: list[float] = []
-    for config in random.Random(0).sample(grid[1:], len(grid) - 1):
-        costs.append(cost(config))
-        print(f"{costs[-1]:5.1f} s {config}", flush=True)
-        if sum(costs) > seconds and len(costs) > 1:
-            break
+    cost(grid[0] | {"GROUP_SIZE_M": 2})  # what only the first config pays; this is not in the grid
+    return extrapolate(grid, cost, strata)
+
+
+def extrapolate(
+    grid: Sequence[dict[str, int]], cost: Callable[[dict[str, int]], float], strata: int
+) -> dict[str, Any]:
+    """From two random configs in each stratum.
+
+    A config that spills registers costs ten times as much as another, so a plain sample is
+    decided by how many of those it happens to hold.
+    """
+
+    def load(config: dict[str, int]) -> tuple[float, int]:
+        tile = config["BLOCK_SIZE_M"] * config["BLOCK_SIZE_N"]
+        return tile / config["num_warps"], config["BLOCK_SIZE_K"]
+
+    ordered, draw = sorted(grid, key=load), random.Random(0)
+    total = variance = 0.0
+    for index in range(strata):
+        stratum = ordered[index * len(grid) // strata : (index + 1) * len(grid) // strata]
+        costs = list(map(cost, draw.sample(stratum, 2)))
+        total += len(stratum) * statistics.mean(costs)
+        variance += len(stratum) ** 2 * statistics.variance(costs) / 2
     return {
         "grid": len(grid),
-        "sampled": len(costs),
-        "seconds": round(statistics.mean(costs) * len(grid)),
-        "standard_error": round(statistics.stdev(costs) / len(costs) ** 0.5 * len(grid)),
+        "sampled": 2 * strata,
+        "seconds": round(total),
+        "standard_error": round(variance**0.5),
     }
 
 
@@ -82,7 +102,7 @@ def main() -> None:
     parser.add_argument("model", help="with bf16 weights")
     parser.add_argument("script", type=Path)
     parser.add_argument("--cores", type=int, nargs="+", default=[16, 4])
-    parser.add_argument("--sample-seconds", type=float, default=100)
+    parser.add_argument("--strata", type=int, default=16, help="two configs are timed in each")
     args = parser.parse_args()
     (shape,) = plan(args.model)
     if shape.dtype != "bfloat16":
@@ -90,7 +110,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         ours = [time_ours(args.model, cores, Path(folder, "out")) for cores in args.cores]
         environment = Result.read(Path(folder, "out", "result.json")).environment
-        theirs = time_theirs(args.script, shape, args.sample_seconds, Path(folder, "cache"))
+        theirs = time_theirs(args.script, shape, args.strata, Path(folder, "cache"))
     for run in ours:
         run["times_faster"] = round(theirs["seconds"] / run["seconds"])
     print(

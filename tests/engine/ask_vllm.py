@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 from dataclasses import asdict, replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,6 +23,7 @@ from moetune._errors import MoetuneError
 from moetune._gpu.reference import Reference
 from moetune._gpu.triton_cache import TritonCompiler, noting_kernels
 from moetune._gpu.workload import Workload
+from moetune._measure.process import LEAN_COMPILING
 from moetune._shape import Shape
 
 BF16 = Shape(experts=128, top_k=8, hidden=2048, intermediate=768)
@@ -77,15 +79,28 @@ def cache_hits():
         launch()
     cache = Path(os.environ["HOME"], ".triton")
     built_early = any(cache.rglob("*.cubin"))
-    if (worker := os.fork()) == 0:
-        TritonCompiler(noted[0].module).compile(noted[0])
-        os._exit(0)
-    os.waitpid(worker, 0)
+    lean = cache.with_name("lean")
+    for env in ({}, {"TRITON_CACHE_DIR": str(lean), **LEAN_COMPILING}):
+        if (worker := os.fork()) == 0:
+            os.environ.update(env)
+            TritonCompiler(noted[0].module).compile(noted[0])
+            os._exit(0)
+        os.waitpid(worker, 0)
     hits = []
     triton.knobs.compilation.listener = lambda *, cache_hit, **_: hits.append(cache_hit)
     with patch.multiple("triton.compiler.CompiledKernel", _init_handles=Mock(), run=Mock()):
         launch()
     return {"noted": len(noted), "built_early": built_early, "hits": hits}
+
+
+def machine_code():
+    """Of the two builds that `cache_hits` has left."""
+    home, disassembler = Path(os.environ["HOME"]), triton.knobs.nvidia.nvdisasm.path
+    return [
+        {"bytes": file.stat().st_size, "code": subprocess.getoutput(f"{disassembler} -c {file}")}
+        for folder in (".triton", "lean")
+        for file in (home / folder).rglob("*.cubin")
+    ]
 
 
 def reference():
@@ -114,4 +129,5 @@ def reference():
 
 hopper.pretend()
 with set_current_vllm_config(VllmConfig()):
-    print(json.dumps({f.__name__: f() for f in (backends, blocks, cache_hits, reference)}))
+    questions = (backends, blocks, cache_hits, machine_code, reference)
+    print(json.dumps({f.__name__: f() for f in questions}))

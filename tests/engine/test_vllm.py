@@ -45,6 +45,13 @@ def test_the_timer_finds_what_a_compile_worker_built(answers):
     assert answers["cache_hits"] == {"noted": 1, "built_early": False, "hits": [True]}
 
 
+def test_the_tuner_times_the_machine_code_that_a_server_builds(answers):
+    served, lean = answers["machine_code"]
+    assert lean["bytes"] < served["bytes"]
+    assert "HMMA" in served["code"]
+    assert lean["code"] == served["code"]
+
+
 def test_the_reference_passes_the_right_output_only(answers):
     assert answers["reference"] == {
         "right": True,
