@@ -19,6 +19,7 @@ from typing import Any
 
 from benchmarks.audit import Point, audit
 from benchmarks.memory import MemoryWatch
+from moetune._bench import Routing
 from moetune._config import Config
 from moetune._engines.vllm.files import file_text
 from moetune._engines.vllm.workers import WORKERS
@@ -54,6 +55,8 @@ SHAPES = {
 }
 # As a user's expert counts would give them: popularity falls as rank to this power.
 SKEWS = {"qwen3-skew-1": 1.0, "qwen3-skew-1.5": 1.5}
+ALONE = {f"qwen3-skew-{power:g}-alone": power for power in (0.7, 1, 1.5)}  # --routing skewed
+SKEWS |= ALONE
 SHAPES |= dict.fromkeys(SKEWS, SHAPES["qwen3"])
 
 
@@ -105,7 +108,9 @@ def main() -> None:
         for name in args.only:
             started, folder = time.monotonic(), args.out / name
             counts = _expert_counts(name)
-            part = tune_shape(bench, SHAPES[name], Options(expert_counts=counts), Watch())
+            routing = Routing.SKEWED if name in ALONE else Routing.BOTH
+            options = Options(expert_counts=counts, routing=routing)
+            part = tune_shape(bench, SHAPES[name], options, Watch())
             cost = {"seconds": round(time.monotonic() - started), "memory_gib": memory.peak_gib()}
             folder.mkdir(parents=True, exist_ok=True)
             for file, table in part.tables.items():

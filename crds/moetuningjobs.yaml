@@ -387,13 +387,18 @@ spec:
                         description: The values to combine for each key. A key that is left out has the
                           built-in ones.
                   routing:
-                    required:
-                    - expertCounts
                     type: object
                     properties:
+                      mode:
+                        description: What configs are judged under. With one alone, they may be slower
+                          under the other.
+                        enum:
+                        - both
+                        - uniform
+                        - skewed
+                        type: string
+                        default: both
                       expertCounts:
-                        description: How many tokens each expert got in service. Takes the place of the
-                          built-in skew.
                         items:
                           maximum: 9007199254740992
                           minimum: 0
@@ -401,6 +406,8 @@ spec:
                         maxItems: 5120
                         minItems: 1
                         type: array
+                        description: How many tokens each expert got in service. Takes the place of the
+                          built-in skew.
                   timeLimit:
                     pattern: ^([0-9]{1,4}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?$
                     type: string

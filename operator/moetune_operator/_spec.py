@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field
 
+from moetune._bench import Routing as RoutingMode
 from moetune._layer import Layer, Parallelism
 from moetune._options import (
     DURATION,
@@ -105,7 +106,9 @@ class Device(Resource):
 
 
 class Routing(Resource):
-    expert_counts: ExpertCounts
+    mode: RoutingMode = RoutingMode.BOTH
+    """What configs are judged under. With one alone, they may be slower under the other."""
+    expert_counts: ExpertCounts | None = None
     """How many tokens each expert got in service. Takes the place of the built-in skew."""
 
 
@@ -120,7 +123,7 @@ class Tuning(Resource):
     effort: Effort = Effort.STANDARD
     """How many configs to try: 48, 144, or all."""
     search_space: SearchSpace | None = None
-    routing: Routing | None = None
+    routing: Routing = Routing()
     time_limit: Annotated[str, Field(pattern=DURATION), AfterValidator(_is_duration)] | None = None
     """Such as 20m. The tuner then ends with the best that it has verified."""
     reuse: bool = True
@@ -217,7 +220,8 @@ class Spec(Resource):
             moe_backend=self.serving.moe_backend,
             effort=tuning.effort,
             search_space=tuning.search_space,
-            expert_counts=tuning.routing.expert_counts if tuning.routing else None,
+            expert_counts=tuning.routing.expert_counts,
+            routing=tuning.routing.mode,
             time_limit=seconds_of(tuning.time_limit) if tuning.time_limit else None,
             # Tomorrow that tag may be a version to which one of today's keys is fatal.
             portable=any(map(may_move, (self.engine.image, *self.engine.aliases))),

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from hack.paths import ROOT
-from moetune._bench import Heat, Load, Timing
+from moetune._bench import Heat, Load, Routing, Timing
 from moetune._engines.vllm.workers import WORKERS
 from moetune._measure.bench import open_bench
 from moetune._measure.protocol import Recipe
@@ -62,6 +62,12 @@ def test_the_down_projection_is_tuned_apart(bench):
     assert part.down_configs
     config = FAST.with_down(FAST._replace(block_n=64, extra=(("USE_TMA", True),)))
     assert isinstance(bench.run([Heat((config,), 64, 2)])[0][config], Timing)
+
+
+@pytest.mark.parametrize(("routing", "expected"), [("both", 2), ("skewed", 1), ("uniform", 1)])
+def test_only_the_chosen_routings_are_timed(bench, routing, expected):
+    bench.load(Load(SMALL, (64,), routing=Routing(routing)))
+    assert len(bench.run([Heat((FAST,), 64, 2)])[0][FAST].by_routing) == expected
 
 
 def test_faults_on_the_gpu_cost_only_themselves(bench):

@@ -196,6 +196,7 @@ def test_gpu_types_come_from_the_nodes_labels():
     [
         ({"searchSpace": {"values": {"BLOCK_SIZE_M": [16, 48]}}}, "values.BLOCK_SIZE_M[1] is 48"),
         ({"routing": {"expertCounts": [9, 1]}}, "2 expert counts, but the model has 128"),
+        ({"routing": {"mode": "uniform", "expertCounts": [1] * 128}}, "would not use the expert"),
         ({"timeLimit": "0s"}, "no time limit"),
     ],
 )

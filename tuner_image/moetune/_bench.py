@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from functools import partial
 from typing import Literal, Protocol
 
@@ -41,6 +42,14 @@ class Grid:
     configs: tuple[Config, ...]
 
 
+class Routing(StrEnum):
+    """How tokens spread over the experts while configs are timed."""
+
+    BOTH = "both"
+    UNIFORM = "uniform"
+    SKEWED = "skewed"
+
+
 @dataclass(frozen=True)
 class Load:
     """What a timer needs to get ready for a shape."""
@@ -50,6 +59,7 @@ class Load:
     moe_backend: str = "auto"
     expert_counts: tuple[int, ...] | None = None
     seed: int = 0  # of the weights, inputs and routings
+    routing: Routing = Routing.BOTH
 
     @property
     def max_tokens(self) -> int:

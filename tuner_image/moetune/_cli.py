@@ -14,6 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from moetune import _console, _plan, _verify
+from moetune._bench import Routing
 from moetune._engines.vllm.files import file_name
 from moetune._engines.vllm.workers import WORKERS
 from moetune._errors import MoetuneError
@@ -116,6 +117,9 @@ def tune(
     expert_counts: Annotated[
         Path | None, typer.Option(help="JSON or YAML: how many tokens each expert got in service.")
     ] = None,
+    routing: Annotated[
+        Routing, typer.Option(case_sensitive=False, help="One alone may be slower under the other.")
+    ] = Routing.BOTH,
     time_limit: Annotated[str | None, typer.Option(help="Such as 90s or 20m.")] = None,
     portable: Annotated[
         bool, typer.Option("--portable", help="Write only keys that older vLLM takes too.")
@@ -141,6 +145,7 @@ def tune(
         effort=effort,
         search_space=read_search_space(search_space) if search_space else None,
         expert_counts=read_expert_counts(expert_counts) if expert_counts else None,
+        routing=routing,
         time_limit=_parse_duration(time_limit),
         portable=portable,
     )

@@ -8,6 +8,7 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
+from moetune._bench import Routing
 from moetune._config import Config
 from moetune._progress import Listener, Progress
 from moetune._result import Result, Row, ShapeResult, backend_warning, mean_speedup
@@ -88,10 +89,12 @@ def print_verification(comparisons: Sequence[Comparison]) -> None:
 
 
 def headline(result: Result) -> str:
-    env = result.environment
+    env, routing = result.environment, result.options.routing
+    alone = "" if routing is Routing.BOTH else f", judged under {routing} routing alone"
     return (
         f"{env.device_name}, vLLM {env.engine_version}, Triton {env.triton_version}, "
         f"torch {env.torch_version}: {result.configs_tried} configs in {result.seconds:.0f} s"
+        f"{alone}"
     )
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, StrictInt, model_validator
 
+from moetune._bench import Routing
 from moetune._config import KEYS
 from moetune._errors import MoetuneError
 from moetune._schema import Record, Resource
@@ -103,6 +104,7 @@ class Options(Record):
     effort: Effort = Effort.STANDARD
     search_space: SearchSpace | None = None
     expert_counts: ExpertCounts | None = None
+    routing: Routing = Routing.BOTH
     time_limit: Annotated[float, Field(gt=0)] | None = None  # seconds
     # Write only keys that every version of the engine takes.
     portable: bool = False
@@ -110,6 +112,8 @@ class Options(Record):
     def check(self, shapes: Iterable[Shape]) -> None:
         if self.expert_counts is None:
             return
+        if self.routing is Routing.UNIFORM:
+            raise MoetuneError("Uniform routing alone would not use the expert counts.")
         if not any(self.expert_counts):
             raise MoetuneError("The expert counts are all zero.")
         for shape in shapes:

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
-from moetune._bench import Environment, Failure
+from moetune._bench import Environment, Failure, Routing
 from moetune._config import KEYS, Config
 from moetune._engines.vllm.files import file_name
 from moetune._errors import MoetuneError
@@ -94,8 +94,8 @@ def read_recording(path: Path) -> Tape:
 
 
 def replay_workers(options: Options, *tapes: Tape) -> Workers:
-    if options.expert_counts:
-        raise MoetuneError("A recording has its own routing, so a replay takes no expert counts.")
+    if options.expert_counts or options.routing is not Routing.BOTH:
+        raise MoetuneError("A recording has its own routing, so a replay cannot be given one.")
     for tape in tapes:
         if unknown := [count for count in options.tokens or () if count not in tape.defaults]:
             known = ", ".join(map(str, tape.defaults))

@@ -48,7 +48,8 @@ def fingerprint(environment: Environment, shape: Shape, options: Options) -> str
 def tune_shape(bench: ShapeBench, shape: Shape, options: Options, watch: Watch) -> ShapeResult:
     watch.report(0.05, f"loading on {bench.environment.device_name}")
     tokens = options.tokens or DEFAULT_TOKENS
-    setup = bench.load(Load(shape, tokens, options.moe_backend, options.expert_counts))
+    load = Load(shape, tokens, options.moe_backend, options.expert_counts, routing=options.routing)
+    setup = bench.load(load)
     steps = setup.down.baseline.starts if setup.down else ()
     if options.portable:
         setup = replace(setup, optional_keys=(), down=None)
@@ -106,7 +107,8 @@ def _search(
     def go_on() -> bool:
         watch.save(findings)
         tried = len(findings.tried)
-        watch.report(0.1 + 0.7 * min(tried / min(budget, len(space)), 1), f"{tried} configs tried")
+        text = f"{tried} configs tried, {sum(map(len, findings.times.values()))} timings"
+        watch.report(0.1 + 0.7 * min(tried / min(budget, len(space)), 1), text)
         spent = (time.monotonic() - started) / _SEARCH_SHARE
         return watch.deadline is None or started + spent < watch.deadline
 

@@ -27,8 +27,7 @@ class Racer:
         self, shape: Shape, workload: Workload, experts: Experts, stopwatch: Stopwatch
     ) -> None:
         self._workload, self._experts, self._stopwatch = workload, experts, stopwatch
-        # Skewed, so that it has both experts with many tiles and experts with part of one.
-        self._reference = Reference(shape, workload.up, workload.down, workload.routings[-1][0])
+        self._reference = Reference(shape, workload.up, workload.down, workload.uneven)
 
     def launch(self, config: Config, tokens: int) -> torch.Tensor:
         return self._experts(config, self._reference.batch.head(tokens))

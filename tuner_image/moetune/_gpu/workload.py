@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from moetune._bench import Load
+from moetune._bench import Load, Routing
 from moetune._gpu.matrix import input_dtype, random_matrix
 
 BATCHES = 8
@@ -42,7 +42,11 @@ class Workload:
         if load.expert_counts:
             # An idle expert keeps a slight chance, since each token needs top-k of them.
             skewed = torch.tensor(load.expert_counts, device=device).float().clamp_min(1e-3)
-        self.routings = [[self._route(inputs, p) for _ in range(BATCHES)] for p in (even, skewed)]
+        flat, steep = ([self._route(inputs, p) for _ in range(BATCHES)] for p in (even, skewed))
+        choices = {Routing.BOTH: [flat, steep], Routing.UNIFORM: [flat], Routing.SKEWED: [steep]}
+        self.routings = choices[load.routing]
+        # For checking outputs: it has both experts with many tiles and experts with part of one.
+        self.uneven = steep[0]
 
     def _route(self, inputs: torch.Tensor, popularity: torch.Tensor) -> Batch:
         # Shuffled, since each layer has its own favourites.
