@@ -54,9 +54,8 @@ SHAPES = {
     "deepseek-fp8-tp8": _fp8(_shape(256, 256, 7168, 8, 8), 128),
 }
 # As a user's expert counts would give them: popularity falls as rank to this power.
-SKEWS = {"qwen3-skew-1": 1.0, "qwen3-skew-1.5": 1.5}
-ALONE = {f"qwen3-skew-{power:g}-alone": power for power in (0.7, 1, 1.5)}  # --routing skewed
-SKEWS |= ALONE
+ALONE = "qwen3-skew-1.5-alone"  # with --routing skewed
+SKEWS = {"qwen3-skew-1": 1.0, "qwen3-skew-1.5": 1.5, ALONE: 1.5}
 SHAPES |= dict.fromkeys(SKEWS, SHAPES["qwen3"])
 
 
@@ -108,7 +107,7 @@ def main() -> None:
         for name in args.only:
             started, folder = time.monotonic(), args.out / name
             counts = _expert_counts(name)
-            routing = Routing.SKEWED if name in ALONE else Routing.BOTH
+            routing = Routing.SKEWED if name == ALONE else Routing.BOTH
             options = Options(expert_counts=counts, routing=routing)
             part = tune_shape(bench, SHAPES[name], options, Watch())
             cost = {"seconds": round(time.monotonic() - started), "memory_gib": memory.peak_gib()}
