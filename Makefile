@@ -5,7 +5,7 @@ BIN := .venv/bin
 VENV := .venv/.installed
 VERSION = $(shell $(BIN)/moetune --version)
 
-.PHONY: demo test lint prepare crds images constraints bench-search clean
+.PHONY: demo test lint prepare crds images constraints bench-search bench-fleet clean
 
 demo: $(VENV)
 	$(BIN)/python -m hack.prepare cluster
@@ -13,7 +13,7 @@ demo: $(VENV)
 
 # All that the tests download is fetched first, so the tests themselves stay on loopback.
 test: prepare
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 prepare: $(VENV)
 	$(BIN)/python -m hack.prepare cluster vllm wheels sandbox
@@ -40,6 +40,10 @@ constraints: $(VENV)
 
 bench-search: $(VENV)
 	$(BIN)/python -m benchmarks.search_quality recordings/*.json.gz
+
+bench-fleet: $(VENV)
+	@$(BIN)/python -m hack.prepare cluster
+	@$(BIN)/python -m benchmarks.fleet
 
 clean:
 	rm -rf .venv .tools

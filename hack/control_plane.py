@@ -8,9 +8,18 @@ import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
-from hack.kubectl import CommandError, Kubectl
+from hack.kubectl import CommandError, Kubectl, Manifest
 from hack.paths import CLUSTER, prepared
 from hack.processes import Process, free_port, wait_for
+from moetune_operator._api import Api
+
+NAMESPACE = "moetune-system"
+_AUDIT = {
+    "apiVersion": "audit.k8s.io/v1",
+    "kind": "Policy",
+    "omitStages": ["RequestReceived"],
+    "rules": [{"level": "Metadata", "userGroups": [f"system:serviceaccounts:{NAMESPACE}"]}],
+}
 
 
 class ControlPlane:
@@ -32,8 +41,10 @@ class ControlPlane:
             f"--listen-peer-urls={peers} --initial-advertise-peer-urls={peers}",
             f"--initial-cluster=default={peers} --data-dir=etcd",
         )
-        self._start(
-            "kube-apiserver",
+        (folder / "audit-policy.json").write_text(json.dumps(_AUDIT))
+        self._api_flags = (
+            "--audit-policy-file=audit-policy.json --audit-log-path=audit.log",
+            "--audit-log-maxsize=10000",
             f"--etcd-servers={clients} --bind-address=127.0.0.1 --secure-port={self._port}",
             "--advertise-address=127.0.0.1 --endpoint-reconciler-type=none",
             "--service-cluster-ip-range=10.96.0.0/24 --authorization-mode=RBAC",
@@ -41,21 +52,37 @@ class ControlPlane:
             "--service-account-issuer=https://kubernetes.default.svc",
             "--service-account-key-file=tls.key --service-account-signing-key-file=tls.key",
         )
-        wait_for("the API server", lambda: self._answers("get", "--raw", "/readyz"))
+        self.start_api_server()
+        self.api = Api(admin)
         common = f"--kubeconfig={admin.name} --secure-port=0 --leader-elect=false"
         self._start(
             "kube-controller-manager",
             common,
+            "--kube-api-qps=100 --kube-api-burst=200",
             "--service-account-private-key-file=tls.key --root-ca-file=tls.crt",
             "--flex-volume-plugin-dir=flex --node-monitor-grace-period=24h",  # No node has a pulse.
         )
         self._start("kube-scheduler", common)
         wait_for("the controllers", lambda: self._answers("get", "serviceaccount", "default"))
 
-    @property
-    def certificate(self) -> str:
-        """For 127.0.0.1, in base64. It and its key are in `folder`."""
-        return base64.b64encode((self.folder / "tls.crt").read_bytes()).decode()
+    def start_api_server(self) -> None:
+        self.api_server = self._start("kube-apiserver", *self._api_flags)
+        wait_for("the API server", lambda: self._answers("get", "--raw", "/readyz"))
+
+    def operator_calls(self) -> list[Manifest]:
+        """All that moetune has asked of the API server, by that server's own log."""
+        with (self.folder / "audit.log").open() as log:
+            calls = (json.loads(line) for line in log if line.endswith("\n"))
+            return [{"verb": call["verb"], **call.get("objectRef", {})} for call in calls]
+
+    def operator_writes(self) -> list[Manifest]:
+        return [c for c in self.operator_calls() if c["verb"] not in ("get", "list", "watch")]
+
+    def webhook_calls(self) -> int:
+        """How often the API server has called the webhook, by its own count."""
+        lines = self.kubectl("get", "--raw", "/metrics").splitlines()
+        counts = (line for line in lines if line.startswith("apiserver_admission_webhook_request_"))
+        return sum(int(line.split()[-1]) for line in counts if "pods.moetune.dev" in line)
 
     def kubeconfig_of(self, namespace: str, account: str) -> Path:
         """With a service account's rights, and no more."""
@@ -64,7 +91,8 @@ class ControlPlane:
 
     def _kubeconfig(self, name: str, token: str) -> Path:
         server = f"https://127.0.0.1:{self._port}"
-        cluster = {"server": server, "certificate-authority-data": self.certificate}
+        certificate = base64.b64encode((self.folder / "tls.crt").read_bytes()).decode()
+        cluster = {"server": server, "certificate-authority-data": certificate}
         config = {
             "apiVersion": "v1",
             "kind": "Config",
@@ -85,9 +113,11 @@ class ControlPlane:
         command = [str(self._programs / "openssl"), *request.split()]
         subprocess.run(command, cwd=self.folder, check=True, capture_output=True)
 
-    def _start(self, program: str, *flags: str) -> None:
+    def _start(self, program: str, *flags: str) -> Process:
         command = [str(self._programs / program), *" ".join(flags).split()]
-        self._cleanup.callback(Process(command, self.folder / f"{program}.log").stop)
+        process = Process(command, self.folder / f"{program}.log")
+        self._cleanup.callback(process.stop)
+        return process
 
     def _answers(self, *args: str) -> bool:
         try:

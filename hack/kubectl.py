@@ -15,11 +15,11 @@ class CommandError(Exception):
 
 class Kubectl:
     def __init__(self, env: Mapping[str, str], prefix: Sequence[str | Path] = ()) -> None:
-        self._env, self._prefix = env, prefix
+        self.env, self._prefix = env, prefix
 
     def run(self, *command: str | Path, stdin: str = "") -> subprocess.CompletedProcess[str]:
         done = subprocess.run(
-            [*self._prefix, *command], env=self._env, input=stdin, capture_output=True, text=True
+            [*self._prefix, *command], env=self.env, input=stdin, capture_output=True, text=True
         )
         if done.returncode:
             raise CommandError(done.stderr or done.stdout)

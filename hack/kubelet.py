@@ -14,15 +14,19 @@ import traceback
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from kubernetes.dynamic.exceptions import DynamicApiError, NotFoundError
+from urllib3.exceptions import HTTPError
+
 from hack.control_plane import ControlPlane
 from hack.kubectl import CommandError, Kubectl, Manifest
 from hack.paths import ROOT
 from hack.processes import Process
-from moetune_operator._manifests import PAYLOAD
-from moetune_operator._names import GPU_RESOURCE
+from moetune_operator._names import GPU_RESOURCES
+from moetune_operator._tasks.pods import PAYLOAD
 
 # On a node with this label, pods are left for a test to play.
 MANUAL = "hack.moetune.dev/manual"
+PULLS = "hack.moetune.dev/pulls"  # on a serving pod: the digest that its image turns out to have
 
 
 class Kubelet:
@@ -34,10 +38,12 @@ class Kubelet:
         self._threads = [threading.Thread(target=self._watch)]
         self._stopping = threading.Event()
         self._threads[0].start()
-        cleanup.callback(self._stop)
+        cleanup.callback(self.stop)
 
-    def add_node(self, name: str, labels: dict[str, str], gpus: int = 8) -> None:
-        capacity = {"cpu": "256", "memory": "1Ti", "pods": "250", GPU_RESOURCE: str(gpus)}
+    def add_node(
+        self, name: str, labels: dict[str, str], gpus: int = 8, resource: str = GPU_RESOURCES[0]
+    ) -> None:
+        capacity = {"cpu": "256", "memory": "1Ti", "pods": "10000", resource: str(gpus)}
         status = {
             "capacity": capacity,
             "allocatable": capacity,
@@ -45,7 +51,7 @@ class Kubelet:
         }
         metadata = {"name": name, "labels": labels}
         # The taint keeps plan pods away, which nobody would play.
-        spec = {"taints": [{"key": GPU_RESOURCE, "effect": "NoSchedule"}] * (MANUAL in labels)}
+        spec = {"taints": [{"key": resource, "effect": "NoSchedule"}] * (MANUAL in labels)}
         self._nodes.update([] if MANUAL in labels else [name])
         self._kubectl.apply(
             {
@@ -58,37 +64,50 @@ class Kubelet:
         )
 
     def set_status(self, pod: Manifest, status: Manifest) -> None:
-        target = ("pod", pod["metadata"]["name"], "-n", pod["metadata"]["namespace"])
-        with suppress(CommandError):  # It may have been deleted.
-            self._kubectl.patch(*target, "--subresource=status", patch={"status": status})
+        where = pod["metadata"]["namespace"], pod["metadata"]["name"]
+        with suppress(NotFoundError):
+            self._plane.api.patch("Pod", *where, {"status": status}, "status")
 
-    def end(self, pod: Manifest, container: Manifest, code: int, message: str = "") -> None:
-        state = {"terminated": {"exitCode": code, "message": message}}
+    def show(self, pod: Manifest, phase: str, state: Manifest, image_id: str = "") -> None:
+        """Give its first container a state."""
+        container = pod["spec"]["containers"][0]
         entry = {"name": container["name"], "image": container["image"], "state": state}
-        entry |= {"imageID": "", "ready": False, "restartCount": 0}
+        entry |= {"imageID": image_id, "ready": "running" in state, "restartCount": 0}
+        ready = {"type": "Ready", "status": str("running" in state)}
+        conditions = [c for c in pod["status"].get("conditions", ()) if c["type"] != "Ready"]
         self.set_status(
-            pod, {"phase": "Failed" if code else "Succeeded", "containerStatuses": [entry]}
+            pod, {"phase": phase, "containerStatuses": [entry], "conditions": [*conditions, ready]}
         )
+
+    def end(self, pod: Manifest, code: int, image_id: str = "", **details: str) -> None:
+        state = {"terminated": {"exitCode": code, **details}}
+        self.show(pod, "Failed" if code else "Succeeded", state, image_id)
 
     def _watch(self) -> None:
-        while not self._stopping.wait(0.5):
-            for pod in self._kubectl.items("pods", "-A", "--field-selector=spec.nodeName!="):
-                meta = pod["metadata"]
-                if "deletionTimestamp" in meta:
-                    self._pods.setdefault(meta["uid"], threading.Event()).set()
-                    if meta["deletionGracePeriodSeconds"]:
-                        with suppress(CommandError):
-                            where = ("-n", meta["namespace"], meta["name"])
-                            self._kubectl("delete", "pod", *where, "--force", "--wait=false")
-                elif meta["uid"] not in self._pods and self._is_ours(pod):
-                    self._pods[meta["uid"]] = threading.Event()
-                    self._threads.append(threading.Thread(target=self._run, args=[pod]))
-                    self._threads[-1].start()
+        while not self._stopping.wait(0.3):
+            with suppress(DynamicApiError, HTTPError):  # The API server may be restarting.
+                for pod in self._plane.api.scan("Pod"):
+                    self._tend(pod)
 
-    def _is_ours(self, pod: Manifest) -> bool:
-        return pod["spec"]["nodeName"] in self._nodes and "job-name" in pod["metadata"].get(
-            "labels", ()
-        )
+    def _tend(self, pod: Manifest) -> None:
+        meta, node = pod["metadata"], pod["spec"].get("nodeName")
+        if node and "deletionTimestamp" in meta:
+            self._pods.setdefault(meta["uid"], threading.Event()).set()
+            if node not in self._nodes and pod["status"]["phase"] in ("Pending", "Running"):
+                self.end(pod, 143)  # A Job keeps its pod until that has ended.
+            if meta["deletionGracePeriodSeconds"]:
+                with suppress(CommandError):
+                    where = ("-n", meta["namespace"], meta["name"])
+                    self._kubectl("delete", "pod", *where, "--force", "--wait=false")
+        elif node and meta["uid"] not in self._pods:
+            self._pods[meta["uid"]] = threading.Event()
+            if "job-name" not in meta.get("labels", ()):  # A server only has to look ready.
+                self.show(
+                    pod, "Running", {"running": {}}, meta.get("annotations", {}).get(PULLS, "")
+                )
+            elif node in self._nodes:
+                self._threads.append(threading.Thread(target=self._run, args=[pod]))
+                self._threads[-1].start()
 
     def _run(self, pod: Manifest) -> None:
         spec, folder = pod["spec"], self._plane.folder / "pods" / pod["metadata"]["name"]
@@ -105,7 +124,7 @@ class Kubelet:
                     break
         except CommandError:
             code, log = 128, traceback.format_exc()
-        self.end(pod, container, code, log[-2000:] if code else "")
+        self.end(pod, code, message=log[-2000:] if code else "")
 
     def _run_container(self, pod: Manifest, container: Manifest, folder: Path) -> tuple[int, str]:
         paths = {m["mountPath"]: str(folder / m["name"]) for m in container["volumeMounts"]}
@@ -133,7 +152,7 @@ class Kubelet:
             return base64.b64decode(secret["data"][source["key"]]).decode()
         return str(variable.get("value", ""))
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         self._stopping.set()
         self._threads[0].join()
         for end in self._pods.values():
@@ -145,6 +164,10 @@ class Kubelet:
 def project(kubectl: Kubectl, namespace: str, volume: Manifest, folder: Path) -> None:
     """Fill a folder as the kubelet fills a volume."""
     folder.mkdir(parents=True)
+    if claim := volume.get("persistentVolumeClaim"):
+        name = kubectl.get("pvc", "-n", namespace, claim["claimName"])["spec"]["volumeName"]
+        folder.rmdir()
+        folder.symlink_to(kubectl.get("pv", name)["spec"]["hostPath"]["path"])
     if source := volume.get("configMap"):
         by_name = f"--field-selector=metadata.name={source['name']}"
         for found in kubectl.items("configmaps", "-n", namespace, by_name):

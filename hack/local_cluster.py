@@ -1,20 +1,26 @@
 """moetune, installed from its chart in a cluster on loopback. Needs neither root nor Docker."""
 
+import base64
 import json
 import sys
-from collections.abc import Iterator, Mapping
+import urllib.request
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from hack.control_plane import ControlPlane
+from prometheus_client.parser import text_string_to_metric_families
+
+from hack.control_plane import NAMESPACE, ControlPlane
+from hack.kubectl import Manifest
 from hack.kubelet import Kubelet
 from hack.minio import BUCKET, Minio
 from hack.paths import CHART
 from hack.processes import Process, free_port, is_listening, wait_for
 from moetune_operator._settings import SETTINGS_VARIABLE
 
-NAMESPACE, RECORDINGS_MAP = "moetune-system", "recordings"
-_DEPLOYMENTS = {"controller": "moetune", "webhook": "moetune-webhook"}
+RECORDINGS_MAP = "recordings"
+_WEBHOOK = "moetune-webhook"
+_DEPLOYMENTS = {"controller": "moetune", "webhook": _WEBHOOK}
 
 
 class LocalCluster:
@@ -24,59 +30,97 @@ class LocalCluster:
         self.kubectl = self.plane.kubectl
         self.minio = Minio(folder, cleanup)
         self.kubelet = Kubelet(self.plane, cleanup)
-        values = {
-            "s3": {"bucket": BUCKET, "endpoint": self.minio.endpoint},
-            "trials": {"replayConfigMap": RECORDINGS_MAP},
-        }
-        install = ("install", "moetune", CHART, "-n", NAMESPACE, "--create-namespace", "-f", "-")
-        self.kubectl.run("helm", *install, stdin=json.dumps(values))
-        self.kubectl("wait", "--for=condition=Established", "crd/moetuningjobs.moetune.dev")
+        self.running: dict[str, Process] = {}
         self._webhook_port = free_port()
-        self._route_webhook()
-        self._running: dict[str, Process] = {}
+        self._metrics_ports: dict[str, int] = {}
+        self.kubectl("create", "namespace", NAMESPACE)
         for part in _DEPLOYMENTS:
-            self.start(part)
             cleanup.callback(self.stop, part)
 
-    def start(self, part: str) -> None:
+    def helm(self, *command: str, values: Manifest | None = None, chart: Path = CHART) -> str:
+        """`values` go on top of those for this cluster."""
+        own = self.folder / "values.json"
+        s3 = {"bucket": BUCKET, "endpoint": self.minio.endpoint}
+        own.write_text(json.dumps({"s3": s3, "trials": {"replayConfigMap": RECORDINGS_MAP}}))
+        args = (*command, "moetune", str(chart), "-n", NAMESPACE, "-f", str(own), "-f", "-")
+        return self.kubectl.run("helm", *args, stdin=json.dumps(values or {})).stdout
+
+    def install(self, values: Manifest | None = None, chart: Path = CHART) -> None:
+        """Or upgrade."""
+        self.helm("upgrade", "--install", values=values, chart=chart)
+        self.run_installed()
+
+    def run_installed(self) -> None:
+        self.kubectl("wait", "--for=condition=Established", "crd/moetuningjobs.moetune.dev")
+        # The only kind of Service that can point to loopback. It has no ports to map.
+        outside = {"spec": {"type": "ExternalName", "externalName": "127.0.0.1"}}
+        self.kubectl.patch("service", _WEBHOOK, "-n", NAMESPACE, patch=outside)
+        path = "/webhooks/0/clientConfig/service/port"
+        change = json.dumps([{"op": "replace", "path": path, "value": self._webhook_port}])
+        self.kubectl("patch", "mutatingwebhookconfiguration", _WEBHOOK, "--type=json", "-p", change)
+        for part in _DEPLOYMENTS:
+            self.start(part)
+
+    def start(self, part: str, program: Sequence[str | Path] = ("-m", "moetune_operator")) -> None:
         """Run one of the chart's Deployments as a process, with its settings and its rights."""
+        self.stop(part)
         deployment = self.kubectl.get("deployment", "-n", NAMESPACE, _DEPLOYMENTS[part])
         pod = deployment["spec"]["template"]["spec"]
         (container,) = pod["containers"]
-        env = {variable["name"]: variable["value"] for variable in container.get("env", ())}
-        health = free_port()
+        env = {variable["name"]: variable["value"] for variable in container["env"]}
+        health, self._metrics_ports[part] = free_port(), free_port()
         local = {
             "address": "127.0.0.1",
             "healthPort": health,
+            "metricsPort": self._metrics_ports[part],
             "webhookPort": self._webhook_port,
-            "certificateFolder": str(self.folder),
+            "certificateFolder": str(self.folder / "webhook-tls"),
         }
-        env[SETTINGS_VARIABLE] = json.dumps(json.loads(env.get(SETTINGS_VARIABLE, "{}")) | local)
+        env[SETTINGS_VARIABLE] = json.dumps(json.loads(env[SETTINGS_VARIABLE]) | local)
         env["KUBECONFIG"] = str(self.plane.kubeconfig_of(NAMESPACE, pod["serviceAccountName"]))
-        env |= self.minio.credentials if part == "controller" else {}
-        command = [sys.executable, "-m", "moetune_operator", *container["args"]]
-        self._running[part] = Process(command, self.folder / f"{part}.log", env)
+        if part == "controller":
+            env |= self.minio.credentials
+        else:
+            self.mount_certificate(pod["volumes"][0]["secret"]["secretName"])
+        command = [sys.executable, *program, *container["args"]]
+        self.running[part] = Process(command, self.folder / f"{part}.log", env)
         port = self._webhook_port if part == "webhook" else health
         wait_for(f"the {part}", lambda: is_listening(port))
 
     def stop(self, part: str) -> None:
-        if process := self._running.pop(part, None):
+        if process := self.running.pop(part, None):
             process.stop()
+
+    def mount_certificate(self, name: str = _WEBHOOK) -> None:
+        secret = wait_for("the certificate", lambda: self.plane.api.get("Secret", NAMESPACE, name))
+        (self.folder / "webhook-tls").mkdir(exist_ok=True)
+        for key, value in secret["data"].items():
+            (self.folder / "webhook-tls" / key).write_bytes(base64.b64decode(value))
+
+    def metric(self, part: str, name: str, **labels: str) -> float:
+        """The sum of the samples that have these labels."""
+        with urllib.request.urlopen(
+            f"http://127.0.0.1:{self._metrics_ports[part]}/metrics"
+        ) as page:
+            families = list(text_string_to_metric_families(page.read().decode()))
+        samples = (sample for family in families for sample in family.samples)
+        return sum(
+            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
+        )
 
     def add_recordings(self, namespace: str, by_device: Mapping[str, Path]) -> None:
         files = [f"--from-file={device}.json.gz={path}" for device, path in by_device.items()]
         self.kubectl("create", "configmap", RECORDINGS_MAP, "-n", namespace, *files)
 
-    def _route_webhook(self) -> None:
-        """A Service cannot point to loopback."""
-        url = f"https://127.0.0.1:{self._webhook_port}/pods"
-        client = {"url": url, "caBundle": self.plane.certificate}
-        change = [{"op": "replace", "path": "/webhooks/0/clientConfig", "value": client}]
-        target = "mutatingwebhookconfiguration/moetune-webhook"
-        self.kubectl("patch", target, "--type=json", "-p", json.dumps(change))
+
+@contextmanager
+def bare_cluster(folder: Path) -> Iterator[LocalCluster]:
+    with ExitStack() as cleanup:
+        yield LocalCluster(folder, cleanup)
 
 
 @contextmanager
-def local_cluster(folder: Path) -> Iterator[LocalCluster]:
-    with ExitStack() as cleanup:
-        yield LocalCluster(folder, cleanup)
+def local_cluster(folder: Path, values: Manifest | None = None) -> Iterator[LocalCluster]:
+    with bare_cluster(folder) as cluster:
+        cluster.install(values)
+        yield cluster

@@ -58,5 +58,5 @@ def wait_for(what: str, check: Callable[[], T | None], seconds: float = 120) -> 
     while not (value := check()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"Gave up waiting for {what}.")
-        time.sleep(0.25)
+        time.sleep(0.15)
     return value

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import ssl
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 from tests.samples import DENSE, QWEN, QWEN_FP8
 
@@ -25,7 +27,8 @@ MODELS = {
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.body = b""
-        model, _, rest = self.path.lstrip("/").partition("/resolve/")
+        path = urlsplit(self.path).path  # Asked as a proxy, it gets the whole address.
+        model, _, rest = path.lstrip("/").partition("/resolve/")
         revision, _, name = rest.partition("/")
         if model not in MODELS:
             self.answer(401, {"X-Error-Code": "RepoNotFound"})
@@ -55,8 +58,12 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serve_hub():
+def serve_hub(certificate=None, key=None):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate, key)
+            server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
+        yield f"{'https' if certificate else 'http'}://127.0.0.1:{server.server_port}"
         server.shutdown()

@@ -36,14 +36,17 @@ class Tenant:
         )
         return {"configMapRef": {"name": "model"}}
 
-    def status(self, name="qwen3"):
-        return self.get("mtj", name).get("status", {})
+    def job(self, name):
+        return self.get("mtj", name)
 
-    def wait(self, check, name="qwen3", seconds=90):
+    def status(self, name="qwen3"):
+        return self.job(name).get("status", {})
+
+    def wait(self, check, name="qwen3", seconds=60):
         """The status, once it is of the current spec and passes the check."""
 
         def passing():
-            job = self.get("mtj", name)
+            job = self.job(name)
             status = job.get("status", {})
             current = status.get("observedGeneration") == job["metadata"]["generation"]
             return status if current and check(status) else None
@@ -56,9 +59,23 @@ class Tenant:
     def wait_until(self, kind, name="qwen3", **how):
         return self.wait(lambda status: condition(status, kind)["status"] == "True", name, **how)
 
+    def wait_because(self, reason, name="qwen3", **how):
+        return self.wait(lambda status: condition(status, "Ready")["reason"] == reason, name, **how)
+
 
 def condition(status, kind):
     return next(each for each in status["conditions"] if each["type"] == kind)
+
+
+def workload(kind="Deployment", image=IMAGE, job="qwen3", name="server", **pod):
+    server = serving_pod(image, job)
+    labels = server["metadata"]["labels"] | {"app": name}
+    template = {
+        "metadata": {"labels": labels},
+        "spec": {"containers": server["spec"]["containers"]} | pod,
+    }
+    spec = {"selector": {"matchLabels": {"app": name}}, "template": template}
+    return {"apiVersion": "apps/v1", "kind": kind, "metadata": {"name": name}, "spec": spec}
 
 
 def serving_pod(image=IMAGE, job="qwen3", **container):

@@ -9,6 +9,9 @@ operator:
     limits: {memory: 512Mi}
   # More variables, such as HTTPS_PROXY for the bucket.
   env: []
+  # Such as a private CA for the bucket, which AWS_CA_BUNDLE then names.
+  volumes: []
+  volumeMounts: []
   podLabels: {}
   podAnnotations: {}
   nodeSelector: {}
@@ -17,8 +20,42 @@ operator:
     # For a workload identity, such as eks.amazonaws.com/role-arn.
     annotations: {}
 
+# Serve only these namespaces, with rights in no other. The default is all.
+watchNamespaces: []
+
+# json or text.
+logFormat: json
+
+sharing:
+  # Jobs for these images that set nothing in spec.pod are tuned in the release's namespace, and
+  # share their runs across namespaces. Such as vllm/vllm-openai, or registry.example.com/ml/*:v0.*
+  trustedImages: []
+
+# GPU types to tune on even while they have no node, as spec.devices has them. Such as
+# {name: b200, nodeSelector: {cloud.google.com/gke-accelerator: nvidia-b200}}
+gpuTypes: []
+
+rollout:
+  # Off takes away the right to patch workloads, and with it the OnChange policy.
+  enabled: true
+
+# How pods reach the Hugging Face hub, unless a job says otherwise. Every tenant can read these.
+hub:
+  endpoint: ""
+  proxy: ""
+  # More certificate authorities to trust, in PEM.
+  caBundle: ""
+
 webhook:
   enabled: true
+  certificate:
+    # operator: the controller makes and renews it. certManager: cert-manager does.
+    # secret: you do, in the TLS Secret `secretName`, signed by `caBundle` (PEM).
+    source: operator
+    # For certManager. The default is a self-signed Issuer.
+    issuerRef: {}
+    secretName: ""
+    caBundle: ""
   replicas: 2
   # After this long, a pod starts without its files.
   timeoutSeconds: 3
@@ -30,14 +67,33 @@ webhook:
   nodeSelector: {}
   tolerations: []
 
-# The pods that plan and tune, in each job's namespace.
+# The pods that plan and tune, in each job's namespace or, if shared, the release's.
 tuner:
   image:
     repository: moetune-tuner
     tag: ""
     pullPolicy: IfNotPresent
-  # Looked up in the job's namespace.
+  # Looked up in the pod's namespace.
   imagePullSecrets: []
+  # The most GPUs that tune at once, in the whole cluster.
+  maxGpus: 4
+  # A pod that cannot start for this long gives its turn to one that waits.
+  patienceSeconds: 300
+  # A pod that runs for this long is ended. The next goes on from its checkpoint.
+  deadlineSeconds: 14400
+  priorityClass:
+    # Off, with a name, uses a class of your own. Off with no name sets none.
+    create: true
+    name: ""
+    # Below every ordinary pod. Below -10, Cluster Autoscaler would add no node for it.
+    value: -5
+  # On every Job and its pods, such as kueue.x-k8s.io/queue-name.
+  labels: {}
+  # For GPU pods, beside a job's own.
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+    - {key: amd.com/gpu, operator: Exists, effect: NoSchedule}
+    - {key: sku, value: gpu, effect: NoSchedule}
   # For GPU pods, unless a job sets its own. One kernel is compiled on each CPU up to the limit.
   resources:
     requests: {cpu: "4", memory: 8Gi}

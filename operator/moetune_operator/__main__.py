@@ -1,23 +1,40 @@
 """The `moetune-operator` command."""
 
 import argparse
+import json
 import os
 import socket
 import sys
 from importlib import import_module
 
+from moetune._errors import MoetuneError
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="moetune-operator")
-    parser.add_argument("part", choices=["controller", "webhook"])
-    part = parser.parse_args().part
+    parts = parser.add_subparsers(dest="part", required=True)
+    parts.add_parser("controller", help="tune the cluster's MoeTuningJobs")
+    parts.add_parser("webhook", help="mount their files into labelled pods")
+    patch = parts.add_parser(
+        "patch", help="print the webhook's change, for kubectl patch --type=json"
+    )
+    patch.add_argument("workload", help="such as deployment/qwen3")
+    patch.add_argument("--job", help="default: the one in its pods' label")
+    patch.add_argument("-n", "--namespace", help="default: the current context's")
+    args = parser.parse_args()
     # Without it, kopf looks its user up, and crashes under a UID that has no passwd entry.
     os.environ.setdefault("POD_ID", socket.gethostname())
     try:
-        runner = import_module("moetune_operator._kopf")
+        part = import_module(f"moetune_operator._{args.part}")
+        if args.part == "patch":
+            print(json.dumps(part.patch_for(args.workload, args.job, args.namespace), indent=1))
+        else:
+            import_module("moetune_operator._kopf").run(part.register)
     except ModuleNotFoundError as error:
         sys.exit(f"The operator needs {error.name}: install moetune with the extra 'operator'.")
-    runner.run(import_module(f"moetune_operator._{part}").register)
+    except MoetuneError as error:
+        print(f"moetune-operator: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
 
 
 if __name__ == "__main__":

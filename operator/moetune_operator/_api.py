@@ -1,83 +1,117 @@
-"""The few calls that the reconciler makes to the API server, on plain manifests."""
+"""The few calls that the operator makes to the API server, on plain manifests."""
 
 import json
+from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from kubernetes.dynamic.exceptions import ConflictError, DynamicApiError, NotFoundError
 
 from moetune import _kubernetes
 from moetune_operator._names import API_VERSION, KIND, Manifest
 
-_KINDS = {
-    "v1": ("ConfigMap", "Event", "Pod", "ServiceAccount"),
-    "batch/v1": ("Job",),
-    "rbac.authorization.k8s.io/v1": ("Role", "RoleBinding"),
-    API_VERSION: (KIND,),
+API_VERSIONS = {
+    **dict.fromkeys(["ConfigMap", "Event", "Node", "Pod", "Secret", "ServiceAccount"], "v1"),
+    **dict.fromkeys(["DaemonSet", "Deployment", "StatefulSet"], "apps/v1"),
+    **dict.fromkeys(["Role", "RoleBinding"], "rbac.authorization.k8s.io/v1"),
+    "Job": "batch/v1",
+    "LeaderWorkerSet": "leaderworkerset.x-k8s.io/v1",
+    "MutatingWebhookConfiguration": "admissionregistration.k8s.io/v1",
+    KIND: API_VERSION,
 }
-_CALL: dict[str, Any] = {
-    "serializer": lambda client, body: body,
-    "_request_timeout": _kubernetes.TIMEOUT_SECONDS,
-}
+_PAGE = 200
 
 
 class Api:
-    def __init__(self) -> None:
-        self._client = _kubernetes.connect()
-        self._kinds = {
-            kind: self._client.resources.get(api_version=version, kind=kind)
-            for version, kinds in _KINDS.items()
-            for kind in kinds
-        }
+    def __init__(self, kubeconfig: Path | None = None) -> None:
+        self._client = _kubernetes.connect(kubeconfig)
 
     def get(self, kind: str, namespace: str, name: str) -> Manifest | None:
         try:
-            body: Manifest = self._kinds[kind].get(name=name, namespace=namespace, **_CALL)
+            return self._call("get", _path(kind, namespace, name))
         except NotFoundError:
             return None
-        return body
 
-    def select(self, kind: str, namespace: str, selector: str) -> list[Manifest]:
-        found = self._kinds[kind].get(namespace=namespace, label_selector=selector, **_CALL)
-        return list(found["items"])
+    def select(self, kind: str, namespace: str, labels: str, fields: str = "") -> list[Manifest]:
+        """Those that are not being deleted, the oldest first."""
+        path = _path(kind, namespace)
+        found = self._call("get", path, label_selector=labels, field_selector=fields)["items"]
+        alive = (body for body in found if "deletionTimestamp" not in body["metadata"])
+        return sorted(alive, key=lambda body: body["metadata"]["creationTimestamp"])
 
-    def create(self, body: Manifest) -> Manifest:
-        """The new object, or the one that already has its name."""
+    def scan(self, kind: str, namespace: str = "", labels: str = "") -> Iterator[Manifest]:
+        """A page at a time, for lists that may be large."""
+        path, token = _path(kind, namespace), None
+        while True:
+            page = self._call("get", path, label_selector=labels, limit=_PAGE, _continue=token)
+            yield from page["items"]
+            if not (token := page["metadata"].get("continue")):
+                return
+
+    def create(self, body: Manifest, dry_run: str = "") -> Manifest | None:
+        """None if its name is taken."""
         try:
-            created: Manifest = self._kinds[body["kind"]].create(body=body, **_CALL)
-        except ConflictError:
-            metadata = body["metadata"]
-            if body["kind"] != "ConfigMap":  # The operator may read no other kind that it creates.
-                return body
-            return self.get("ConfigMap", metadata["namespace"], metadata["name"]) or body
-        return created
+            path = _path(body["kind"], body["metadata"]["namespace"])
+            return self._call("post", path, body, dry_run=dry_run)
+        except ConflictError as error:
+            if _answer(error).get("reason") != "AlreadyExists":  # A quota's count can conflict too.
+                raise
+            return None
 
     def replace(self, body: Manifest) -> None:
-        self._kinds[body["kind"]].replace(body=body, **_CALL)
+        metadata = body["metadata"]
+        self._call(
+            "put", _path(body["kind"], metadata.get("namespace", ""), metadata["name"]), body
+        )
 
-    def annotate(self, namespace: str, config_map: str, annotations: dict[str, str]) -> None:
-        patch = {"metadata": {"annotations": annotations}}
-        self._kinds["ConfigMap"].patch(body=patch, name=config_map, namespace=namespace, **_CALL)
+    def patch(self, kind: str, namespace: str, name: str, patch: Manifest, part: str = "") -> None:
+        path = f"{_path(kind, namespace, name)}/{part}".rstrip("/")
+        self._call("patch", path, patch, content_type="application/merge-patch+json")
 
     def delete(self, kind: str, namespace: str, name: str) -> None:
         with suppress(NotFoundError):
             # A Job's default is to leave its pods running.
-            options = {"propagationPolicy": "Background"}
-            self._kinds[kind].delete(name=name, namespace=namespace, body=options, **_CALL)
+            self._call("delete", _path(kind, namespace, name), {"propagationPolicy": "Background"})
 
-    def write_status(self, job: Manifest, status: Manifest) -> bool:
-        """False if the job has changed since it was read: its own event then follows."""
-        resource = self._kinds[KIND].subresources["status"]
+    def write_status(self, job: Manifest, status: Manifest) -> Manifest | None:
+        """None if the job has changed since it was read."""
+        path = _path(KIND, job["metadata"]["namespace"], job["metadata"]["name"]) + "/status"
         try:
-            self._client.replace(resource, body=job | {"status": status}, **_CALL)
+            return self._call("put", path, job | {"status": status})
         except (ConflictError, NotFoundError):
-            return False
-        return True
+            return None
+
+    def _call(self, verb: str, path: str, body: Manifest | None = None, **options: Any) -> Manifest:
+        answer: Manifest = self._client.request(
+            verb,
+            path,
+            body=body,
+            serializer=lambda client, body: body,
+            _request_timeout=_kubernetes.TIMEOUT_SECONDS,
+            **{name: value for name, value in options.items() if value},
+        )
+        return answer
+
+
+def plural(kind: str) -> str:
+    return f"{kind.lower()}s"
+
+
+def _path(kind: str, namespace: str, name: str = "") -> str:
+    root = "api" if API_VERSIONS[kind] == "v1" else "apis"
+    scope = f"namespaces/{namespace}/" if namespace else ""
+    return f"/{root}/{API_VERSIONS[kind]}/{scope}{plural(kind)}/{quote(name, safe='')}".rstrip("/")
+
+
+def _answer(error: DynamicApiError) -> Manifest:
+    try:
+        return dict(json.loads(error.body or ""))
+    except (TypeError, ValueError):
+        return {}
 
 
 def refusal(error: DynamicApiError) -> str:
     """The API server's own words."""
-    try:
-        return str(json.loads(error.body or "")["message"])
-    except (TypeError, ValueError, KeyError):
-        return f"{error.status} {error.reason}"
+    return str(_answer(error).get("message") or f"{error.status} {error.reason}")

@@ -15,9 +15,11 @@ _COLUMNS = {
     "Speedup": ".status.speedup",
     "Ready": '.status.conditions[?(@.type=="Ready")].status',
     "Effective": '.status.conditions[?(@.type=="Effective")].status',
+    "Stale-Pods": ".status.pods.withoutCurrentFiles",
     "Age": ".metadata.creationTimestamp",
     "Message": ".status.message",
 }
+_COLUMN_TYPES = {"Age": "date", "Stale-Pods": "integer"}
 
 
 def crd() -> Manifest:
@@ -45,7 +47,7 @@ def crd() -> Manifest:
         "storage": True,
         "subresources": {"status": {}},
         "additionalPrinterColumns": [
-            {"name": name, "type": "date" if name == "Age" else "string", "jsonPath": path}
+            {"name": name, "type": _COLUMN_TYPES.get(name, "string"), "jsonPath": path}
             for name, path in _COLUMNS.items()
         ],
         "schema": {"openAPIV3Schema": schema},

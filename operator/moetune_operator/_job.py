@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from moetune_operator._names import API_VERSION, KIND, OWNER_LABEL, Manifest
+from moetune_operator._names import API_VERSION, KIND, OWNER_LABEL, Key, Manifest
 from moetune_operator._status import Status
 
 
@@ -22,6 +22,10 @@ class TuningJob:
         return cls(
             meta["name"], meta["namespace"], meta["uid"], meta["generation"], body["spec"], status
         )
+
+    @property
+    def key(self) -> Key:
+        return self.namespace, self.name
 
     @property
     def reference(self) -> Manifest:

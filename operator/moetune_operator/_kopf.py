@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import kopf
+from prometheus_client import disable_created_metrics, start_http_server
 from pydantic import ValidationError
 
 from moetune._schema import explain
@@ -21,7 +22,9 @@ def run(register: Register) -> None:
         settings = Settings.from_environment()
     except ValidationError as error:
         sys.exit(f"Bad {SETTINGS_VARIABLE}: {explain(error)}")
-    kopf.configure()
+    formats = {"json": kopf.LogFormat.JSON, "text": kopf.LogFormat.FULL}
+    kopf.configure(log_format=formats[settings.log_format])
+    logging.captureWarnings(True)
     # kopf logs each handled event and probe, which would drown what the operator has to say.
     for name in ("kopf.objects", "aiohttp.access"):
         logging.getLogger(name).setLevel(logging.WARNING)
@@ -32,14 +35,23 @@ def run(register: Register) -> None:
     tuning.watching.server_timeout = 300
     tuning.watching.client_timeout = 330
     tuning.watching.connect_timeout = 20
+    tuning.watching.chunk_size = 200
+    tuning.queueing.idle_timeout = 1
+    # kopf's own limit, under a minute, is less than a control plane's upgrade takes.
+    tuning.networking.error_backoffs = (1, 1, 2, *[3] * 200)
+    # Limited to some namespaces, it may list neither namespaces nor resource definitions.
+    tuning.scanning.disabled = bool(settings.watch_namespaces)
 
     registry = kopf.OperatorRegistry()
     kopf.on.login(registry=registry)(_login)
     register(registry, tuning, settings)
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    start_http_server(settings.metrics_port, settings.address)
     kopf.run(
         registry=registry,
         settings=tuning,
-        clusterwide=True,
+        clusterwide=not settings.watch_namespaces,
+        namespaces=settings.watch_namespaces,
         standalone=True,  # A standby kopf would serve the webhook from frozen indexes.
         liveness_endpoint=f"http://{settings.address}:{settings.health_port}/healthz",
     )

@@ -1,7 +1,7 @@
 """The resource's coordinates, our labels, and how the objects that we make are named."""
 
 import re
-from typing import Any
+from typing import Any, Literal, get_args
 
 from moetune._schema import digest
 
@@ -12,12 +12,20 @@ JOB_LABEL = f"{GROUP}/job"  # users set it, on pods that want a job's files
 OWNER_LABEL = f"{GROUP}/owner"  # we set it, on everything made for a job
 DEVICE_LABEL = f"{GROUP}/device"
 TASK_LABEL = f"{GROUP}/task"
-GENERATION_ANNOTATION = f"{GROUP}/generation"
 ADDRESS_ANNOTATION = f"{GROUP}/address"
+FILES_ANNOTATION = f"{GROUP}/files"  # on a serving pod: what it was given
+RESTART_ANNOTATION = f"{GROUP}/restarted-for"  # on a workload's pod template
 
-GPU_RESOURCE = "nvidia.com/gpu"
+GpuResource = Literal["nvidia.com/gpu", "amd.com/gpu"]
+GPU_RESOURCES: tuple[GpuResource, ...] = get_args(GpuResource)
+WorkloadKind = Literal["Deployment", "StatefulSet", "DaemonSet", "LeaderWorkerSet"]
 
 Manifest = dict[str, Any]
+Key = tuple[str, str]  # namespace and name
+
+
+def is_name(text: str) -> bool:
+    return re.fullmatch(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?", text) is not None
 
 
 def slug(text: str, length: int) -> str:
@@ -31,3 +39,7 @@ def child_name(job: str, role: str, *identity: object) -> str:
 
 def published_name(job: str) -> str:
     return f"{job}-moetune"
+
+
+def variable_map_name(published: str) -> str:
+    return f"{published}.env"

@@ -19,11 +19,15 @@ from moetune._options import (
 from moetune._schema import Resource
 from moetune._serving import Overrides
 from moetune_operator._images import may_move
+from moetune_operator._names import GpuResource, WorkloadKind
 
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 ObjectName = Annotated[str, Field(pattern=rf"^{_LABEL}(\.{_LABEL})*$", max_length=253)]
 Key = Annotated[str, Field(pattern=r"^\.?[-_a-zA-Z0-9][-._a-zA-Z0-9]*$", max_length=253)]
 Image = Annotated[str, Field(pattern=r"^[a-zA-Z0-9][-a-zA-Z0-9._:/@]*$", max_length=240)]
+DeviceName = Annotated[str, Field(pattern=rf"^{_LABEL}$", max_length=63)]
+Url = Annotated[str, Field(pattern=r"^https?://[^\s$]+$", max_length=500)]
+_STEP = r"[^/.][^/]*|\.[^/.][^/]*"  # of a path: anything but . and ..
 Strings = Annotated[dict[str, str], Field(max_length=64)]
 
 
@@ -43,6 +47,27 @@ class SecretRef(Resource):
     key: Key = "token"
 
 
+class CaRef(Resource):
+    name: ObjectName
+    key: Key = "ca.crt"
+
+
+class Hub(Resource):
+    """How to reach the hub. The default is the chart's."""
+
+    endpoint: Url | None = None
+    """A mirror."""
+    proxy: Url | None = None
+    ca_config_map_ref: CaRef | None = None
+    """One more certificate authority to trust, in PEM."""
+
+
+class Claim(Resource):
+    name: ObjectName
+    path: Annotated[str, Field(pattern=rf"^/?(({_STEP})(/({_STEP}))*/?)?$", max_length=1024)] = ""
+    """The model's folder on the volume."""
+
+
 class InlineShape(Layer):
     """The MoE layer of the whole model, before any parallelism."""
 
@@ -57,12 +82,13 @@ class Model(Resource):
 
     model_config = rules(
         (
-            "[has(self.name), has(self.configMapRef), has(self.shape)].exists_one(x, x)",
-            "give exactly one of name, configMapRef and shape",
+            "[has(self.name), has(self.claim), has(self.configMapRef), has(self.shape)]"
+            ".exists_one(x, x)",
+            "give exactly one of name, claim, configMapRef and shape",
         ),
         (
-            "has(self.name) || !(has(self.revision) || has(self.tokenSecretRef))",
-            "revision and tokenSecretRef need name",
+            "has(self.name) || !(has(self.revision) || has(self.tokenSecretRef) || has(self.hub))",
+            "revision, tokenSecretRef and hub need name",
         ),
     )
 
@@ -72,6 +98,9 @@ class Model(Resource):
     """Its branch, tag or commit."""
     token_secret_ref: SecretRef | None = None
     """A hub token, for a gated or private model."""
+    hub: Hub | None = None
+    claim: Claim | None = None
+    """A PersistentVolumeClaim that holds the model. It is mounted read-only."""
     config_map_ref: ConfigMapRef | None = None
     """A ConfigMap that holds the model's config.json."""
     shape: InlineShape | None = None
@@ -79,15 +108,33 @@ class Model(Resource):
     def __str__(self) -> str:
         if self.shape:
             return f"E={self.shape.experts},N={self.shape.intermediate}"
+        if self.claim:
+            return f"pvc/{self.claim.name}/{self.claim.path.strip('/')}".rstrip("/")
         return f"configmap/{self.config_map_ref.name}" if self.config_map_ref else str(self.name)
 
 
 class Engine(Resource):
     name: Literal["vllm"] = "vllm"
-    image: Image
+    image: Image = Field(default_factory=str)
     """The image that serves. Its kernel is timed, and only its containers get the files."""
     aliases: Annotated[tuple[Image, ...], Field(max_length=16)] = ()
     """Other names of the same image, as in a mirror."""
+    pull_policy: Literal["Always", "IfNotPresent", "Never"] | None = None
+    """The default is the workload's, or else that of Kubernetes."""
+
+
+class WorkloadRef(Resource):
+    """A workload in this namespace whose image is tuned, and tuned again when it changes."""
+
+    kind: WorkloadKind = "Deployment"
+    name: ObjectName
+    container: Annotated[str, Field(pattern=rf"^{_LABEL}$", max_length=63)] | None = None
+    """Needed only where it is not plain which one serves."""
+
+
+class Rollout(Resource):
+    policy: Literal["Never", "OnChange"] = "Never"
+    """OnChange restarts a labelled workload once when the files for its pods change."""
 
 
 class Serving(Overrides):
@@ -98,11 +145,15 @@ class Serving(Overrides):
 
 
 class Device(Resource):
-    name: Annotated[str, Field(pattern=rf"^{_LABEL}$", max_length=63)]
+    name: DeviceName
     node_selector: Annotated[dict[str, str], Field(min_length=1, max_length=16)]
     """Labels of the nodes that have this GPU type."""
     gpus: Annotated[int, Field(ge=1, le=16)] = 1
-    """GPUs to spread the timing over."""
+    """GPUs to spread the timing over, up to the cluster's cap."""
+    resource: GpuResource | None = None
+    """The default is what the nodes offer."""
+    allow_sliced: bool = False
+    """Also tune on MIG or time-sliced GPUs, whose timings are not the whole card's."""
 
 
 class Routing(Resource):
@@ -127,7 +178,7 @@ class Tuning(Resource):
     time_limit: Annotated[str, Field(pattern=DURATION), AfterValidator(_is_duration)] | None = None
     """Such as 20m. The tuner then ends with the best that it has verified."""
     reuse: bool = True
-    """Take an equal run of this namespace from the bucket, in place of tuning again."""
+    """Take an equal, earlier run in place of tuning again."""
 
 
 class Toleration(Resource):
@@ -192,11 +243,20 @@ class Spec(Resource):
             "!has(self.model.shape) || !has(self.serving) || "
             "(self.serving.dtype == 'auto' && self.serving.quantization == 'auto')",
             "an inline shape has its own dtype, so serving.dtype and quantization must be auto",
-        )
+        ),
+        (
+            "has(self.workloadRef) != (has(self.engine) && has(self.engine.image))",
+            "give exactly one of engine.image and workloadRef",
+        ),
+        (
+            "!(has(self.workloadRef) && has(self.engine) && has(self.engine.aliases))",
+            "aliases name one version, so they cannot go with workloadRef",
+        ),
     )
 
     model: Model
-    engine: Engine
+    engine: Engine = Engine()
+    workload_ref: WorkloadRef | None = None
     parallelism: Annotated[tuple[Parallelism, ...], Field(min_length=1, max_length=8)] = (
         Parallelism(),
     )
@@ -211,6 +271,15 @@ class Spec(Resource):
     """The GPU types to tune on. The default is every type in the cluster."""
     tuning: Tuning = Tuning()
     pod: Pod = Pod()
+    rollout: Rollout = Rollout()
+    pin: dict[str, Annotated[str, Field(pattern=r"^[0-9a-f]{4,12}$")]] = Field(
+        default_factory=dict, max_length=16
+    )
+    """By device, an earlier run to serve. The start of its name in the status is enough."""
+    retune: Annotated[str, Field(max_length=63)] | None = None
+    """Any new text here, such as today's date, forces a new tuning."""
+    suspend: bool = False
+    """Stops the job's pods, and starts and restarts nothing. The files are still served."""
 
     @property
     def options(self) -> Options:

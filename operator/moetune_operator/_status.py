@@ -5,9 +5,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from moetune._schema import Resource
+from moetune_operator._spec import Device
 
-Phase = Literal["Pending", "Blocked", "Running", "Succeeded", "Failed"]
+Phase = Literal["Pending", "Blocked", "Running", "Succeeded", "Failed", "Suspended"]
 Truth = Literal["True", "False", "Unknown"]
+Time = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
 _BY_TYPE: Any = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
 
 
@@ -17,7 +19,7 @@ class Condition(Resource):
     reason: str
     message: str
     observed_generation: int
-    last_transition_time: Annotated[str, Field(json_schema_extra={"format": "date-time"})]
+    last_transition_time: Time
 
 
 class Speedup(Resource):
@@ -26,6 +28,13 @@ class Speedup(Resource):
     mean: float
     """The geometric mean over the tuned token counts."""
     best: float
+
+
+class EarlierRun(Resource):
+    run: str
+    image: str
+    created: Time
+    speedup: float
 
 
 class DeviceStatus(Resource):
@@ -37,6 +46,8 @@ class DeviceStatus(Resource):
     """Percent."""
     job: str | None = None
     """The Job whose log tells more."""
+    job_namespace: str | None = None
+    """Set where that Job is shared, and so runs in the operator's namespace."""
     device_name: str | None = None
     """The GPU's own name, which is part of each file's name."""
     versions: dict[str, str] | None = None
@@ -49,12 +60,28 @@ class DeviceStatus(Resource):
     speedup: Speedup | None = None
     backend: str | None = None
     """The MoE backend that will serve."""
+    earlier_runs: tuple[EarlierRun, ...] | None = None
+    """Those that spec.pin can go back to."""
+
+
+class LeftOut(Resource):
+    name: str
+    reason: str
+
+
+class Pods(Resource):
+    """The labelled pods that are on a node."""
+
+    labelled: int
+    without_current_files: int
 
 
 class MountedFile(Resource):
     name: str
     key: str
     """Its key in the ConfigMap, which cannot hold the name's characters."""
+    digest: str = ""
+    """Of its content."""
 
 
 class Mount(Resource):
@@ -72,9 +99,19 @@ class Status(Resource):
     speedup: str | None = None
     """The range of the devices' mean speed-ups."""
     message: str | None = None
+    image: str | None = None
+    """The engine's image that this status is about."""
+    moved_to: tuple[str, ...] | None = None
+    """The digests that its tag has moved to, as seen in labelled pods."""
     config_map: str | None = None
+    files_changed: Time | None = None
+    pods: Pods | None = None
     mounts: tuple[Mount, ...] = ()
     devices: tuple[DeviceStatus, ...] = ()
+    discovered: tuple[Device, ...] | None = None
+    """The GPU types found, remembered so that a pool may scale to zero."""
+    left_out: tuple[LeftOut, ...] | None = None
+    """GPU types that were found and are not tuned."""
 
     def condition(self, kind: str) -> Condition | None:
         return next((each for each in self.conditions if each.type == kind), None)

@@ -2,12 +2,13 @@
 
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import kopf
 
+from moetune_operator import _metrics
 from moetune_operator._inject import inject
-from moetune_operator._names import GROUP, JOB_LABEL, PLURAL, VERSION
+from moetune_operator._names import GROUP, JOB_LABEL, PLURAL, VERSION, Manifest
 from moetune_operator._settings import Settings
 from moetune_operator._status import Status
 
@@ -23,6 +24,7 @@ def register(
         port=settings.webhook_port,
         certfile=certificates / "tls.crt",
         pkeyfile=certificates / "tls.key",
+        file_check_interval=5,  # A renewed certificate may come with a new authority.
     )
     kopf.index(GROUP, VERSION, PLURAL, id="statuses", registry=registry)(_index_status)
     kopf.on.mutate("", "v1", "pods", id="pods", operations=["CREATE"], registry=registry)(_mutate)
@@ -30,7 +32,8 @@ def register(
 
 async def _index_status(body: kopf.Body, **_: Any) -> dict[tuple[str, str], Status]:
     key = body["metadata"]["namespace"], body["metadata"]["name"]
-    return {key: Status.model_validate(dict(body.status))}
+    served = {name: body.status[name] for name in ("configMap", "mounts") if name in body.status}
+    return {key: Status.model_validate(served)}
 
 
 async def _mutate(body: kopf.Body, patch: kopf.Patch, warnings: list[str], **kwargs: Any) -> None:
@@ -41,8 +44,10 @@ async def _mutate(body: kopf.Body, patch: kopf.Patch, warnings: list[str], **kwa
         known = kwargs["statuses"].get((body.meta.namespace, job), ())
         injection = inject(body["spec"], job, next(iter(known), None))
         warnings.extend(injection.warnings)
-        patch.fns.append(lambda pod: pod.update({"spec": injection.spec}))
+        patch.fns.append(lambda pod: injection.apply_to(cast(Manifest, pod)))
+        _metrics.ADMISSIONS.labels("mounted" if injection.files else "unchanged").inc()
     except Exception:
         # To kopf an exception is a denial, whatever the webhook's failure policy.
+        _metrics.ADMISSIONS.labels("failed").inc()
         logger.exception("Cannot give a pod its files")
         warnings.append("moetune mounted no tuned configs: its webhook failed.")

@@ -3,8 +3,8 @@ import json
 import pytest
 import yaml
 
+from hack.control_plane import NAMESPACE
 from hack.kubectl import CommandError
-from hack.local_cluster import NAMESPACE
 from hack.paths import CHART, ROOT
 from moetune import __version__
 from moetune_operator._crd import crd_text
@@ -35,7 +35,7 @@ def test_generated_files_and_versions_are_current():
 @pytest.mark.parametrize(
     ("job", "message"),
     [
-        (tuning_job(model={}), "exactly one of name, configMapRef and shape"),
+        (tuning_job(model={}), "exactly one of name, claim, configMapRef and shape"),
         (tuning_job(model={"name": "a/b", "shape": INLINE_SHAPE}), "exactly one of"),
         (tuning_job(model={"shape": INLINE_SHAPE, "revision": "v1"}), "need name"),
         (tuning_job(model={"name": "/var/run/secrets"}), "spec.model.name"),
@@ -43,7 +43,12 @@ def test_generated_files_and_versions_are_current():
         (tuning_job(model={"shape": INLINE_SHAPE | {"topK": 200}}), "topK cannot be more"),
         (tuning_job(model={"shape": INLINE_SHAPE | {"blockShape": [128, 128]}}), "blockShape"),
         (tuning_job(serving={"quantization": "fp8"}), "inline shape has its own dtype"),
-        (tuning_job(engine={}), "spec.engine.image: Required"),
+        (tuning_job(model={"claim": {"name": "a", "path": "a/../../x"}}), "claim.path"),
+        (tuning_job(model={"shape": INLINE_SHAPE, "hub": {}}), "need name"),
+        (tuning_job(engine={}), "exactly one of engine.image and workloadRef"),
+        (tuning_job(workloadRef={"name": "a"}), "exactly one of engine.image and workloadRef"),
+        (tuning_job(engine={"aliases": ["a"]}, workloadRef={"name": "a"}), "cannot go with"),
+        (tuning_job(pin={"h100": "latest"}), "spec.pin.h100"),
         (tuning_job(parallelism=[{"tensor": 0}]), "tensor"),
         (tuning_job(tuning={"tokens": [0]}), "tokens"),
         (tuning_job(tuning={"effort": "heroic"}), "effort"),

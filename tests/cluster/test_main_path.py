@@ -44,7 +44,10 @@ def test_from_apply_to_a_pods_files_on_every_gpu_type(cluster, user, hub, tmp_pa
         assert device["speedup"]["mean"] == round(result.speedup, 3) > 1
 
     header, row = user.kubectl("get", "mtj").splitlines()
-    assert " ".join(header.split()) == "NAME MODEL DEVICES SPEEDUP READY EFFECTIVE AGE MESSAGE"
+    assert (
+        " ".join(header.split())
+        == "NAME MODEL DEVICES SPEEDUP READY EFFECTIVE STALE-PODS AGE MESSAGE"
+    )
     assert row.split()[:7] == ["qwen3", "acme/gated", "2/2", "1.02x", "(replay)", "True", "Unknown"]
 
     def reasons():
@@ -99,13 +102,18 @@ def test_the_examples_are_accepted_and_belong_together(user):
     assert template["spec"]["containers"][0]["image"] == job["spec"]["engine"]["image"]
 
 
-def test_a_killed_pods_successor_resumes_from_the_report(cluster, user):
+def test_an_evicted_pods_successor_resumes_from_the_report(cluster, user):
     cluster.add_recordings(user.namespace, {"h200": H200_RECORDING})
     tuning = {"effort": "exhaustive", "tokens": [512, 1024, 2048, 4096]}  # long enough to be cut
     user.apply(tuning_job(devices=H200_ONLY, tuning=tuning))
     name = user.wait(lambda status: status["devices"][0]["progress"] >= 10)["devices"][0]["job"]
     assert "checkpoint" in user.get("configmap", name)["data"]
-    user.kubectl("delete", "pods", "-l", f"job-name={name}")
+    (first,) = (pod["metadata"]["name"] for pod in user.items("pods"))
+    eviction = json.dumps(
+        {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": first}}
+    )
+    path = f"/api/v1/namespaces/{user.namespace}/pods/{first}/eviction"
+    cluster.kubectl.run("kubectl", "create", "--raw", path, "-f", "-", stdin=eviction)
     user.wait_until("Ready", seconds=180)
     (pod,) = user.items("pods")
     log = cluster.folder / "pods" / pod["metadata"]["name"] / "tuner.log"

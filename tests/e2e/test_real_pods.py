@@ -102,10 +102,20 @@ def test_from_helm_install_to_a_pod_that_reads_the_file(kubectl, image, python, 
     assert kubectl.run(sys.executable, "-c", S3 + read).stdout == stored
 
 
-def test_an_image_without_python_is_named(kubectl):
-    user = Tenant(kubectl, "no-python")
-    user.apply(tuning_job(engine={"image": "localhost/busybox:1"}))
-    assert "python3" in user.wait_until("Stalled")["message"]
+@pytest.mark.parametrize(
+    ("name", "image", "memory", "message"),
+    [
+        ("no-python", "localhost/busybox:1", "1Gi", "has no python3, and so no vLLM"),
+        ("no-image", "localhost/absent:1", "1Gi", "localhost/absent:1 cannot be pulled"),
+        ("no-memory", NEW_ENGINE, "24Mi", "The pod ran out of memory"),
+    ],
+)
+def test_what_the_kubelet_finds_wrong_is_named(kubectl, name, image, memory, message):
+    user = Tenant(kubectl, name)
+    pod = {"resources": {"limits": {"memory": memory}}}
+    user.apply(tuning_job(engine={"image": image}, pod=pod))
+    assert message in user.wait_until("Stalled")["message"]
+    user.kubectl("delete", "mtj", "qwen3")
 
 
 def test_an_upgrade_keeps_the_webhooks_certificate(kubectl):

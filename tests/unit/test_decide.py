@@ -6,68 +6,12 @@ import pytest
 
 from moetune._bench import Backend
 from moetune._pod.task import TASK_VARIABLE, Task
-from moetune_operator._actions import Delete, Keep, Observation, Publish, Start
-from moetune_operator._decide import decide
-from moetune_operator._devices import Node, discover
-from moetune_operator._job import TuningJob
+from moetune_operator._jobs import publish
 from moetune_operator._settings import Settings
-from moetune_operator._status import Status
-from tests.samples import FAST, H100_FILE, IMAGE, result, tuning_job
+from tests.samples import FAST, H100_FILE, IMAGE, INLINE_SHAPE
+from tests.unit.world import World
 
-PRODUCT = "nvidia.com/gpu.product"
-
-
-class World:
-    """Holds the objects of one job, and settles as the reconciler does."""
-
-    def __init__(self, **spec):
-        self.spec, self.generation, self.status = tuning_job(**spec)["spec"], 1, Status()
-        self.nodes = [Node({PRODUCT: "H100"}, has_gpu=True)]
-        self.objects, self.pods = {"Job": {}, "ConfigMap": {}}, []
-        self.settle()
-
-    def settle(self):
-        job = TuningJob("qwen3", "default", "uid", self.generation, self.spec, self.status)
-        jobs = list(self.objects["Job"].values())
-        seen = Observation(job, self.nodes, jobs, self.pods, self.objects["ConfigMap"], "now")
-        decision = decide(seen, Settings())
-        for action in decision.actions:
-            match action:
-                case Start(batch_job=body) | Keep(record=body) | Publish(config_map=body):
-                    self.objects[body["kind"]][body["metadata"]["name"]] = body
-                case Delete(kind=kind, name=name):
-                    del self.objects[kind][name]
-        if decision.actions:
-            self.settle()
-        else:
-            self.status = decision.status
-
-    def edit(self, **spec):
-        self.spec, self.generation = self.spec | spec, self.generation + 1
-        self.settle()
-
-    @property
-    def job(self):
-        (body,) = self.objects["Job"].values()
-        return body
-
-    def end(self, outcome="Complete", **report):
-        self.job["status"] = {"conditions": [{"type": outcome, "status": "True"}]}
-        name = self.job["metadata"]["name"]
-        self.objects["ConfigMap"][name] = {"metadata": {"name": name}, "data": report}
-        self.settle()
-
-    def succeed(self, **how):
-        self.end(output=result(**how).model_dump_json())
-
-    def show_pod(self, status):
-        labels = {"job-name": self.job["metadata"]["name"]}
-        self.pods = [{"metadata": {"labels": labels, "creationTimestamp": "1"}, "status": status}]
-        self.settle()
-
-    def condition(self, kind):
-        found = self.status.condition(kind)
-        return found.status, found.reason
+OTHER = FAST._replace(stages=5)
 
 
 def test_a_win_that_the_backend_reads_is_effective():
@@ -104,7 +48,7 @@ def test_each_image_keeps_its_own_files_up_to_three():
         world.edit(engine={"image": f"vllm:0.0.{version}"})
         assert IMAGE in [mount.images[0] for mount in world.status.mounts]
         world.succeed(winner=FAST._replace(stages=4 + version))
-    data = world.objects["ConfigMap"]["qwen3-moetune"]["data"]
+    data = world.config_maps["qwen3-moetune"]["data"]
     stages = {
         mount.images[0]: json.loads(data[mount.files[0].key])["8"]["num_stages"]
         for mount in world.status.mounts
@@ -121,52 +65,19 @@ def test_an_edit_that_changes_no_measurement_costs_no_gpu():
         pod={"labels": {"team": "a"}}, engine={"image": IMAGE, "aliases": ["mirror/x:0.35.0"]}
     )
     assert (world.condition("Ready")[0], world.status.observed_generation) == ("True", 2)
-    assert world.objects["Job"] == {}
+    assert not world.is_tuning
     assert world.status.mounts[0].images == (IMAGE, "mirror/x:0.35.0")
-
-
-def test_any_edit_gives_a_failed_job_another_try():
-    world = World()
-    world.end("Failed", error="No GPU is visible here.\x1b[2J")
-    assert world.condition("Stalled") == ("True", "TaskFailed")
-    assert world.status.message == "h100: No GPU is visible here. [2J"
-    world.edit(engine={"image": IMAGE, "aliases": ["x:0.35.0"]})
-    assert "status" not in world.job
 
 
 def test_a_report_cannot_pose_as_an_accepted_run():
     honest = World()
     honest.succeed()
-    (record,) = [c for name, c in honest.objects["ConfigMap"].items() if name.endswith(".run")]
+    (record,) = [c for name, c in honest.config_maps.items() if name.endswith(".run")]
     world = World()
-    world.end("Failed", **record["data"])
-    assert (world.condition("Ready")[0], world.status.mounts) == ("False", ())
-
-
-@pytest.mark.parametrize(
-    ("state", "message"),
-    [
-        ({"waiting": {"reason": "ImagePullBackOff"}}, f"The image {IMAGE} cannot be pulled"),
-        ({"terminated": {"reason": "OOMKilled", "exitCode": 137}}, "ran out of memory"),
-        ({"terminated": {"exitCode": 2, "message": "a\nmoetune: Too old.\n"}}, "h100: Too old."),
-        ({"terminated": {"exitCode": 128, "message": "no python3"}}, "exited with 128: no python3"),
-    ],
-)
-def test_a_pods_trouble_reaches_the_status(state, message):
-    world = World()
-    world.show_pod({"containerStatuses": [{"image": IMAGE, "state": state}]})
-    if "terminated" in state:
-        world.end("Failed")
-    assert message in world.status.message
-    assert world.condition("Stalled")[0] == "True"
-
-
-def test_a_cluster_without_gpus_is_said():
-    world = World()
-    world.nodes = [Node({"kubernetes.io/os": "linux"}, has_gpu=False)]
+    name = world.job["metadata"]["name"]
+    world.config_maps[name] = record | {"metadata": {"name": name}}
     world.settle()
-    assert world.condition("Stalled") == ("True", "NoGpuNode")
-    assert world.objects["Job"] == {}
+    assert (world.condition("Ready")[0], world.status.mounts) == ("False", ())
 
 
 def test_users_text_reaches_the_pod_as_text():
@@ -178,17 +89,6 @@ def test_users_text_reaches_the_pod_as_text():
     assert "$" not in env[TASK_VARIABLE]
     assert Task.model_validate_json(env[TASK_VARIABLE]).work.revision == "$(HF_TOKEN)"
     assert "moetune.dev/job" not in template["metadata"]["labels"]
-
-
-def test_gpu_types_come_from_the_nodes_labels():
-    gke = "cloud.google.com/gke-accelerator"
-    labels = [{PRODUCT: "NVIDIA-H200"}, {PRODUCT: "NVIDIA-H200", gke: "h200"}, {gke: "nvidia-l4"}]
-    labels += [{PRODUCT: "A100-MIG-1g.5gb"}, {PRODUCT: "T4-SHARED"}, {}]
-    nodes = [Node(each, has_gpu=True) for each in labels] + [Node({PRODUCT: "A10"}, has_gpu=False)]
-    assert {device.name: device.node_selector for device in discover(nodes)} == {
-        "nvidia-h200": {PRODUCT: "NVIDIA-H200"},
-        "nvidia-l4": {gke: "nvidia-l4"},
-    }
 
 
 @pytest.mark.parametrize(
@@ -203,7 +103,7 @@ def test_gpu_types_come_from_the_nodes_labels():
 def test_bad_tuning_options_hold_no_gpu(tuning, message):
     world = World(tuning=tuning)
     assert message in world.status.message
-    assert world.objects["Job"] == {}
+    assert not world.is_tuning
 
 
 @pytest.mark.parametrize(
@@ -214,3 +114,132 @@ def test_the_options_reach_the_pod_and_a_moving_tag_gets_portable_keys(image, po
     task = world.job["spec"]["template"]["spec"]["containers"][0]["env"][-1]["value"]
     options = Task.model_validate_json(task).work.options
     assert (options.effort, options.time_limit, options.portable) == ("quick", 3720, portable)
+
+
+def test_the_key_of_a_request_stays_so_that_an_upgrade_tunes_nothing_again():
+    (wish,) = World().wishes
+    assert (wish.blueprint.request, wish.task[1]) == (
+        "a684e1d1f3acf0f369136d2e0b981dad",
+        "2a3651fd070f0453e2aa",
+    )
+
+
+def test_a_new_retune_text_tunes_once_more_and_a_pin_goes_back():
+    world = World()
+    first = world.succeed()
+    world.edit(retune="today")
+    assert world.served() == {IMAGE: first.files()}
+    second = world.succeed(winner=OTHER)
+    (device,) = world.status.devices
+    assert (device.run, [each.run for each in device.earlier_runs]) == (second.run, [first.run])
+
+    world.edit(pin={"h100": first.run[:6]})
+    assert (world.served(), world.condition("Ready")[0]) == ({IMAGE: first.files()}, "True")
+    assert f"Pinned to {first.run}." in world.status.message
+    world.edit(pin={}, retune=None)
+    assert (world.served(), world.is_tuning) == ({IMAGE: second.files()}, False)
+
+
+def test_a_pinned_run_outlasts_later_ones_and_serves_only_its_own_image():
+    world = World()
+    first = world.succeed()
+    world.edit(pin={"h100": first.run}, engine={"image": "vllm:0.0.1"})
+    for number in range(5):
+        world.edit(retune=str(number))
+        last = world.succeed(winner=OTHER)
+    assert world.served() == {"vllm:0.0.1": last.files(), IMAGE: first.files()}
+    assert f"The pin holds only for pods of {IMAGE}" in world.status.message
+    assert sum(name.endswith(".run") for name in world.config_maps) == 5
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda run: {"pin": {"h100": "abcd" + run[:8]}}, "There is no run abcd"),
+        (lambda run: {"pin": {"h200": run}}, "spec.pin names h200, but the devices are h100"),
+        (lambda run: {"pin": {"h100": run}, "parallelism": [{"tensor": 2}]}, "other shapes"),
+    ],
+)
+def test_a_bad_pin_is_named_and_the_files_stay(edit, message):
+    world = World()
+    done = world.succeed()
+    world.edit(**edit(done.run))
+    assert world.condition("Stalled") == ("True", "PinRefused")
+    assert message in world.status.message
+    assert (world.served(), world.is_tuning) == ({IMAGE: done.files()}, False)
+
+
+def server(image, created="2000-01-01T00:00:00Z", image_id=""):
+    return {
+        "metadata": {"creationTimestamp": created},
+        "spec": {"nodeName": "a", "containers": [{"name": "vllm", "image": image}]},
+        "status": {"containerStatuses": [{"name": "vllm", "imageID": image_id}]},
+    }
+
+
+def test_an_image_that_a_pod_still_runs_keeps_its_files():
+    world = World()
+    world.servers = [server(IMAGE)]
+    for version in range(4):
+        world.succeed()
+        world.edit(engine={"image": f"vllm:0.0.{version}"})
+    assert list(world.served()) == ["vllm:0.0.2", "vllm:0.0.1", IMAGE]
+    world.servers = []
+    world.settle()
+    assert IMAGE not in world.served()
+
+
+def test_a_tag_that_moved_is_tuned_again_once_for_each_digest():
+    def finish(digest):
+        world.pods = [server("v", image_id=digest) | {"metadata": {}}]
+        world.succeed()
+        world.pods = []
+
+    world, later = World(engine={"image": "v:latest"}), "2999-01-01T00:00:00Z"
+    finish("docker.io/library/v@sha256:a")
+    world.servers = [server("v", image_id="v@sha256:old"), server("v", later, "v@sha256:a")]
+    world.settle()
+    assert not world.is_tuning
+    world.servers.append(server("v", later, "v@sha256:b"))
+    world.settle()
+    assert (world.is_tuning, world.status.moved_to) == (True, ("sha256:b",))
+    finish("v@sha256:c")  # Its node had yet another copy.
+    assert (world.condition("Ready")[0], world.is_tuning) == ("True", False)
+
+
+def test_a_moving_tag_does_not_go_back_to_a_run_from_before():
+    world = World(engine={"image": "v:latest"})
+    world.succeed()
+    world.edit(tuning={"effort": "quick"})
+    world.succeed()
+    world.edit(tuning={})
+    assert world.is_tuning
+
+
+def test_earlier_images_yield_when_the_files_do_not_fit(monkeypatch):
+    world = World()
+    monkeypatch.setattr(publish, "_MAX_BYTES", len(world.succeed().files()[H100_FILE]) + 100)
+    world.edit(engine={"image": "vllm:0.0.1"})
+    world.succeed()
+    assert (list(world.served()), world.condition("Ready")[0]) == (["vllm:0.0.1"], "True")
+
+
+def test_a_running_job_stays_while_the_model_is_read_again():
+    def plan():
+        (body,) = [b for n, b in world.jobs.items() if "-plan-" in n and "status" not in b]
+        world.reports[body["metadata"]["name"]]["data"]["output"] = json.dumps([INLINE_SHAPE])
+        body["status"] = {"conditions": [{"type": "Complete", "status": "True"}]}
+        world.settle()
+
+    world = World(model={"name": "a/b"})
+    plan()
+    running = world.job
+    world.edit(model={"name": "a/same-shape"})
+    plan()
+    assert world.job is running
+
+
+def test_a_job_asks_for_no_more_gpus_than_the_cap():
+    devices = [{"name": "a", "nodeSelector": {"a": "b"}, "gpus": 8}]
+    world = World(Settings(max_gpus=2), devices=devices)
+    assert world.pod["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": 2}

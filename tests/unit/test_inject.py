@@ -1,6 +1,6 @@
 import pytest
 
-from moetune_operator._images import same_image
+from moetune_operator._images import is_listed, same_image
 from moetune_operator._inject import FOLDER, inject
 from moetune_operator._status import Mount, MountedFile, Status
 from tests.samples import H100_FILE, IMAGE
@@ -34,6 +34,7 @@ def test_only_containers_of_the_tuned_image_get_the_files():
     assert ours["configMap"] == {
         "name": "qwen3-moetune",
         "optional": True,
+        "defaultMode": 0o644,
         "items": [{"key": "h100.json", "path": H100_FILE}],
     }
     assert inject(done.spec, "qwen3", STATUS) == done
@@ -66,6 +67,23 @@ def test_it_warns_when_it_mounts_nothing(spec, status, why):
     assert done.spec == spec
 
 
+def test_a_variable_that_a_source_may_set_is_not_overridden():
+    own = {"secretRef": {"name": "mine"}}
+    done = inject(pod(envFrom=[own]), "qwen3", STATUS)
+    (container,) = done.spec["containers"]
+    ours = {"configMapRef": {"name": "qwen3-moetune.env", "optional": True}}
+    assert (container["envFrom"], "env" in container) == ([ours, own], False)
+    assert inject(done.spec, "qwen3", STATUS) == done
+
+
+def test_a_copied_pod_with_another_image_loses_the_files():
+    copied = {"metadata": {}}
+    inject(pod(), "qwen3", STATUS).apply_to(copied)
+    copied["spec"]["containers"][0]["image"] = "vllm:9"
+    inject(copied["spec"], "qwen3", STATUS).apply_to(copied)
+    assert copied == {"metadata": {"annotations": {}}, "spec": pod(image="vllm:9")}
+
+
 def test_turning_lora_off_is_not_turning_it_on():
     assert inject(pod(args=["--no-enable-lora"]), "qwen3", STATUS).warnings == []
 
@@ -86,3 +104,21 @@ def test_turning_lora_off_is_not_turning_it_on():
 )
 def test_image_names(first, second, same):
     assert same_image(first, second) == same_image(second, first) == same
+
+
+@pytest.mark.parametrize(
+    ("image", "pattern", "listed"),
+    [
+        ("docker.io/vllm/x:1", "vllm/x", True),
+        ("vllm/x@sha256:a", "vllm/x", True),
+        ("host:5000/ml/x:v0.3", "host:5000/ml/*:v0.*", True),
+        ("x:1@sha256:a", "x@sha256:a", True),
+        ("vllm/x:1@sha256:a", "vllm/x:1", False),
+        ("y@sha256:a", "x@sha256:a", False),
+        ("vllm/x-other:1", "vllm/x", False),
+        ("other.example/vllm/x:1", "vllm/x", False),
+        ("vllm/x", "vllm/x:1", False),
+    ],
+)
+def test_the_trusted_list(image, pattern, listed):
+    assert is_listed(image, [pattern]) == listed

@@ -5,8 +5,12 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from hack.kubelet import link_payload
-from hack.paths import ROOT
+from hack.paths import ROOT, VLLM, prepared
+from moetune import MoetuneError
+from moetune._pod.run import check_engine
 from tests.samples import H100_FILE, H100_RECORDING
 
 # Python imports this at start-up wherever the image's packages are in reach.
@@ -30,6 +34,13 @@ def test_only_the_engines_process_sees_the_images_packages(tmp_path):
     assert (tmp_path / H100_FILE).exists()
     # The launcher itself, and then the engine's process. Neither the tuner nor Ray.
     assert (image / "seen").read_text().splitlines() == ["tune old", "child.py old"]
+
+
+def test_an_image_without_vllm_is_told_from_one_with_it(monkeypatch):
+    with pytest.raises(MoetuneError, match="The image has no vLLM"):
+        check_engine()
+    monkeypatch.setenv("MOETUNE_ENGINE_PYTHON", str(prepared(VLLM / "bin" / "python")))
+    check_engine()
 
 
 def test_an_unsupported_python_is_named(tmp_path):

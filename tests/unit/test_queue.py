@@ -1,6 +1,6 @@
 import asyncio
 
-from moetune_operator._queue import WorkQueue
+from moetune_operator._queue import Outcome, WorkQueue
 
 KEY = ("default", "qwen3")
 
@@ -19,9 +19,9 @@ def test_events_during_a_reconcile_cause_one_more_after_it():
                 queue.add(key)
                 await asyncio.sleep(0)
             log.append("end")
-            return True
+            return Outcome()
 
-        queue = WorkQueue(work)
+        queue = WorkQueue("job", work)
         queue.add(KEY)
         await drained(queue)
 
@@ -30,7 +30,7 @@ def test_events_during_a_reconcile_cause_one_more_after_it():
 
 
 def test_failures_are_tried_again_until_they_pass():
-    outcomes = [True, False, ConnectionError()]
+    outcomes = [Outcome(), Outcome(done=False), ConnectionError()]
 
     async def work(key):
         if isinstance(outcome := outcomes.pop(), Exception):
@@ -38,7 +38,7 @@ def test_failures_are_tried_again_until_they_pass():
         return outcome
 
     async def main():
-        queue = WorkQueue(work, max_delay=0.01)
+        queue = WorkQueue("job", work, max_delay=0.01)
         queue.add(KEY)
         await drained(queue)
 

@@ -8,7 +8,7 @@ import pytest
 from moetune import MoetuneError
 from moetune._options import Options
 from moetune._pod.task import TuneWork
-from moetune_operator._runs import validate
+from moetune_operator._tasks.attempt import validate
 from tests.samples import FAST, SHAPE, result
 
 WORK = TuneWork(shapes=[SHAPE], options=Options())
@@ -37,6 +37,7 @@ def test_a_good_result_passes_whole():
         ("", "without one"),
         ("{", "Invalid JSON"),
         (" " * 600_000, "larger than 512 KiB"),
+        (altered("created", to="0001-01-01T00:00:00+01:00"), "from the year 1"),
         (altered("format_version", to=2), "format_version"),
         (altered("shapes", 0, "file", to="../../etc/passwd"), "not the file's name"),
         (altered("environment", "device_name", to="a\nb"), "no device name"),

@@ -7,6 +7,10 @@ class MoetuneError(Exception):
     exit_code = 2
 
 
+class UnreachableError(MoetuneError):
+    """A server did not answer, which may pass."""
+
+
 class EngineError(MoetuneError):
     """The engine or Ray failed while tuning."""
 

@@ -1,6 +1,8 @@
 """Connects to the API server, for the operator and for its pods."""
 
 import os
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from kubernetes import client, config, dynamic
@@ -12,11 +14,19 @@ def in_reach() -> bool:
     return "KUBERNETES_SERVICE_HOST" in os.environ or "KUBECONFIG" in os.environ
 
 
-def connect() -> Any:
+def current_namespace() -> str:
+    if "KUBERNETES_SERVICE_HOST" in os.environ:
+        return Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace").read_text()
+    contexts: Any = config.list_kube_config_contexts
+    return str(contexts()[1]["context"].get("namespace") or "default")
+
+
+def connect(kubeconfig: Path | None = None) -> Any:
     """The dynamic client: the typed one takes 100 MiB more, for its models."""
     configuration = client.Configuration()
-    loader: Any = config.load_kube_config
-    if "KUBERNETES_SERVICE_HOST" in os.environ:
+    configuration.proxy = None  # HTTPS_PROXY is meant for the hub or the bucket.
+    loader: Any = partial(config.load_kube_config, kubeconfig and str(kubeconfig))
+    if "KUBERNETES_SERVICE_HOST" in os.environ and not kubeconfig:
         loader = config.load_incluster_config
     loader(client_configuration=configuration)
     connection: Any = dynamic.DynamicClient

@@ -160,6 +160,10 @@ class Result(Record):
         return mean_speedup(row for part in self.shapes for row in part.rows)
 
     @property
+    def warnings(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(each for part in self.shapes for each in part.warnings))
+
+    @property
     def best_speedup(self) -> float:
         return max(row.speedup for part in self.shapes for row in part.rows)
 

@@ -36,6 +36,9 @@ spec:
     - name: Effective
       type: string
       jsonPath: .status.conditions[?(@.type=="Effective")].status
+    - name: Stale-Pods
+      type: integer
+      jsonPath: .status.pods.withoutCurrentFiles
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -58,21 +61,25 @@ spec:
           spec:
             required:
             - model
-            - engine
             type: object
             x-kubernetes-validations:
             - message: an inline shape has its own dtype, so serving.dtype and quantization must be auto
               rule: '!has(self.model.shape) || !has(self.serving) || (self.serving.dtype == ''auto'' &&
                 self.serving.quantization == ''auto'')'
+            - message: give exactly one of engine.image and workloadRef
+              rule: has(self.workloadRef) != (has(self.engine) && has(self.engine.image))
+            - message: aliases name one version, so they cannot go with workloadRef
+              rule: '!(has(self.workloadRef) && has(self.engine) && has(self.engine.aliases))'
             properties:
               model:
                 description: Where the model's shape comes from. No weights are needed.
                 type: object
                 x-kubernetes-validations:
-                - message: give exactly one of name, configMapRef and shape
-                  rule: '[has(self.name), has(self.configMapRef), has(self.shape)].exists_one(x, x)'
-                - message: revision and tokenSecretRef need name
-                  rule: has(self.name) || !(has(self.revision) || has(self.tokenSecretRef))
+                - message: give exactly one of name, claim, configMapRef and shape
+                  rule: '[has(self.name), has(self.claim), has(self.configMapRef), has(self.shape)].exists_one(x,
+                    x)'
+                - message: revision, tokenSecretRef and hub need name
+                  rule: has(self.name) || !(has(self.revision) || has(self.tokenSecretRef) || has(self.hub))
                 properties:
                   name:
                     maxLength: 200
@@ -98,6 +105,50 @@ spec:
                         default: token
                         maxLength: 253
                         pattern: ^\.?[-_a-zA-Z0-9][-._a-zA-Z0-9]*$
+                        type: string
+                  hub:
+                    description: How to reach the hub. The default is the chart's.
+                    type: object
+                    properties:
+                      endpoint:
+                        maxLength: 500
+                        pattern: ^https?://[^\s$]+$
+                        type: string
+                        description: A mirror.
+                      proxy:
+                        maxLength: 500
+                        pattern: ^https?://[^\s$]+$
+                        type: string
+                      caConfigMapRef:
+                        required:
+                        - name
+                        type: object
+                        description: One more certificate authority to trust, in PEM.
+                        properties:
+                          name:
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                          key:
+                            default: ca.crt
+                            maxLength: 253
+                            pattern: ^\.?[-_a-zA-Z0-9][-._a-zA-Z0-9]*$
+                            type: string
+                  claim:
+                    required:
+                    - name
+                    type: object
+                    description: A PersistentVolumeClaim that holds the model. It is mounted read-only.
+                    properties:
+                      name:
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                      path:
+                        default: ''
+                        description: The model's folder on the volume.
+                        maxLength: 1024
+                        pattern: ^/?(([^/.][^/]*|\.[^/.][^/]*)(/([^/.][^/]*|\.[^/.][^/]*))*/?)?$
                         type: string
                   configMapRef:
                     required:
@@ -229,8 +280,6 @@ spec:
                           many.
                         type: boolean
               engine:
-                required:
-                - image
                 type: object
                 properties:
                   name:
@@ -252,6 +301,37 @@ spec:
                       type: string
                     maxItems: 16
                     type: array
+                  pullPolicy:
+                    enum:
+                    - Always
+                    - IfNotPresent
+                    - Never
+                    type: string
+                    description: The default is the workload's, or else that of Kubernetes.
+              workloadRef:
+                description: A workload in this namespace whose image is tuned, and tuned again when it
+                  changes.
+                required:
+                - name
+                type: object
+                properties:
+                  kind:
+                    default: Deployment
+                    enum:
+                    - Deployment
+                    - StatefulSet
+                    - DaemonSet
+                    - LeaderWorkerSet
+                    type: string
+                  name:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                  container:
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                    type: string
+                    description: Needed only where it is not plain which one serves.
               parallelism:
                 description: Each way in which the model is served. Each needs a file of its own.
                 items:
@@ -334,10 +414,21 @@ spec:
                       type: object
                     gpus:
                       default: 1
-                      description: GPUs to spread the timing over.
+                      description: GPUs to spread the timing over, up to the cluster's cap.
                       maximum: 16
                       minimum: 1
                       type: integer
+                    resource:
+                      enum:
+                      - nvidia.com/gpu
+                      - amd.com/gpu
+                      type: string
+                      description: The default is what the nodes offer.
+                    allowSliced:
+                      default: false
+                      description: Also tune on MIG or time-sliced GPUs, whose timings are not the whole
+                        card's.
+                      type: boolean
                 maxItems: 16
                 minItems: 1
                 type: array
@@ -414,8 +505,7 @@ spec:
                     description: Such as 20m. The tuner then ends with the best that it has verified.
                   reuse:
                     default: true
-                    description: Take an equal run of this namespace from the bucket, in place of tuning
-                      again.
+                    description: Take an equal, earlier run in place of tuning again.
                     type: boolean
               pod:
                 description: Settings for the job's pods. The list is closed, so that none can gain privileges.
@@ -527,6 +617,34 @@ spec:
                           type: string
                     maxItems: 16
                     type: array
+              rollout:
+                type: object
+                properties:
+                  policy:
+                    default: Never
+                    description: OnChange restarts a labelled workload once when the files for its pods
+                      change.
+                    enum:
+                    - Never
+                    - OnChange
+                    type: string
+              pin:
+                additionalProperties:
+                  pattern: ^[0-9a-f]{4,12}$
+                  type: string
+                description: By device, an earlier run to serve. The start of its name in the status is
+                  enough.
+                maxProperties: 16
+                type: object
+              retune:
+                maxLength: 63
+                type: string
+                description: Any new text here, such as today's date, forces a new tuning.
+              suspend:
+                default: false
+                description: Stops the job's pods, and starts and restarts nothing. The files are still
+                  served.
+                type: boolean
           status:
             type: object
             properties:
@@ -573,8 +691,30 @@ spec:
                 description: The range of the devices' mean speed-ups.
               message:
                 type: string
+              image:
+                type: string
+                description: The engine's image that this status is about.
+              movedTo:
+                items:
+                  type: string
+                type: array
+                description: The digests that its tag has moved to, as seen in labelled pods.
               configMap:
                 type: string
+              filesChanged:
+                format: date-time
+                type: string
+              pods:
+                description: The labelled pods that are on a node.
+                required:
+                - labelled
+                - withoutCurrentFiles
+                type: object
+                properties:
+                  labelled:
+                    type: integer
+                  withoutCurrentFiles:
+                    type: integer
               mounts:
                 items:
                   description: The files that the webhook gives to containers of these images.
@@ -599,6 +739,9 @@ spec:
                           key:
                             description: Its key in the ConfigMap, which cannot hold the name's characters.
                             type: string
+                          digest:
+                            description: Of its content.
+                            type: string
                       type: array
                 type: array
               devices:
@@ -619,6 +762,7 @@ spec:
                       - Running
                       - Succeeded
                       - Failed
+                      - Suspended
                       type: string
                     reason:
                       type: string
@@ -630,6 +774,9 @@ spec:
                     job:
                       type: string
                       description: The Job whose log tells more.
+                    jobNamespace:
+                      type: string
+                      description: Set where that Job is shared, and so runs in the operator's namespace.
                     deviceName:
                       type: string
                       description: The GPU's own name, which is part of each file's name.
@@ -664,7 +811,75 @@ spec:
                     backend:
                       type: string
                       description: The MoE backend that will serve.
+                    earlierRuns:
+                      items:
+                        required:
+                        - run
+                        - image
+                        - created
+                        - speedup
+                        type: object
+                        properties:
+                          run:
+                            type: string
+                          image:
+                            type: string
+                          created:
+                            format: date-time
+                            type: string
+                          speedup:
+                            type: number
+                      type: array
+                      description: Those that spec.pin can go back to.
                 type: array
+              discovered:
+                items:
+                  required:
+                  - name
+                  - nodeSelector
+                  type: object
+                  properties:
+                    name:
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                    nodeSelector:
+                      additionalProperties:
+                        type: string
+                      description: Labels of the nodes that have this GPU type.
+                      maxProperties: 16
+                      minProperties: 1
+                      type: object
+                    gpus:
+                      description: GPUs to spread the timing over, up to the cluster's cap.
+                      maximum: 16
+                      minimum: 1
+                      type: integer
+                    resource:
+                      enum:
+                      - nvidia.com/gpu
+                      - amd.com/gpu
+                      type: string
+                      description: The default is what the nodes offer.
+                    allowSliced:
+                      description: Also tune on MIG or time-sliced GPUs, whose timings are not the whole
+                        card's.
+                      type: boolean
+                type: array
+                description: The GPU types found, remembered so that a pool may scale to zero.
+              leftOut:
+                items:
+                  required:
+                  - name
+                  - reason
+                  type: object
+                  properties:
+                    name:
+                      type: string
+                    reason:
+                      type: string
+                type: array
+                description: GPU types that were found and are not tuned.
         x-kubernetes-validations:
         - rule: size(self.metadata.name) <= 63
           message: the name can be 63 characters at most, since pods use it as a label

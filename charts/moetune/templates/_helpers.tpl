@@ -20,9 +20,62 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{ (last .).repository }}:{{ (last .).tag | default (first .).Chart.AppVersion }}
 {{- end -}}
 
+{{- define "moetune.priorityClass" -}}
+{{- $class := .Values.tuner.priorityClass -}}
+{{- $class.name | default (ternary (printf "%s-tuner" (include "moetune.name" .)) "" $class.create) -}}
+{{- end -}}
+
+{{/* As JSON, and empty for all. Shared runs are made in the release's own. */}}
+{{- define "moetune.namespaces" -}}
+{{- $names := .Values.watchNamespaces | default list -}}
+{{- if and $names .Values.sharing.trustedImages }}{{ $names = append $names .Release.Namespace }}{{ end -}}
+{{- $names | uniq | toJson -}}
+{{- end -}}
+
+{{/* The webhook's name if the controller keeps its certificate, else empty. */}}
+{{- define "moetune.certificateFor" -}}
+{{- if and .Values.webhook.enabled (eq .Values.webhook.certificate.source "operator") -}}
+{{ include "moetune.name" . }}-webhook
+{{- end -}}
+{{- end -}}
+
+{{/* Binds a ClusterRole where jobs are served. Takes a list: the root context, the component, and
+the name of both role and account. */}}
+{{- define "moetune.bindings" -}}
+{{- $root := first . }}{{ $component := index . 1 }}{{ $name := last . }}
+{{- range include "moetune.namespaces" $root | fromJsonArray | default (list "") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ ternary "RoleBinding" "ClusterRoleBinding" (ne . "") }}
+metadata:
+  name: {{ $name }}
+  {{- with . }}
+  namespace: {{ . | quote }}
+  {{- end }}
+  labels: {{- include "moetune.labels" (list $root $component) | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ $root.Release.Namespace | quote }}}
+{{- end }}
+{{- end -}}
+
 {{- define "moetune.settings" -}}
 {{- $tuner := .Values.tuner -}}
 {{- dict
+  "namespace" .Release.Namespace
+  "watchNamespaces" (include "moetune.namespaces" . | fromJsonArray)
+  "logFormat" .Values.logFormat
+  "trustedImages" (.Values.sharing.trustedImages | default list)
+  "gpuTypes" (.Values.gpuTypes | default list)
+  "mayRestart" .Values.rollout.enabled
+  "hub" .Values.hub
+  "certificateFor" (include "moetune.certificateFor" .)
+  "maxGpus" $tuner.maxGpus
+  "patienceSeconds" $tuner.patienceSeconds
+  "tunerDeadlineSeconds" $tuner.deadlineSeconds
+  "tunerPriorityClass" (include "moetune.priorityClass" .)
+  "tunerLabels" ($tuner.labels | default dict)
+  "tunerTolerations" ($tuner.tolerations | default list)
   "tunerImage" (include "moetune.image" (list . $tuner.image))
   "tunerPullPolicy" $tuner.image.pullPolicy
   "tunerPullSecrets" $tuner.imagePullSecrets
@@ -31,6 +84,10 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
   "s3" (omit .Values.s3 "existingSecret")
   "replayConfigMap" .Values.trials.replayConfigMap
   | toJson | replace "$" "\\u0024" -}}
+{{- end -}}
+
+{{- define "moetune.scrape" -}}
+{"prometheus.io/scrape": "true", "prometheus.io/port": "9090"}
 {{- end -}}
 
 {{/* What the two pods have in common. Takes a list: the root context and the component's values. */}}

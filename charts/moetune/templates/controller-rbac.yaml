@@ -19,33 +19,58 @@ rules:
   - apiGroups: [moetune.dev]
     resources: [moetuningjobs/status]
     verbs: [update]
-  # kopf notices the resource being installed or changed.
-  - apiGroups: [apiextensions.k8s.io]
-    resources: [customresourcedefinitions]
-    verbs: [list, watch]
   - apiGroups: [""]
-    resources: [nodes, pods]
+    resources: [pods]
     verbs: [list, watch]
   - apiGroups: [batch]
     resources: [jobs]
-    verbs: [list, watch, create, delete]
+    verbs: [list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [get, list, watch, create, update, patch, delete]
   - apiGroups: [""]
-    resources: [events, serviceaccounts]
+    resources: [events]
+    verbs: [list, create]
+  - apiGroups: [""]
+    resources: [serviceaccounts]
     verbs: [create]
+  - apiGroups: [apps, leaderworkerset.x-k8s.io]
+    resources: [deployments, statefulsets, daemonsets, leaderworkersets]
+    verbs: [get, list, watch{{ if .Values.rollout.enabled }}, patch{{ end }}]
   # To let each pod write its own report. Without `bind` or `escalate`, no more can be granted
   # than is listed here.
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles, rolebindings]
     verbs: [create]
+{{- include "moetune.bindings" (list . "controller" $name) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}-cluster
+  labels: {{- include "moetune.labels" (list . "controller") | nindent 4 }}
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  {{- if not .Values.watchNamespaces }}
+  # kopf notices a resource being installed or changed.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    verbs: [list, watch]
+  {{- end }}
+  {{- with include "moetune.certificateFor" . }}
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [{{ . }}]
+    verbs: [get, update]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: {{ $name }}
+  name: {{ $name }}-cluster
   labels: {{- include "moetune.labels" (list . "controller") | nindent 4 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}-cluster}
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}

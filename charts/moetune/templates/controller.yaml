@@ -16,14 +16,20 @@ spec:
       labels:
         {{- include "moetune.labels" (list . "controller") | nindent 8 }}
         {{- with .Values.operator.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
-      annotations: {{ .Values.operator.podAnnotations | toJson }}
+      annotations: {{ merge (dict) .Values.operator.podAnnotations (include "moetune.scrape" . | fromJson) | toJson }}
     spec:
       serviceAccountName: {{ $name }}
       {{- include "moetune.pod" (list . .Values.operator) | nindent 6 }}
+      volumes: {{ .Values.operator.volumes | toJson }}
       containers:
         - name: controller
           args: [controller]
           {{- include "moetune.container" (list . .Values.operator) | nindent 10 }}
+          ports:
+            - {name: metrics, containerPort: 9090}
+          readinessProbe:
+            httpGet: {path: /healthz, port: 8080}
+          volumeMounts: {{ .Values.operator.volumeMounts | toJson }}
           env:
             - name: MOETUNE_SETTINGS
               value: {{ include "moetune.settings" . | quote }}

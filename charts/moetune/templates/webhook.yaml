@@ -1,27 +1,24 @@
 {{- if .Values.webhook.enabled }}
 {{- $name := printf "%s-webhook" (include "moetune.name" .) }}
-{{- /* One file, since all of these need the same certificate. An upgrade keeps it. */}}
-{{- $tls := (lookup "v1" "Secret" .Release.Namespace $name).data }}
-{{- if not $tls }}
-{{- $host := printf "%s.%s.svc" $name .Release.Namespace }}
-{{- $ca := genCA "moetune" 3650 }}
-{{- $cert := genSignedCert "moetune-webhook" nil (list $host) 3650 $ca }}
-{{- $tls = dict "ca.crt" ($ca.Cert | b64enc) "tls.crt" ($cert.Cert | b64enc) "tls.key" ($cert.Key | b64enc) }}
+{{- $certificate := .Values.webhook.certificate }}
+{{- $secret := $name }}
+{{- if eq $certificate.source "secret" }}
+{{- $secret = required "webhook.certificate.secretName is needed" $certificate.secretName }}
 {{- end }}
-apiVersion: v1
-kind: Secret
-metadata:
-  name: {{ $name }}
-  namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "moetune.labels" (list . "webhook") | nindent 4 }}
-type: kubernetes.io/tls
-data: {{ $tls | toJson }}
----
+{{- $selector := deepCopy (.Values.webhook.namespaceSelector | default dict) }}
+{{- with .Values.watchNamespaces }}
+{{- $only := dict "key" "kubernetes.io/metadata.name" "operator" "In" "values" . }}
+{{- $_ := set $selector "matchExpressions" (append ($selector.matchExpressions | default list) $only) }}
+{{- end }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
   name: {{ $name }}
   labels: {{- include "moetune.labels" (list . "webhook") | nindent 4 }}
+  {{- if eq $certificate.source "certManager" }}
+  annotations:
+    cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ $name }}
+  {{- end }}
 webhooks:
   - name: pods.moetune.dev
     admissionReviewVersions: [v1]
@@ -31,14 +28,16 @@ webhooks:
     timeoutSeconds: {{ .Values.webhook.timeoutSeconds }}
     # A later webhook may change the image, say to a mirror's that the job lists as an alias.
     reinvocationPolicy: IfNeeded
-    namespaceSelector: {{ .Values.webhook.namespaceSelector | toJson }}
+    namespaceSelector: {{ $selector | toJson }}
     objectSelector:
       matchExpressions:
         - {key: moetune.dev/job, operator: Exists}
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
     clientConfig:
-      caBundle: {{ get $tls "ca.crt" }}
+      {{- if eq $certificate.source "secret" }}
+      caBundle: {{ required "webhook.certificate.caBundle is needed" $certificate.caBundle | b64enc }}
+      {{- end }}
       service: {name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}, path: /pods}
 ---
 apiVersion: v1
@@ -65,8 +64,7 @@ spec:
   template:
     metadata:
       labels: {{- include "moetune.labels" (list . "webhook") | nindent 8 }}
-      annotations:
-        checksum/certificate: {{ get $tls "tls.crt" | sha256sum }}
+      annotations: {{ include "moetune.scrape" . }}
     spec:
       serviceAccountName: {{ $name }}
       {{- include "moetune.pod" (list . .Values.webhook) | nindent 6 }}
@@ -80,8 +78,12 @@ spec:
         - name: webhook
           args: [webhook]
           {{- include "moetune.container" (list . .Values.webhook) | nindent 10 }}
+          env:
+            - name: MOETUNE_SETTINGS
+              value: {{ pick .Values "watchNamespaces" "logFormat" | toJson | quote }}
           ports:
             - {name: https, containerPort: 9443}
+            - {name: metrics, containerPort: 9090}
           readinessProbe:
             tcpSocket: {port: https}
             periodSeconds: 5
@@ -89,5 +91,18 @@ spec:
             - {name: tls, mountPath: /etc/moetune/tls, readOnly: true}
       volumes:
         - name: tls
-          secret: {secretName: {{ $name }}}
+          secret: {secretName: {{ $secret | quote }}}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "moetune.labels" (list . "webhook") | nindent 4 }}
+spec:
+  # A drain moves servers too, and that is when they need the webhook.
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "moetune.selector" (list . "webhook") | nindent 6 }}
 {{- end }}

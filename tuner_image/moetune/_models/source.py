@@ -6,7 +6,7 @@ from typing import Any
 
 from huggingface_hub import errors, hf_hub_download
 
-from moetune._errors import MoetuneError
+from moetune._errors import MoetuneError, UnreachableError
 from moetune._files import read_json
 
 CONFIG = "config.json"
@@ -75,22 +75,22 @@ def _download(model: str, name: str, revision: str | None) -> dict[str, Any] | N
     except errors.LocalEntryNotFoundError as error:
         if name != CONFIG:
             return None  # Offline, with config.json cached: vLLM would not see this file either.
-        problem = _unavailable(model, error.__cause__ or error)
+        raise _unavailable(model, error.__cause__ or error) from None
     except errors.EntryNotFoundError:
         return None
     except MoetuneError:
         raise
     except Exception as error:  # Each version of the client has its own transport errors.
-        problem = _unavailable(model, error)
+        raise _unavailable(model, error) from None
     raise MoetuneError(f"{problem}.")
 
 
-def _unavailable(model: str, error: BaseException) -> str:
+def _unavailable(model: str, error: BaseException) -> MoetuneError:
     status = getattr(getattr(error, "response", None), "status_code", None)
     if status in (401, 403, 404):
-        return (
+        return MoetuneError(
             f"Unknown model {model}: the Hugging Face hub answered {status}. "
-            "Check the name, and the token (HF_TOKEN) if the model is private"
+            "Check the name, and the token (HF_TOKEN) if the model is private."
         )
     reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
-    return f"Cannot get {model} from the Hugging Face hub: {reason}"
+    return UnreachableError(f"Cannot get {model} from the Hugging Face hub: {reason}.")

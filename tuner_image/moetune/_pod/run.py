@@ -1,6 +1,8 @@
 """Does the task that the operator gave this pod."""
 
 import os
+import ssl
+import subprocess
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -9,8 +11,10 @@ from pydantic import ValidationError
 
 from moetune import _console, _tune
 from moetune._engines.vllm.workers import WORKERS
-from moetune._errors import MoetuneError
+from moetune._errors import EngineError, MoetuneError, UnreachableError
+from moetune._measure.process import engine_python
 from moetune._measure.protocol import Workers
+from moetune._measure.runtime import local_host
 from moetune._models.layers import load_layers
 from moetune._pod.report import Reporter
 from moetune._pod.task import LAYERS, TASK_VARIABLE, PlanWork, Recordings, Task, TuneWork
@@ -33,20 +37,55 @@ def run_task() -> None:
         output = _plan(work) if isinstance(work, PlanWork) else _tune_shapes(work, reporter)
     except MoetuneError as error:
         reporter.fail(str(error))
+        if isinstance(error, UnreachableError):  # The exit code makes the Job try again.
+            raise EngineError(str(error)) from None
         raise
     reporter.finish(output)
 
 
 def _plan(work: PlanWork) -> str:
-    if work.mounted_from and not Path(work.model).is_file():
+    if work.mounted_from and not Path(work.model).exists():
         raise MoetuneError(f"There is no {work.mounted_from}.")
+    _trust(work)
     layers = load_layers(work.model, work.revision, work.overrides, work.mounted_from)
     output = LAYERS.dump_json(layers).decode()
     print(output)
     return output
 
 
+def _trust(work: PlanWork) -> None:
+    """Beside the system's authorities, since a mirror may redirect to a public host."""
+    if not (work.authorities or work.authorities_file):
+        return
+    try:
+        own = Path(work.authorities_file).read_bytes() if work.authorities_file else b""
+    except FileNotFoundError:
+        raise MoetuneError("model.hub.caConfigMapRef names no ConfigMap with that key.") from None
+    given = f"{own.decode('ascii', 'ignore')}\n{work.authorities}\n"
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=given)
+    except (ssl.SSLError, TypeError):
+        raise MoetuneError("The hub's certificate authority is no certificate in PEM.") from None
+    system = ssl.get_default_verify_paths().cafile
+    bundle = Path(tempfile.gettempdir(), "authorities.pem")
+    bundle.write_bytes(given.encode() + (Path(system).read_bytes() if system else b""))
+    os.environ["SSL_CERT_FILE"] = os.environ["REQUESTS_CA_BUNDLE"] = str(bundle)
+
+
+def check_engine() -> None:
+    """At once, since a wrong image would otherwise hold its GPU until Ray has started."""
+    env = {k: v for k, v in {**os.environ, **local_host().env}.items() if v is not None}
+    code = "import importlib.util as u; print(u.find_spec('vllm') is None)"
+    found = subprocess.run([engine_python(), "-P", "-c", code], env=env, capture_output=True)
+    if found.stdout.endswith(b"True\n"):
+        raise MoetuneError(
+            f"The image has no vLLM for its {engine_python()}. Name the image that serves."
+        )
+
+
 def _tune_shapes(work: TuneWork, reporter: Reporter) -> str:
+    if not work.replay:
+        check_engine()
     workers = _replay(work.replay, work) if work.replay else WORKERS
     with _console.showing_progress(replay=work.replay is not None) as show:
 

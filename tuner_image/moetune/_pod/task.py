@@ -26,6 +26,9 @@ class PlanWork(Record):
     overrides: Overrides = Overrides()
     # Set where the model is a mounted file, and not a hub name: what to call it in messages.
     mounted_from: str | None = None
+    # More certificate authorities to trust, for a mirror or proxy: as PEM, or a mounted file.
+    authorities: str = ""
+    authorities_file: str | None = None
 
 
 class Recordings(Record):

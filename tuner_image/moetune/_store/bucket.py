@@ -36,13 +36,14 @@ class Bucket:
                 IfNoneMatch="*",
             )
 
-    def read_all(self, folder: str, name: str) -> Iterator[bytes]:
+    def read_all(self, folder: str, name: str) -> Iterator[tuple[str, bytes]]:
         with self._client() as client:
             listing = client.get_paginator("list_objects_v2")
             for page in listing.paginate(Bucket=self._name, Prefix=f"{self._prefix}{folder}/"):
                 for key in (entry["Key"] for entry in page.get("Contents", ())):
                     if key.endswith(f"/{name}"):
-                        yield client.get_object(Bucket=self._name, Key=key)["Body"].read(MAX_BYTES)
+                        body = client.get_object(Bucket=self._name, Key=key)["Body"]
+                        yield key.split("/")[-2], body.read(MAX_BYTES)
 
     @contextmanager
     def _client(self) -> Iterator["S3Client"]:

@@ -18,8 +18,8 @@ class Place(Protocol):
     def create(self, key: str, text: str) -> None:
         """Does nothing if the key exists."""
 
-    def read_all(self, folder: str, name: str) -> Iterator[bytes]:
-        """Each text of this name, one folder below `folder`."""
+    def read_all(self, folder: str, name: str) -> Iterator[tuple[str, bytes]]:
+        """Each text of this name one folder below `folder`, with that folder's name."""
 
 
 class Store:
@@ -32,7 +32,10 @@ class Store:
         # The record goes last: where it is, the run is whole.
         for name, text in (result.files() | {RESULT_FILE: result.model_dump_json()}).items():
             self._place.create(f"{base}/{name}", text)
-        return self._place.address(f"{base}/")
+        return self.address(folder, result)
+
+    def address(self, folder: str, result: Result) -> str:
+        return self._place.address(f"{_kind(result.replay)}/{folder}/{result.run}/")
 
     def keep(self, result: Result) -> None:
         """Each new shape by itself, so that any later run finds it by its fingerprint."""
@@ -50,10 +53,11 @@ class Store:
     def reusable(self, folder: str, *, replay: bool) -> list[Result]:
         """The runs that are whole, and were neither cut short nor disturbed. The newest first."""
         runs = []
-        for text in self._place.read_all(f"{_kind(replay)}/{folder}", RESULT_FILE):
+        for name, text in self._place.read_all(f"{_kind(replay)}/{folder}", RESULT_FILE):
             with suppress(ValidationError):
                 run = Result.model_validate_json(text)
-                if run.replay == replay and not any(part.warnings for part in run.shapes):
+                # The name is a digest of the files, so it shows damage that still parses.
+                if run.run == name and run.replay == replay and not run.warnings:
                     runs.append(run)
         return sorted(runs, key=lambda run: run.created, reverse=True)
 
@@ -71,10 +75,10 @@ class Folder:
             prepare_folder(path.parent)
             write_text(path, text)
 
-    def read_all(self, folder: str, name: str) -> Iterator[bytes]:
+    def read_all(self, folder: str, name: str) -> Iterator[tuple[str, bytes]]:
         for path in (self._root / folder).glob(f"*/{name}"):
             with suppress(OSError), path.open("rb") as file:
-                yield file.read(MAX_BYTES)
+                yield path.parent.name, file.read(MAX_BYTES)
 
 
 def open_store(url: str) -> Store:

@@ -1,46 +1,48 @@
 """Sums the devices' outcomes up in a status."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from moetune._result import Result, backend_warning
+from moetune_operator._acting import one_line
 from moetune_operator._job import TuningJob
-from moetune_operator._runs import KeptRun
-from moetune_operator._status import Condition, DeviceStatus, Speedup, Status, Truth
-from moetune_operator._tasks import TaskState, one_line
+from moetune_operator._jobs.tuning import DeviceOutcome
+from moetune_operator._status import Condition, DeviceStatus, EarlierRun, Speedup, Status, Truth
+from moetune_operator._tasks.state import TaskState
 
 _REPLAY = "Replayed from a recording, not measured."
 _Finding = tuple[Truth, str, str]  # a condition's status, reason and message
 
 
-@dataclass(frozen=True)
-class DeviceOutcome:
-    name: str
-    state: TaskState
-    kept: KeptRun | None = None
+def timestamp(moment: datetime) -> str:
+    return moment.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def summarise(
-    job: TuningJob, obstacle: TaskState | None, outcomes: Sequence[DeviceOutcome], now: str
+    job: TuningJob, obstacle: TaskState | None, outcomes: Sequence[DeviceOutcome], now: datetime
 ) -> Status:
     """`obstacle` is whatever holds up the whole job."""
     states = [obstacle] if obstacle else [outcome.state for outcome in outcomes]
     busy = any(state.phase in ("Pending", "Running") for state in states)
     results = {outcome.name: outcome.kept.run.result for outcome in outcomes if outcome.kept}
     ready, effective = _ready(obstacle, outcomes), _effective(results)
+    at_rest = ready[0] == "True" or ready[1] == "Suspended"
     findings: dict[str, _Finding] = {
         "Ready": ready,
         "Reconciling": ("True" if busy else "False", *ready[1:]),
-        "Stalled": ("False" if busy or ready[0] == "True" else "True", *ready[1:]),
+        "Stalled": ("False" if busy or at_rest else "True", *ready[1:]),
         "Effective": effective,
     }
     done = sum(outcome.state.phase == "Succeeded" for outcome in outcomes)
+    remarks = [*(state.note for state in states)]
+    remarks += [f"{each.name} is left out: {each.reason}." for each in job.status.left_out or ()]
+    headline = _verdict(results) if ready[0] == "True" else ready[2]
     update = {
         "observed_generation": job.generation,
         "conditions": tuple(_condition(job, kind, found, now) for kind, found in findings.items()),
         "devices_done": f"{done}/{len(outcomes)}",
         "speedup": _speedup(list(results.values())),
-        "message": _verdict(results) if ready[0] == "True" else ready[2],
+        "message": _joined(headline, *remarks),
         "devices": tuple(map(_device, outcomes)),
     }
     return job.status.model_copy(update=update)
@@ -49,16 +51,24 @@ def summarise(
 def _ready(obstacle: TaskState | None, outcomes: Sequence[DeviceOutcome]) -> _Finding:
     if obstacle:
         return "False", obstacle.reason, obstacle.message
-    for phases in (("Failed",), ("Blocked",), ("Running", "Pending")):
+    for phases in (("Failed",), ("Blocked",), ("Suspended",), ("Running", "Pending")):
         if found := [outcome for outcome in outcomes if outcome.state.phase in phases]:
             if "Running" in phases:
-                shares = ", ".join(f"{each.name} {each.state.percent}%" for each in found)
+                shares = ", ".join(f"{each.name} {_share(each.state)}" for each in found)
                 return "False", "Tuning", f"Tuning: {shares}."
             # One cause, such as a wrong image, is said once.
             state = found[0].state
             names = ", ".join(each.name for each in found if each.state.message == state.message)
             return "False", state.reason, f"{names}: {state.message}"
     return "True", "Tuned", "Every device is tuned, and its files are published."
+
+
+def _share(state: TaskState) -> str:
+    return "queued" if state.reason == "Queued" else f"{state.percent}%"
+
+
+def _joined(*sentences: str) -> str:
+    return one_line(" ".join(dict.fromkeys(sentences)))
 
 
 def _effective(results: dict[str, Result]) -> _Finding:
@@ -77,8 +87,8 @@ def _effective(results: dict[str, Result]) -> _Finding:
 
 
 def _verdict(results: dict[str, Result]) -> str:
-    warnings = (w for result in results.values() for part in result.shapes for w in part.warnings)
-    return one_line(" ".join([_effective(results)[2], *dict.fromkeys(warnings)]))
+    warnings = (warning for result in results.values() for warning in result.warnings)
+    return _joined(_effective(results)[2], *warnings)
 
 
 def _speedup(results: Sequence[Result]) -> str | None:
@@ -89,28 +99,40 @@ def _speedup(results: Sequence[Result]) -> str | None:
     return f"{text}x (replay)" if any(result.replay for result in results) else f"{text}x"
 
 
-def _condition(job: TuningJob, kind: str, finding: _Finding, now: str) -> Condition:
+def _condition(job: TuningJob, kind: str, finding: _Finding, now: datetime) -> Condition:
     status, reason, message = finding
     old = job.status.condition(kind)
+    since = old.last_transition_time if old and old.status == status else timestamp(now)
     return Condition(
         type=kind,
         status=status,
         reason=reason,
         message=message,
         observed_generation=job.generation,
-        last_transition_time=old.last_transition_time if old and old.status == status else now,
+        last_transition_time=since,
     )
 
 
 def _device(outcome: DeviceOutcome) -> DeviceStatus:
     state = outcome.state
+    earlier = (
+        EarlierRun(
+            run=run.id,
+            image=run.images[0],
+            created=timestamp(run.result.created),
+            speedup=round(run.result.speedup, 3),
+        )
+        for run in outcome.earlier
+    )
     status = DeviceStatus(
         name=outcome.name,
         phase=state.phase,
         reason=state.reason,
-        message=state.message,
+        message=_joined(state.message, state.note),
         progress=state.percent,
         job=state.job,
+        job_namespace=outcome.job_namespace,
+        earlier_runs=tuple(earlier) or None,
     )
     if outcome.kept is None:
         return status
@@ -122,12 +144,14 @@ def _device(outcome: DeviceOutcome) -> DeviceStatus:
         "torch": env.torch_version,
     }
     backends = dict.fromkeys(part.backend.name for part in result.shapes if part.backend)
-    origin = "Taken from the bucket. " if outcome.kept.run.reused else ""
+    origin = "Taken from an earlier run." if outcome.kept.run.reused else ""
     facts = {
-        "message": state.message or origin + _verdict({outcome.name: result}),
+        "message": _joined(
+            state.message or f"{origin} {_verdict({outcome.name: result})}", state.note
+        ),
         "device_name": env.device_name,
         "versions": {name: one_line(version) for name, version in versions.items()},
-        "run": result.run,
+        "run": outcome.kept.run.id,
         "replay": result.replay,
         "files": tuple(name for part in result.shapes for name in part.tables),
         "address": outcome.kept.address,

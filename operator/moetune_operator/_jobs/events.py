@@ -20,25 +20,23 @@ def build_events(job: TuningJob, new: Status, now: str) -> list[Manifest]:
         warning = stalled is not None and stalled.status == "True"
         if all(ready.reason != reason for _, reason, _ in notes):
             notes.append((warning, ready.reason, ready.message))
-    return [
-        {
-            "apiVersion": "v1",
-            "kind": "Event",
-            "metadata": {
-                "generateName": f"{job.name[:40].rstrip('.-')}-",
-                "namespace": job.namespace,
-            },
-            "involvedObject": job.reference | {"namespace": job.namespace},
-            "type": "Warning" if warning else "Normal",
-            "reason": reason,
-            "message": message,
-            "source": {"component": "moetune"},
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
-        }
-        for warning, reason, message in notes
-    ]
+    return [build_event(job, *note, now) for note in notes]
+
+
+def build_event(job: TuningJob, warning: bool, reason: str, message: str, now: str) -> Manifest:
+    return {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"generateName": f"{job.name[:40].rstrip('.-')}-", "namespace": job.namespace},
+        "involvedObject": job.reference | {"namespace": job.namespace},
+        "type": "Warning" if warning else "Normal",
+        "reason": reason,
+        "message": message,
+        "source": {"component": "moetune"},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }
 
 
 def _device_note(device: DeviceStatus) -> tuple[bool, str, str]:

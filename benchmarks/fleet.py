@@ -1,0 +1,203 @@
+"""Runs a fleet of jobs through the operator, on a real control plane with MinIO. Needs no GPU.
+
+    python -m benchmarks.fleet [--jobs 500]
+
+It runs at a tenth of the size first. Each run prints a line of JSON, and the last line is the
+full one's. The chart has its defaults, but for a bucket and one trusted image.
+"""
+
+import argparse
+import json
+import math
+import os
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from pathlib import Path
+from statistics import median, quantiles
+from typing import Any
+
+from hack.control_plane import NAMESPACE
+from hack.kubectl import Manifest
+from hack.local_cluster import LocalCluster, local_cluster
+from hack.paths import ROOT
+from hack.processes import wait_for
+from moetune import Result
+from moetune._engines.vllm.files import file_name
+from moetune._pod.task import OUTPUT, TASK_VARIABLE, Task, TuneWork
+from moetune_operator._devices import GPU_LABELS
+from moetune_operator._names import API_VERSION, FILES_ANNOTATION, JOB_LABEL, KIND, TASK_LABEL
+
+_IMAGE = "vllm/vllm-openai:v0.35.0"
+_GPUS = ("NVIDIA-A100", "NVIDIA-B200", "NVIDIA-H100", "NVIDIA-H200")
+_NAMESPACES = [f"team-{number}" for number in range(10)]
+_JOBS_PER_SHAPE, _OTHERS_PER_JOB = 20, 10
+_IDLE_SECONDS, _ADMISSIONS = 30, 500
+_MEASURED = ROOT / "tests" / "stored" / "result-1.json"  # so that each result has a real size
+
+
+def run(jobs: int) -> dict[str, Any]:
+    values = {"sharing": {"trustedImages": [_IMAGE]}, "trials": {"replayConfigMap": ""}}
+    with tempfile.TemporaryDirectory() as folder, local_cluster(Path(folder), values) as cluster:
+        cluster.kubelet.stop()
+        _populate(cluster, jobs * _OTHERS_PER_JOB)
+        calls, cpu = len(cluster.plane.operator_calls()), _cpu_seconds(cluster)
+        started, shapes = time.monotonic(), math.ceil(jobs / _JOBS_PER_SHAPE)
+        with ThreadPoolExecutor(1) as pool:
+            applying = pool.submit(_apply, cluster, jobs, shapes)
+            _play_until_ready(cluster, jobs)
+            applying.result()
+        figures = {"jobs": jobs, "seconds": round(time.monotonic() - started, 1), "shapes": shapes}
+        _settle(cluster)
+        figures |= {
+            "gpu_jobs": int(cluster.metric("controller", "moetune_pod_jobs_started_total")),
+            "operator_cpu_seconds": round(_cpu_seconds(cluster) - cpu, 1),
+            "api_calls": len(cluster.plane.operator_calls()) - calls,
+        }
+        figures |= _admit(cluster) | _idle(cluster, jobs)
+        statuses = [job["status"] for job in cluster.plane.api.scan(KIND)]
+        files = [len(status["mounts"][0]["files"]) for status in statuses]
+        if files != [len(_GPUS)] * jobs:
+            sys.exit("Not every job has a file for each GPU type.")
+        return figures | {"webhook_rss_mib": _peak_mib(cluster, "webhook")}
+
+
+def _populate(cluster: LocalCluster, others: int) -> None:
+    """The unrelated objects are in the jobs' own namespaces, where they weigh most."""
+    for product in _GPUS:
+        cluster.kubelet.add_node(product.lower(), {GPU_LABELS[0]: product})
+    cluster.kubelet.add_node("cpu", {}, gpus=0)
+    for namespace in _NAMESPACES:
+        cluster.kubectl("create", "namespace", namespace)
+    api = cluster.plane.api
+    for namespace in _NAMESPACES:
+        wait_for("an account", lambda: api.get("ServiceAccount", namespace, "default"))  # noqa: B023
+
+    def create(number: int) -> None:
+        pod = _pod(f"other-{number}", _NAMESPACES[number % len(_NAMESPACES)], {"app": "other"})
+        api.create(pod | {"spec": pod["spec"] | {"nodeName": "cpu"}})
+        data = {"text": "x" * 2000}
+        api.create(
+            {"apiVersion": "v1", "kind": "ConfigMap", "metadata": pod["metadata"], "data": data}
+        )
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(create, range(others)))
+
+
+def _apply(cluster: LocalCluster, jobs: int, shapes: int) -> None:
+    for number in range(jobs):
+        width = 128 * (1 + number // len(_NAMESPACES) % shapes)
+        shape = {"experts": 128, "topK": 8, "hidden": 2048, "intermediate": width}
+        metadata = {"name": f"job-{number}", "namespace": _NAMESPACES[number % len(_NAMESPACES)]}
+        spec = {"model": {"shape": shape}, "engine": {"image": _IMAGE}}
+        job = {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": spec}
+        cluster.plane.api.create(job)
+
+
+def _play_until_ready(cluster: LocalCluster, jobs: int) -> None:
+    """Each pod returns its result as soon as it is on a node."""
+    measured, api = Result.read(_MEASURED), cluster.plane.api
+
+    def step() -> bool:
+        for pod in api.select("Pod", NAMESPACE, TASK_LABEL, "status.phase=Pending,spec.nodeName!="):
+            env = {v["name"]: v["value"] for v in pod["spec"]["containers"][0]["env"]}
+            task = Task.model_validate_json(env[TASK_VARIABLE])
+            assert isinstance(task.work, TuneWork)
+            result = _result(measured, task.work, pod["spec"]["nodeSelector"][GPU_LABELS[0]])
+            api.patch("ConfigMap", NAMESPACE, task.report, {"data": {OUTPUT: result}})
+            cluster.kubelet.end(pod, 0)
+        time.sleep(0.2)
+        return cluster.metric("controller", "moetune_jobs", ready="True") == jobs
+
+    wait_for("every job", step, 1200)
+
+
+def _result(measured: Result, work: TuneWork, product: str) -> str:
+    (shape,), body = work.shapes, measured.model_dump()
+    body["environment"]["device_name"] = product
+    body["shapes"][0].update(shape=shape, file=file_name(shape, product))
+    body |= {"options": work.options, "created": datetime.now(UTC)}
+    return Result.model_validate(body).model_dump_json()
+
+
+def _settle(cluster: LocalCluster) -> None:
+    """Until the reconciles that were still queued have run."""
+    counts = [-1.0]
+
+    def is_quiet() -> bool:
+        time.sleep(2)
+        counts.append(cluster.metric("controller", "moetune_reconcile_seconds_count", kind="job"))
+        return counts[-1] == counts[-2]
+
+    wait_for("the operator to rest", is_quiet, 300)
+
+
+def _idle(cluster: LocalCluster, jobs: int) -> dict[str, int]:
+    """A quiet spell, and then a restart, after which it looks at every job again."""
+    writes = len(cluster.plane.operator_writes())
+    time.sleep(_IDLE_SECONDS)
+    peak = _peak_mib(cluster, "controller")
+    cluster.start("controller")
+    looked_at = ("controller", "moetune_reconcile_seconds_count")
+    wait_for("a look at every job", lambda: cluster.metric(*looked_at, kind="job") >= jobs, 300)
+    _settle(cluster)
+    return {
+        "operator_rss_mib": max(peak, _peak_mib(cluster, "controller")),
+        "idle_writes": len(cluster.plane.operator_writes()) - writes,
+    }
+
+
+def _admit(cluster: LocalCluster) -> dict[str, float]:
+    """A labelled pod's 99th percentile, less the median of a pod with no label."""
+
+    def milliseconds(labels: dict[str, str]) -> float:
+        pod, started = _pod("server", _NAMESPACES[0], labels), time.perf_counter()
+        admitted = cluster.plane.api.create(pod, dry_run="All") or {}
+        spent = time.perf_counter() - started
+        if (FILES_ANNOTATION in admitted["metadata"].get("annotations", ())) != bool(labels):
+            sys.exit(f"A pod with the labels {labels} was admitted wrongly.")
+        return spent * 1000
+
+    before = cluster.plane.webhook_calls()
+    times = [(milliseconds({JOB_LABEL: "job-0"}), milliseconds({})) for _ in range(_ADMISSIONS)]
+    labelled, plain = zip(*times, strict=True)
+    return {
+        "admission_added_p99_ms": round(quantiles(labelled, n=100)[-1] - median(plain), 1),
+        "webhook_calls_for_others": cluster.plane.webhook_calls() - before - _ADMISSIONS,
+    }
+
+
+def _pod(name: str, namespace: str, labels: dict[str, str]) -> Manifest:
+    metadata = {"name": name, "namespace": namespace, "labels": labels}
+    spec = {"containers": [{"name": "server", "image": _IMAGE}]}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def _peak_mib(cluster: LocalCluster, part: str) -> int:
+    status = Path(f"/proc/{cluster.running[part].popen.pid}/status").read_text()
+    return math.ceil(int(status.partition("VmHWM:")[2].split()[0]) / 1024)
+
+
+def _cpu_seconds(cluster: LocalCluster) -> float:
+    fields = Path(f"/proc/{cluster.running['controller'].popen.pid}/stat").read_text().split()
+    return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=500)
+    jobs = parser.parse_args().jobs
+    if jobs < 100:
+        parser.error("--jobs must be 100 at least")
+    tenth = run(jobs // 10)
+    print(json.dumps(tenth), flush=True)
+    full = run(jobs)
+    costs = ("seconds", "operator_cpu_seconds", "api_calls", "operator_rss_mib")
+    print(json.dumps(full | {"times_the_tenth": {k: round(full[k] / tenth[k], 1) for k in costs}}))
+
+
+if __name__ == "__main__":
+    main()

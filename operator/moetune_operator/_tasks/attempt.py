@@ -1,0 +1,145 @@
+"""Reads how one Job is doing, from the Job, its pods and its report. The report is untrusted."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from pydantic import ValidationError
+
+from moetune._errors import MoetuneError
+from moetune._pod.task import ERROR, OUTPUT, PROGRESS, TASK_VARIABLE, PlanWork, Task, TuneWork
+from moetune._progress import Progress
+from moetune._result import Result
+from moetune._schema import explain
+from moetune_operator._acting import one_line
+from moetune_operator._images import digest_of
+from moetune_operator._names import Manifest
+from moetune_operator._tasks import trouble
+from moetune_operator._tasks.manifests import BAD_INPUT, NOTES_ANNOTATION, Notes
+from moetune_operator._tasks.state import STARTING, TaskState
+
+MAX_RESULT_KIB = 512
+
+
+@dataclass(frozen=True)
+class Attempt:
+    name: str
+    notes: Notes
+    owners: list[Manifest]
+    state: TaskState
+    is_over: bool
+    stuck_since: datetime | None = None  # if its pod does not start
+    crashed_at: datetime | None = None  # if it failed for a cause that may pass
+
+
+def read_attempt(
+    job: Manifest, pods: Sequence[Manifest], events: Sequence[Manifest], report: Mapping[str, str]
+) -> Attempt:
+    """`pods` are the Job's own, the oldest first."""
+    metadata = job["metadata"]
+    try:
+        notes = Notes.model_validate_json(metadata.get("annotations", {}).get(NOTES_ANNOTATION, ""))
+    except ValidationError:
+        notes = Notes()
+    stuck_since = crashed_at = None
+    complete, failure = trouble.condition(job, "Complete"), trouble.condition(job, "Failed")
+    crashes = [pod for pod in pods if _phase(pod) == "Failed" and not _was_evicted(pod)]
+    cause = report.get(ERROR) or (trouble.cause_of_death(crashes[-1]) if crashes else "")
+    doomed = any(trouble.exit_code(pod) == BAD_INPUT for pod in crashes)  # before the Job says so
+    pod = live_pod(pods)
+    if complete:
+        state = _outcome(job, pods, report.get(OUTPUT, ""))
+    elif failure or doomed:
+        state = TaskState("Failed", "TaskFailed", cause or (failure or {}).get("message", ""))
+        if failure and failure.get("reason") != "PodFailurePolicy":
+            crashed_at = datetime.fromisoformat(failure["lastTransitionTime"])
+    elif _phase(pod) == "Pending" and (obstacle := trouble.obstacle(job, pod, events)):
+        state = TaskState("Blocked", *obstacle)
+        stuck_since = datetime.fromisoformat((pod or job)["metadata"]["creationTimestamp"])
+    elif crashes and not pod:
+        state = retrying(cause)
+    else:
+        state = STARTING if _phase(pod) == "Pending" else _progress(report)
+        if crashes:
+            state = replace(state, note=f"An earlier pod failed: {one_line(cause)}")
+    state = replace(state, message=one_line(state.message), job=metadata["name"])
+    owners, is_over = metadata.get("ownerReferences", []), bool(complete or failure or doomed)
+    return Attempt(metadata["name"], notes, owners, state, is_over, stuck_since, crashed_at)
+
+
+def retrying(cause: str) -> TaskState:
+    return TaskState("Blocked", "Retrying", f"{cause.rstrip('.')}. It will be tried again.")
+
+
+def live_pod(pods: Sequence[Manifest]) -> Manifest:
+    return next((pod for pod in reversed(pods) if _phase(pod) != "Failed"), {})
+
+
+def needs_events(job: Manifest, pod: Manifest) -> bool:
+    is_over = trouble.condition(job, "Complete") or trouble.condition(job, "Failed")
+    return not is_over and _phase(pod) == "Pending"
+
+
+def validate(output: str, work: TuneWork) -> Result:
+    """A pod runs the user's image, so what it reports may be anything."""
+    if not output:
+        raise MoetuneError("the pod ended without one")
+    if len(output.encode(errors="replace")) > MAX_RESULT_KIB * 1024:
+        raise MoetuneError(f"it is larger than {MAX_RESULT_KIB} KiB")
+    try:
+        result = Result.model_validate_json(output)
+    except ValidationError as error:
+        raise MoetuneError(explain(error)) from None
+    if not 2020 < result.created.year < 3000:
+        raise MoetuneError(f"it claims to be from the year {result.created.year}")
+    if result.replay != (work.replay is not None):
+        raise MoetuneError("it is a replay" if result.replay else "it hides that it is a replay")
+    if (tuple(part.shape for part in result.shapes), result.options) != (work.shapes, work.options):
+        raise MoetuneError("it is not for the shapes and options that were asked")
+    return result
+
+
+def is_usable(result: Result, work: TuneWork) -> bool:
+    """Others may write to the bucket too, so its runs are checked as a pod's are."""
+    try:
+        return bool(validate(result.model_dump_json(), work))
+    except MoetuneError:
+        return False
+
+
+def _outcome(job: Manifest, pods: Sequence[Manifest], output: str) -> TaskState:
+    state = TaskState("Succeeded", "Succeeded", "", 100)
+    try:
+        work = _work_of(job)
+        if isinstance(work, PlanWork):
+            return replace(state, output=output)
+        statuses = live_pod(pods).get("status", {}).get("containerStatuses") or [{}]
+        return replace(state, result=validate(output, work), image_digest=digest_of(statuses[0]))
+    except MoetuneError as error:
+        return TaskState("Failed", "ResultRefused", f"The result was refused: {error}.")
+
+
+def _work_of(job: Manifest) -> PlanWork | TuneWork:
+    """From the Job itself, since whoever asked for it may be gone."""
+    containers = job["spec"]["template"]["spec"]["containers"]
+    env = {v["name"]: v.get("value", "") for each in containers for v in each.get("env", ())}
+    try:
+        return Task.model_validate_json(env.get(TASK_VARIABLE, "")).work
+    except ValidationError:
+        raise MoetuneError("its Job has no task") from None
+
+
+def _progress(report: Mapping[str, str]) -> TaskState:
+    try:
+        progress = Progress.model_validate_json(report.get(PROGRESS, ""))
+    except ValidationError:
+        progress = Progress(percent=0, text="starting")
+    return TaskState("Running", "Running", progress.text, min(max(progress.percent, 0), 99))
+
+
+def _phase(pod: Manifest) -> str:
+    return str(pod.get("status", {}).get("phase", "Pending"))
+
+
+def _was_evicted(pod: Manifest) -> bool:
+    return trouble.condition(pod, "DisruptionTarget") is not None

@@ -1,0 +1,53 @@
+"""The operator with a fault. Arguments: the fault, a file for its notes, and the operator's own."""
+
+import json
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+
+from moetune._store.bucket import Bucket
+from moetune_operator import _controller, _kopf, _webhook  # noqa: F401  (so that a fork is quick)
+from moetune_operator.__main__ import main
+from moetune_operator._api import Api
+
+fault, notes = sys.argv.pop(1), Path(sys.argv.pop(1))
+
+
+def die_if_new(*step):
+    line = re.sub(r"\b[0-9a-f]{5,}\b", "#", json.dumps(step))
+    if line not in notes.read_text().splitlines():
+        with notes.open("a") as file:
+            print(line, file=file)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def die_after_each_write():
+    call, create = Api._call, Bucket.create
+
+    def calling(self, verb, path, body=None, **options):
+        answer = call(self, verb, path, body, **options)
+        if verb != "get":
+            name, message = (
+                body.get("metadata", {}).get("name"),
+                body.get("status", {}).get("message"),
+            )
+            die_if_new(verb, path, name, message)
+        return answer
+
+    def creating(self, key, text):
+        create(self, key, text)
+        die_if_new("upload", key)
+
+    Api._call, Bucket.create = calling, creating
+    notes.touch()
+    while child := os.fork():
+        os.waitpid(child, 0)
+
+
+if fault == "dies":
+    die_after_each_write()
+else:
+    _webhook.inject = lambda *args: 1 / 0
+main()

@@ -1,0 +1,93 @@
+"""A user who also plays the tuner's pods, which is quick and can go wrong at will."""
+
+import itertools
+import json
+
+from hack.kubelet import MANUAL
+from hack.processes import wait_for
+from moetune._pod.task import TASK_VARIABLE, Task
+from tests import samples
+from tests.tenant import Tenant
+
+NUMBERS = itertools.count()
+TRUSTED = "registry.example.com/trusted:1.0.0"
+
+
+def manual(name, node="true", **more):
+    return {"name": name, "nodeSelector": {MANUAL: node}} | more
+
+
+def mounted(status):
+    return [file["name"] for mount in status.get("mounts", ()) for file in mount["files"]]
+
+
+def work_of(pod):
+    env = {v["name"]: v["value"] for v in pod["spec"]["containers"][0]["env"]}
+    return Task.model_validate_json(env[TASK_VARIABLE]).work
+
+
+class Player(Tenant):
+    def __init__(self, cluster):
+        super().__init__(cluster.kubectl, f"test-{next(NUMBERS)}")
+        self._cluster, self._api = cluster, cluster.plane.api
+
+    def job(self, name):
+        return self._api.get("MoeTuningJob", self.namespace, name)
+
+    def apply_manual(self, *devices, name="qwen3", **spec):
+        self.apply(samples.tuning_job(name, devices=list(map(manual, devices)), **spec))
+
+    def edit(self, name="qwen3", **spec):
+        self.patch("mtj", name, spec=spec)
+
+    def device(self, device="gpu", name="qwen3"):
+        found = self.wait(bool, name).get("devices", ())
+        return next((each for each in found if each["name"] == device), {})
+
+    def pod_of(self, device="gpu", name="qwen3", *, placed=True):
+        """The pod that is yet to end, of the Job that the status names."""
+
+        def current():
+            status = self.device(device, name)
+            where = status.get("jobNamespace", self.namespace), f"job-name={status.get('job')}"
+            pods = self._api.select("Pod", *where, "status.phase!=Failed,status.phase!=Succeeded")
+            return [pod for pod in pods if "nodeName" in pod["spec"] or not placed]
+
+        try:
+            return wait_for(f"the pod of {device}", current, 60)[0]
+        except TimeoutError:
+            raise AssertionError(json.dumps(self.status(name), indent=1)) from None
+
+    def report(self, pod, **data):
+        meta = pod["metadata"]
+        self._api.patch("ConfigMap", meta["namespace"], meta["labels"]["job-name"], {"data": data})
+
+    def end(self, device="gpu", code=0, name="qwen3", image_id="", **report):
+        pod = self.pod_of(device, name)
+        self.report(pod, **report)
+        self._cluster.kubelet.end(pod, code, image_id)
+
+    def succeed(self, gpu="gpu", name="qwen3", image_id="", **how):
+        work = work_of(self.pod_of(gpu, name))
+        result = samples.result(work.shapes, replay=True, options=work.options, **how)
+        self.end(gpu, 0, name, image_id, output=result.model_dump_json())
+        return result
+
+    def tuned(self, name="qwen3", **spec):
+        """Apply a job of one device, and see it through."""
+        self.apply_manual("gpu", name=name, **spec)
+        result = self.succeed("gpu", name)
+        self.wait_until("Ready", name)
+        return result
+
+    def published(self, name="qwen3"):
+        found = self._api.get("ConfigMap", self.namespace, f"{name}-moetune") or {}
+        return list(found.get("data", {}).values())
+
+    def admit(self, pod):
+        """The pod as the API server would store it, and the warnings."""
+        done = self.apply(pod, "--dry-run=server", "-o", "json")
+        return json.loads(done.stdout), done.stderr
+
+    def bucket(self):
+        return self._cluster.minio.objects(f"replays/{self.namespace}/")

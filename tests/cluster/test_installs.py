@@ -1,0 +1,176 @@
+"""Ways to install, upgrade and remove the chart, on a control plane of their own."""
+
+import base64
+import json
+import shutil
+import subprocess
+
+import pytest
+import yaml
+
+from hack.control_plane import NAMESPACE
+from hack.kubectl import CommandError
+from hack.kubelet import MANUAL
+from hack.local_cluster import bare_cluster
+from hack.paths import CHART
+from hack.processes import wait_for
+from tests.cluster.player import Player, manual
+from tests.samples import H100_FILE, tuning_job
+from tests.tenant import serving_pod
+
+WEBHOOK = ("mutatingwebhookconfiguration", "moetune-webhook")
+SECRET = ("secret", "moetune-webhook", "-n", NAMESPACE)
+
+
+@pytest.fixture(scope="module")
+def plane(tmp_path_factory):
+    with bare_cluster(tmp_path_factory.mktemp("installs")) as cluster:
+        cluster.kubelet.add_node("manual", {MANUAL: "true"})
+        cluster.kubelet.add_node("runs", {"runs": "pods"})
+        yield cluster
+
+
+@pytest.fixture
+def cluster(plane):
+    yield plane
+    for part in list(plane.running):
+        plane.stop(part)
+    plane.kubectl.run("helm", "uninstall", "moetune", "-n", NAMESPACE, "--ignore-not-found")
+    plane.kubectl("delete", "mtj,jobs", "--all", "-A")
+    plane.kubectl("delete", *SECRET, "--ignore-not-found")
+
+
+def gets_files(user):
+    pod = serving_pod()
+    return wait_for("the webhook", lambda: "env" in user.admit(pod)[0]["spec"]["containers"][0], 60)
+
+
+def test_an_upgrade_during_a_run_and_then_an_uninstall_lose_nothing(cluster, tmp_path):
+    # An earlier chart: other images, and a definition that lacks a field.
+    earlier = shutil.copytree(CHART, tmp_path / "chart")
+    crd = yaml.safe_load((earlier / "files" / "moetuningjobs.yaml").read_text())
+    schema = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+    del schema["properties"]["spec"]["properties"]["retune"]
+    (earlier / "files" / "moetuningjobs.yaml").write_text(yaml.safe_dump(crd))
+    cluster.install({"tuner": {"image": {"tag": "0.0.9"}}}, earlier)
+    user = Player(cluster)
+    user.apply_manual("gpu")
+    with pytest.raises(CommandError, match="unknown field"):
+        user.apply_manual("gpu", retune="1")
+    pod, certificate = user.pod_of(), cluster.kubectl.get(*SECRET)["data"]
+    cluster.kubelet.show(pod, "Running", {"running": {}})
+    user.wait(lambda status: status["devices"][0]["phase"] == "Running")
+
+    cluster.install()
+    user.report(pod, progress=json.dumps({"percent": 50, "text": "half"}))
+    user.wait(lambda status: status["devices"][0]["progress"] == 50)
+    assert user.pod_of()["metadata"]["uid"] == pod["metadata"]["uid"]
+    result = user.succeed()
+    user.wait_until("Ready")
+    assert gets_files(user)
+    assert cluster.kubectl.get(*SECRET)["data"] == certificate
+    user.edit(retune="1")
+    assert user.pod_of()["spec"]["initContainers"][0]["image"] == "moetune-tuner:0.1.0"
+
+    for part in ("controller", "webhook"):
+        cluster.stop(part)
+    stored = user.bucket()
+    cluster.kubectl.run("helm", "uninstall", "moetune", "-n", NAMESPACE)
+    assert "env" not in user.admit(serving_pod())[0]["spec"]["containers"][0]
+    assert (user.published(), user.bucket()) == ([result.files()[H100_FILE]], stored)
+    assert "finalizers" not in json.dumps(user.items("mtj,configmaps,jobs"))
+    user.kubectl("delete", "mtj", "qwen3", "--timeout=20s")
+    kinds = "pods,jobs,configmaps,serviceaccounts,roles,rolebindings"
+    wait_for("the clean-up", lambda: not user.items(kinds, "-l", "moetune.dev/owner"))
+
+
+def test_limited_to_a_namespace_and_signed_as_cert_manager_would(cluster, tmp_path):
+    inside, outside = Player(cluster), Player(cluster)
+    values = {"watchNamespaces": [inside.namespace]}
+    values["webhook"] = {"certificate": {"source": "certManager"}}
+    objects = {
+        each["kind"]: each
+        for each in yaml.safe_load_all(cluster.helm("template", values=values))
+        if each
+    }
+    wanted, issuer = objects["Certificate"], objects["Issuer"]
+    assert wanted["spec"]["issuerRef"] == {"kind": "Issuer", "name": issuer["metadata"]["name"]}
+    injected = objects["MutatingWebhookConfiguration"]["metadata"]["annotations"]
+    assert injected == {
+        "cert-manager.io/inject-ca-from": "{namespace}/{name}".format(**wanted["metadata"])
+    }
+
+    # What cert-manager would do for those, on an install that has no other source.
+    openssl = "req -x509 -newkey rsa:2048 -nodes -subj /CN=x -keyout key -out crt -addext"
+    names = f"subjectAltName=DNS:{wanted['spec']['dnsNames'][0]}"
+    subprocess.run(
+        ["openssl", *openssl.split(), names], cwd=tmp_path, check=True, env=cluster.kubectl.env
+    )
+    files = (f"--cert={tmp_path}/crt", f"--key={tmp_path}/key")
+    cluster.kubectl(
+        "create", "secret", "tls", wanted["spec"]["secretName"], "-n", NAMESPACE, *files
+    )
+    own = {"secretName": wanted["spec"]["secretName"], "caBundle": (tmp_path / "crt").read_text()}
+    cluster.install(values | {"webhook": {"certificate": own | {"source": "secret"}}})
+
+    outside.apply_manual("gpu")
+    inside.tuned()
+    assert gets_files(inside)
+    assert (outside.status(), outside.admit(serving_pod())[1]) == ({}, "")
+    with pytest.raises(CommandError):
+        outside.kubectl(
+            "auth", "can-i", "list", "pods", f"--as=system:serviceaccount:{NAMESPACE}:moetune"
+        )
+
+
+def test_a_refused_bucket_and_an_image_without_vllm_are_said(cluster):
+    cluster.install({"s3": {"bucket": "absent"}, "trials": {"replayConfigMap": ""}})
+    user, other = Player(cluster), Player(cluster)
+    user.apply_manual("gpu")
+    other.apply(tuning_job(devices=[{"name": "gpu", "nodeSelector": {"runs": "pods"}}]))
+    assert "The bucket absent refused (NoSuchBucket" in user.wait(bool, seconds=30)["message"]
+    assert "The image has no vLLM" in other.wait_because("TaskFailed", seconds=30)["message"]
+
+
+def test_a_pod_that_cannot_start_gives_its_turn_away_and_goes_on_saying_why(cluster):
+    cluster.install({"tuner": {"maxGpus": 1, "patienceSeconds": 1}})
+    stuck, other = Player(cluster), Player(cluster)
+    stuck.apply_manual("gpu", pod={"resources": {"requests": {"cpu": 9000}}})
+    stuck.wait_because("Unschedulable")
+    other.apply(tuning_job(devices=[manual("gpu")]))
+    other.pod_of()
+    assert "Insufficient cpu" in stuck.wait(lambda s: "job" not in s["devices"][0])["message"]
+    assert stuck.items("jobs") == []
+    other.succeed()
+    assert stuck.pod_of(placed=False)
+
+
+def test_rendered_manifests_are_the_same_each_time_and_work(cluster):
+    rendered = cluster.helm("template")
+    assert rendered == cluster.helm("template")
+    apply = ("kubectl", "apply", "--server-side", "--force-conflicts", "-f", "-")
+    cluster.kubectl.run(*apply, stdin=rendered)
+    try:
+        cluster.run_installed()
+        user = Player(cluster)
+        user.tuned()
+        cluster.kubectl.run(*apply, stdin=rendered)
+        assert gets_files(user)
+
+        cluster.kubectl("delete", *SECRET)  # which renews the certificate
+
+        def trusted():
+            bundle = cluster.kubectl.get(*WEBHOOK)["webhooks"][0]["clientConfig"]["caBundle"]
+            return base64.b64decode(bundle).count(b"BEGIN")
+
+        wait_for("a new certificate", lambda: trusted() == 2)
+        assert gets_files(user)
+        cluster.start("webhook")
+        assert gets_files(user)
+    finally:
+        others = [
+            each
+            for each in yaml.safe_load_all(rendered)
+            if each and each["kind"] != "CustomResourceDefinition"
+        ]
+        cluster.kubectl.run("kubectl", "delete", "-f", "-", stdin=yaml.safe_dump_all(others))
