@@ -23,7 +23,7 @@ from hack.control_plane import NAMESPACE
 from hack.kubectl import Manifest
 from hack.local_cluster import LocalCluster, local_cluster
 from hack.paths import ROOT
-from hack.processes import wait_for
+from hack.processes import Process, wait_for
 from moetune import Result
 from moetune._engines.vllm.files import file_name
 from moetune._pod.task import OUTPUT, TASK_VARIABLE, Task, TuneWork
@@ -43,7 +43,14 @@ def run(jobs: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder, local_cluster(Path(folder), values) as cluster:
         cluster.kubelet.stop()
         _populate(cluster, jobs * _OTHERS_PER_JOB)
-        calls, cpu = len(cluster.plane.operator_calls()), _cpu_seconds(cluster)
+        processes = {
+            "operator": cluster.running["controller"],
+            "api_server": cluster.plane.api_server,
+        }
+        calls, cpu = (
+            len(cluster.plane.operator_calls()),
+            list(map(_cpu_seconds, processes.values())),
+        )
         started, shapes = time.monotonic(), math.ceil(jobs / _JOBS_PER_SHAPE)
         with ThreadPoolExecutor(1) as pool:
             applying = pool.submit(_apply, cluster, jobs, shapes)
@@ -53,9 +60,10 @@ def run(jobs: int) -> dict[str, Any]:
         _settle(cluster)
         figures |= {
             "gpu_jobs": int(cluster.metric("controller", "moetune_pod_jobs_started_total")),
-            "operator_cpu_seconds": round(_cpu_seconds(cluster) - cpu, 1),
             "api_calls": len(cluster.plane.operator_calls()) - calls,
         }
+        for (name, process), before in zip(processes.items(), cpu, strict=True):
+            figures[f"{name}_cpu_seconds"] = round(_cpu_seconds(process) - before, 1)
         figures |= _admit(cluster) | _idle(cluster, jobs)
         statuses = [job["status"] for job in cluster.plane.api.scan(KIND)]
         files = [len(status["mounts"][0]["files"]) for status in statuses]
@@ -181,8 +189,8 @@ def _peak_mib(cluster: LocalCluster, part: str) -> int:
     return math.ceil(int(status.partition("VmHWM:")[2].split()[0]) / 1024)
 
 
-def _cpu_seconds(cluster: LocalCluster) -> float:
-    fields = Path(f"/proc/{cluster.running['controller'].popen.pid}/stat").read_text().split()
+def _cpu_seconds(process: Process) -> float:
+    fields = Path(f"/proc/{process.popen.pid}/stat").read_text().split()
     return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
 
 
@@ -195,7 +203,13 @@ def main() -> None:
     tenth = run(jobs // 10)
     print(json.dumps(tenth), flush=True)
     full = run(jobs)
-    costs = ("seconds", "operator_cpu_seconds", "api_calls", "operator_rss_mib")
+    costs = (
+        "seconds",
+        "operator_cpu_seconds",
+        "api_server_cpu_seconds",
+        "api_calls",
+        "operator_rss_mib",
+    )
     print(json.dumps(full | {"times_the_tenth": {k: round(full[k] / tenth[k], 1) for k in costs}}))
 
 

@@ -9,5 +9,8 @@ spec:
   engine:
     name: vllm
     image: vllm/vllm-openai:v0.35.0 # the image that serves
+  # Or, in place of engine.image, follow the server, and restart it when its files change:
+  # workloadRef: {kind: Deployment, name: qwen3}
+  # rollout: {policy: OnChange}
   parallelism:
     - tensor: 4

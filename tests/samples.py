@@ -8,6 +8,7 @@ from moetune._bench import Backend, Environment
 from moetune._config import Config
 from moetune._engines.vllm.files import file_name
 from moetune._options import Options
+from moetune._pod.task import TASK_VARIABLE, Task
 from moetune._result import Result, Row, ShapeResult
 from moetune._shape import Shape
 
@@ -89,6 +90,11 @@ def result(
         configs_tried=2,
         shapes=parts,
     )
+
+
+def work_of(pod):
+    env = {v["name"]: v["value"] for v in pod["spec"]["containers"][0]["env"]}
+    return Task.model_validate_json(env[TASK_VARIABLE]).work
 
 
 def tuning_job(name="qwen3", **spec):

@@ -5,7 +5,6 @@ import json
 
 from hack.kubelet import MANUAL
 from hack.processes import wait_for
-from moetune._pod.task import TASK_VARIABLE, Task
 from tests import samples
 from tests.tenant import Tenant
 
@@ -19,11 +18,6 @@ def manual(name, node="true", **more):
 
 def mounted(status):
     return [file["name"] for mount in status.get("mounts", ()) for file in mount["files"]]
-
-
-def work_of(pod):
-    env = {v["name"]: v["value"] for v in pod["spec"]["containers"][0]["env"]}
-    return Task.model_validate_json(env[TASK_VARIABLE]).work
 
 
 class Player(Tenant):
@@ -68,7 +62,7 @@ class Player(Tenant):
         self._cluster.kubelet.end(pod, code, image_id)
 
     def succeed(self, gpu="gpu", name="qwen3", image_id="", **how):
-        work = work_of(self.pod_of(gpu, name))
+        work = samples.work_of(self.pod_of(gpu, name))
         result = samples.result(work.shapes, replay=True, options=work.options, **how)
         self.end(gpu, 0, name, image_id, output=result.model_dump_json())
         return result

@@ -9,7 +9,8 @@ from hack.paths import CHART, ROOT
 from moetune import __version__
 from moetune_operator._crd import crd_text
 from moetune_operator._settings import Settings
-from tests.samples import INLINE_SHAPE, tuning_job
+from tests.samples import INLINE_SHAPE, tuning_job, work_of
+from tests.unit.world import World
 
 
 def render(cluster, values):
@@ -83,6 +84,28 @@ def test_s3_settings_reach_the_controller_alone(cluster):
     assert controller["envFrom"] == [{"secretRef": {"name": "keys"}}]
     assert objects["ServiceAccount", "m-moetune"]["metadata"]["annotations"] == identity
     assert "envFrom" not in json.dumps(objects["Deployment", "m-moetune-webhook"])
+
+
+def test_the_charts_values_reach_the_pods_that_plan_and_tune(cluster):
+    hub = {"endpoint": "https://mirror", "proxy": "http://proxy:1", "caBundle": "PEM"}
+    tuner = {"labels": {"queue": "q"}, "priorityClass": {"create": False, "name": "mine"}}
+    gpu = {"name": "b200", "nodeSelector": {"pool": "b200"}}
+    objects = render(cluster, {"hub": hub, "tuner": tuner, "gpuTypes": [gpu]})
+    (controller,) = objects["Deployment", "m-moetune"]["spec"]["template"]["spec"]["containers"]
+    given = json.loads(controller["env"][0]["value"])
+    settings = Settings.model_validate(given)
+    assert given.keys() <= settings.manifest().keys()
+    assert not any(kind == "PriorityClass" for kind, _ in objects)
+
+    planning, tuning = World(settings, model={"name": "a/b"}), World(settings, nodes={})
+    env = {v["name"]: v["value"] for v in planning.pod["containers"][0]["env"]}
+    assert (env["HF_ENDPOINT"], env["HTTPS_PROXY"]) == (hub["endpoint"], hub["proxy"])
+    assert work_of({"spec": planning.pod}).authorities == "PEM"
+    assert (tuning.pod["priorityClassName"], tuning.pod["nodeSelector"]) == (
+        "mine",
+        {"pool": "b200"},
+    )
+    assert tuning.job["metadata"]["labels"]["queue"] == "q"
 
 
 def test_each_part_has_few_rights(cluster, user):

@@ -9,7 +9,7 @@ import pytest
 from hack.kubelet import MANUAL
 from hack.processes import wait_for
 from tests import samples
-from tests.cluster.player import manual, mounted, work_of
+from tests.cluster.player import manual, mounted
 from tests.samples import FAST, H100_FILE, tuning_job
 from tests.tenant import condition, serving_pod, workload
 
@@ -147,7 +147,7 @@ def test_bad_results_are_refused_and_the_last_good_files_stay(user):
 
 def test_files_past_the_config_maps_limit_are_refused_and_the_others_stay(user):
     def succeed(device):
-        work = work_of(user.pod_of(device))
+        work = samples.work_of(user.pod_of(device))
         body = samples.result(work.shapes, device, replay=True).model_dump(mode="json")
         for part in body["shapes"]:
             part["configs"] = dict.fromkeys(range(1, 1025), FAST.settings())

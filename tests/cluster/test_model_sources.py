@@ -2,9 +2,8 @@
 
 import json
 
-from tests.cluster.player import work_of
 from tests.hub import serve_hub
-from tests.samples import QWEN, SHAPE, write_json
+from tests.samples import QWEN, SHAPE, work_of, write_json
 from tests.tenant import condition
 
 NOWHERE = "http://127.0.0.1:1"

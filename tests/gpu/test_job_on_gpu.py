@@ -10,14 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from moetune import plan
+from moetune._models.layers import load_layers
 from moetune._pod.task import TASK_VARIABLE, Task
-from moetune_operator._job import TuningJob
-from moetune_operator._manifests import build_job, tune_blueprint
-from moetune_operator._runs import validate
-from moetune_operator._settings import Settings
-from moetune_operator._spec import Device, Spec
-from tests.samples import QWEN, QWEN_FP8, tuning_job, write_json
+from moetune._serving import Overrides
+from moetune_operator._tasks.attempt import validate
+from tests.samples import QWEN, QWEN_FP8, write_json
+from tests.unit.world import World
 
 REST_OF_MODEL = {
     "num_hidden_layers": 2,
@@ -40,12 +38,9 @@ OFFLINE_ENGINE = {
 }
 
 
-def run_job(folder, payload, shapes):
-    body = tuning_job()
-    body["metadata"] |= {"namespace": "default", "uid": "1", "generation": 1}
-    device = Device(name="gpu", node_selector={"any": "gpu"})
-    blueprint = tune_blueprint(Spec.model_validate(body["spec"]), Settings(), device, shapes)
-    pod = build_job(TuningJob.of(body), blueprint)["spec"]["template"]["spec"]
+def run_job(folder, payload, config, tp):
+    (layer,) = load_layers(str(write_json(folder / "config.json", config)), None, Overrides())
+    pod = World(model={"shape": layer.manifest()}, parallelism=[{"tensor": tp}]).pod
     (container,) = pod["containers"]
     copied_to = pod["initContainers"][0]["command"][-1]
     command = [word.replace(copied_to, payload) for word in container["command"]]
@@ -77,8 +72,7 @@ def test_vllm_uses_what_the_job_tunes(tmp_path, config, tp):
         from hack.kubelet import link_payload
 
         payload = str(link_payload(tmp_path / "payload"))
-    shapes = tuple(plan(write_json(tmp_path / "config.json", config), tp=tp))
-    (part,) = run_job(tmp_path, payload, shapes).shapes
+    (part,) = run_job(tmp_path, payload, config, tp).shapes
     assert (part.rows[0].tokens, part.rows[-1].tokens) == (1, 16384)
     assert "wrong output" not in part.dropped
 

@@ -14,8 +14,8 @@ from moetune._options import Options, SearchSpace
 from moetune._result import Result
 from moetune._search.findings import Findings
 from moetune._tune_shape import Watch, tune_shape
-from moetune_operator._publish import publication
-from moetune_operator._runs import Run
+from moetune_operator._jobs.publish import publication
+from moetune_operator._jobs.runs import Run
 from moetune_operator._spec import Spec
 from tests.samples import FAST, IMAGE, SHAPE, SLOW, environment, result, tuning_job
 
@@ -112,7 +112,7 @@ def test_a_portable_tuning_has_no_down_file_and_sets_an_earlier_one_aside(tmp_pa
 def test_pods_get_both_files_or_neither(wins):
     tuning = tuned(Bench(nearer_is_faster if wins else lambda *_: 50))
     run = Run(device="h100", images=[IMAGE], request="0", generation=1, result=tuning)
-    published = publication([run], Spec.model_validate(tuning_job()["spec"]))
+    published = publication([run], [IMAGE], Spec.model_validate(tuning_job()["spec"]))
     (mount,) = published.mounts
     assert {f.name: published.data[f.key] for f in mount.files} == (tuning.files() if wins else {})
 

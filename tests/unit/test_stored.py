@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 
 from moetune import Result
+from tests.samples import H100_FILE, IMAGE
+from tests.unit.world import World
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -14,6 +16,14 @@ def leaves(value, *place):
             yield from leaves(each, *place, key)
     else:
         yield place, value
+
+
+def test_a_jobs_record_of_format_1_is_served():
+    record, world = json.loads((STORED / "record-1.json").read_text()), World()
+    world.config_maps[record["metadata"]["name"]] = record
+    world.settle()
+    stored = json.loads(record["data"]["run.json"])["result"]["shapes"][0]["configs"]
+    assert stored.items() <= json.loads(world.served()[IMAGE][H100_FILE]).items()
 
 
 def test_a_measured_result_of_format_1():

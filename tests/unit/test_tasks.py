@@ -101,6 +101,18 @@ def test_new_chart_values_replace_only_a_pod_that_does_not_start(status, stays):
     assert (world.job is before) == stays
 
 
+def test_a_pod_on_a_dead_node_does_not_hold_its_turn_for_ever():
+    world = World()
+    before = world.job
+    world.show_pod({"phase": "Running"})
+    world.pods[0]["metadata"]["deletionTimestamp"] = world.pods[0]["metadata"]["creationTimestamp"]
+    world.wait(seconds=301)
+    assert "An earlier pod has not ended." in world.status.message
+    world.contended = True
+    world.settle()
+    assert world.job is not before
+
+
 def test_a_job_whose_report_was_deleted_starts_anew():
     world = World()
     before = world.job

@@ -16,8 +16,7 @@ from moetune_operator._settings import Settings
 from moetune_operator._status import Status
 from moetune_operator._tasks import decide as tasks
 from moetune_operator._tasks.attempt import read_attempt
-from tests.cluster.player import work_of
-from tests.samples import result, tuning_job
+from tests.samples import result, tuning_job, work_of
 
 PRODUCT, NVIDIA = "nvidia.com/gpu.product", "nvidia.com/gpu"
 SUFFIXES = map("{:05x}".format, count())

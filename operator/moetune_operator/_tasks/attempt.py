@@ -42,6 +42,8 @@ def read_attempt(
     except ValidationError:
         notes = Notes()
     stuck_since = crashed_at = None
+    leaving = [when for pod in pods if (when := pod["metadata"].get("deletionTimestamp"))]
+    pods = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
     complete, failure = trouble.condition(job, "Complete"), trouble.condition(job, "Failed")
     crashes = [pod for pod in pods if _phase(pod) == "Failed" and not _was_evicted(pod)]
     cause = report.get(ERROR) or (trouble.cause_of_death(crashes[-1]) if crashes else "")
@@ -56,6 +58,9 @@ def read_attempt(
     elif _phase(pod) == "Pending" and (obstacle := trouble.obstacle(job, pod, events)):
         state = TaskState("Blocked", *obstacle)
         stuck_since = datetime.fromisoformat((pod or job)["metadata"]["creationTimestamp"])
+    elif leaving and not pod:  # On a dead node it never ends, and the Job makes no other.
+        state = replace(STARTING, note="An earlier pod has not ended.")
+        stuck_since = datetime.fromisoformat(leaving[-1])
     elif crashes and not pod:
         state = retrying(cause)
     else:
@@ -72,7 +77,8 @@ def retrying(cause: str) -> TaskState:
 
 
 def live_pod(pods: Sequence[Manifest]) -> Manifest:
-    return next((pod for pod in reversed(pods) if _phase(pod) != "Failed"), {})
+    staying = (pod for pod in reversed(pods) if "deletionTimestamp" not in pod["metadata"])
+    return next((pod for pod in staying if _phase(pod) != "Failed"), {})
 
 
 def needs_events(job: Manifest, pod: Manifest) -> bool:

@@ -113,12 +113,13 @@ class TaskReconciler:
             for body in self._api.select("ConfigMap", namespace, label)
             if task_of(body["metadata"]["name"]) == key
         }
-        pods = self._api.select("Pod", namespace, label) if jobs else []
+        pods = list(self._api.scan("Pod", namespace, label)) if jobs else []
+        pods.sort(key=lambda pod: pod["metadata"]["creationTimestamp"])
         attempts = [self._attempt(job, pods, reports) for job in jobs]
         ticket = None
         if live := next((each for each in attempts if not each.is_over and each.notes.gpus), None):
             tenant = wishes[0].job[0] if wishes else namespace
-            obstacle = live.state if live.stuck_since else None
+            obstacle = live.state if live.state.phase == "Blocked" and live.stuck_since else None
             ticket = Ticket(tenant, live.notes.gpus, (namespace, live.notes.lane), obstacle)
             self._memories[task].obstacle = obstacle
         self._turns.hold(task, ticket)

@@ -31,7 +31,7 @@ def obstacle(job: Manifest, pod: Manifest, events: Sequence[Manifest]) -> tuple[
     last = max(events, key=_time_of, default={})
     said = last.get("message", "")
     if job["spec"].get("suspend"):
-        return "NotAdmitted", "The Job is suspended, as by Kueue until its queue has room."
+        return "NotAdmitted", "The Job is held back, as by Kueue until its queue has room."
     if not pod and last.get("reason") == "FailedCreate":
         # Without the pod's name, which is new at each try.
         why = re.sub(r'^Error creating: (pods "[^"]*" is forbidden: )?', "", said)

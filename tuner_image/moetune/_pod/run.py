@@ -61,10 +61,12 @@ def _trust(work: PlanWork) -> None:
         own = Path(work.authorities_file).read_bytes() if work.authorities_file else b""
     except FileNotFoundError:
         raise MoetuneError("model.hub.caConfigMapRef names no ConfigMap with that key.") from None
-    given = f"{own.decode('ascii', 'ignore')}\n{work.authorities}\n"
+    # PEM is ASCII, so this drops only a BOM, the other half of UTF-16, or part of a comment.
+    joined = b"\n".join([own, work.authorities.encode(), b""])
+    given = joined.replace(b"\0", b"").decode("ascii", "ignore")
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=given)
-    except (ssl.SSLError, TypeError):
+    except ssl.SSLError:
         raise MoetuneError("The hub's certificate authority is no certificate in PEM.") from None
     system = ssl.get_default_verify_paths().cafile
     bundle = Path(tempfile.gettempdir(), "authorities.pem")

@@ -1,0 +1,49 @@
+import pytest
+
+from moetune import MoetuneError
+from moetune_operator._workloads import Followed, follow, owner_of
+
+PROXY, VLLM = {"name": "proxy", "image": "envoy"}, {"name": "main", "image": "vllm/x:1"}
+OWN = {"name": "own", "image": "mine:1", "resources": {"limits": {"amd.com/gpu": 1}}}
+
+
+def deployment(*containers, **pod):
+    return {"spec": {"template": {"spec": {"containers": containers} | pod}}}
+
+
+@pytest.mark.parametrize(
+    ("containers", "name", "image"),
+    [
+        ([PROXY], None, "envoy"),
+        ([PROXY, VLLM], None, "vllm/x:1"),
+        ([VLLM, OWN], None, "mine:1"),
+        ([VLLM, OWN], "main", "vllm/x:1"),
+    ],
+)
+def test_the_container_that_serves(containers, name, image):
+    assert follow(deployment(*containers), name).image == image
+
+
+def test_a_private_image_is_pulled_as_its_workload_pulls_it():
+    workload = deployment(VLLM | {"imagePullPolicy": "Always"}, imagePullSecrets=[{"name": "key"}])
+    assert follow(workload, None) == Followed("vllm/x:1", "Always", ("key",))
+
+
+def test_it_does_not_guess_between_two():
+    with pytest.raises(MoetuneError, match="container to one of proxy, other"):
+        follow(deployment(PROXY, {"name": "other", "image": "x"}), None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "labels", "workload"),
+    [
+        ("ReplicaSet", {"pod-template-hash": "5d"}, ("Deployment", "a-b")),
+        ("ReplicaSet", {}, None),
+        ("DaemonSet", {}, ("DaemonSet", "a-b-5d")),
+        ("StatefulSet", {"leaderworkerset.sigs.k8s.io/name": "a"}, ("LeaderWorkerSet", "a")),
+        ("RayCluster", {}, None),
+    ],
+)
+def test_a_pods_workload(kind, labels, workload):
+    metadata = {"labels": labels, "ownerReferences": [{"kind": kind, "name": "a-b-5d"}]}
+    assert owner_of({"metadata": metadata}) == workload
