@@ -109,8 +109,10 @@ def _play_until_ready(cluster: LocalCluster, jobs: int) -> None:
     """Each pod returns its result as soon as it is on a node."""
     measured, api = Result.read(_MEASURED), cluster.plane.api
 
+    waiting = "status.phase=Pending,spec.nodeName!="
+
     def step() -> bool:
-        for pod in api.select("Pod", NAMESPACE, TASK_LABEL, "status.phase=Pending,spec.nodeName!="):
+        for pod in api.select("Pod", NAMESPACE, TASK_LABEL, waiting, cached="0"):
             env = {v["name"]: v["value"] for v in pod["spec"]["containers"][0]["env"]}
             task = Task.model_validate_json(env[TASK_VARIABLE])
             assert isinstance(task.work, TuneWork)

@@ -34,12 +34,13 @@ class Api:
         except NotFoundError:
             return None
 
-    def select(self, kind: str, namespace: str, labels: str, fields: str = "") -> list[Manifest]:
-        """Those that are not being deleted, the oldest first."""
-        path = _path(kind, namespace)
-        found = self._call("get", path, label_selector=labels, field_selector=fields)["items"]
-        alive = (body for body in found if "deletionTimestamp" not in body["metadata"])
-        return sorted(alive, key=lambda body: body["metadata"]["creationTimestamp"])
+    def select(
+        self, kind: str, namespace: str, labels: str, fields: str = "", *, cached: str = ""
+    ) -> list[Manifest]:
+        """The oldest first. With `cached`, from the server's memory, and at least that version."""
+        options = {"label_selector": labels, "field_selector": fields, "resource_version": cached}
+        found = self._call("get", _path(kind, namespace), None, **options)["items"]
+        return sorted(found, key=lambda body: body["metadata"]["creationTimestamp"])
 
     def scan(self, kind: str, namespace: str = "", labels: str = "") -> Iterator[Manifest]:
         """A page at a time, for lists that may be large."""
@@ -60,15 +61,15 @@ class Api:
                 raise
             return None
 
-    def replace(self, body: Manifest) -> None:
-        metadata = body["metadata"]
-        self._call(
-            "put", _path(body["kind"], metadata.get("namespace", ""), metadata["name"]), body
-        )
+    def replace(self, body: Manifest) -> Manifest:
+        path = _path(body["kind"], body["metadata"].get("namespace", ""), body["metadata"]["name"])
+        return self._call("put", path, body)
 
-    def patch(self, kind: str, namespace: str, name: str, patch: Manifest, part: str = "") -> None:
+    def patch(
+        self, kind: str, namespace: str, name: str, patch: Manifest, part: str = ""
+    ) -> Manifest:
         path = f"{_path(kind, namespace, name)}/{part}".rstrip("/")
-        self._call("patch", path, patch, content_type="application/merge-patch+json")
+        return self._call("patch", path, patch, content_type="application/merge-patch+json")
 
     def delete(self, kind: str, namespace: str, name: str) -> None:
         with suppress(NotFoundError):

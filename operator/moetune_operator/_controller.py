@@ -1,7 +1,7 @@
 """The controller's handlers. Each only says which job or task to look at again.
 
-A watch that breaks off may miss a deletion. So nothing is decided on what events have left here,
-but for nodes, and everything is looked at again from time to time.
+A watch that breaks off may miss a deletion. So events leave only names and hints here, and
+nodes, and everything is looked at again from time to time.
 """
 
 import asyncio
@@ -20,6 +20,7 @@ from moetune_operator import _certificate, _metrics
 from moetune_operator._api import API_VERSIONS, Api, plural
 from moetune_operator._archive import Archive
 from moetune_operator._devices import Node
+from moetune_operator._directory import Directory
 from moetune_operator._jobs.reconcile import JobReconciler
 from moetune_operator._jobs.servers import Server
 from moetune_operator._metrics import Glance
@@ -68,7 +69,7 @@ def register(
         kopf.on.event(*_resource(kind), id=kind, registry=registry)(handler)
     for kind, selector in _SELECTORS.items():
         tuning.watching.label_selectors[_resource(kind)] = selector
-    kopf.on.startup(registry=registry)(controller.start)
+    kopf.on.startup(registry=registry, backoff=3)(controller.start)
 
 
 def _resource(kind: str) -> tuple[str, str, str]:
@@ -95,9 +96,10 @@ class _Controller:
         self._task_queue = WorkQueue("task", self._do_task)
         wake_job, wake_task = self._waker(self._job_queue), self._waker(self._task_queue)
         self._board, self._turns = Board(wake_job, wake_task), Turns(settings.max_gpus, wake_task)
-        archive = Archive(settings)
-        self._job_reconciler = JobReconciler(api, archive, self._board, settings, self._wrote)
-        self._task_reconciler = TaskReconciler(api, archive, self._board, self._turns, settings)
+        self._directory = Directory(api)
+        common = api, self._directory, Archive(settings), self._board
+        self._job_reconciler = JobReconciler(*common, settings, self._wrote)
+        self._task_reconciler = TaskReconciler(*common, self._turns, settings)
 
         self._started = False  # whether the first lists have been read
         self._jobs: dict[Key, Glance] = {}
@@ -105,11 +107,13 @@ class _Controller:
         self._node_kinds: Counter[object] = Counter()
         self._followed: dict[Key, tuple[str, str]] = {}  # by job: its workload's kind and name
         self._servers: dict[Key, dict[str, str]] = {}  # by job: a digest of each labelled pod
+        self._pods_at = "0"  # the version of the last event about one
         self._written: dict[str, str] = {}  # by UID: the version that we made
         REGISTRY.register(_metrics.Gauges(self._jobs, self._turns.load, settings.max_gpus))
 
     async def start(self, **_: Any) -> None:
         self._loop = asyncio.get_running_loop()
+        await asyncio.to_thread(self._directory.fill, self._settings.watch_namespaces or [""])
         WorkQueue("resync", self._resync).add(("", ""), after=_RESYNC_SECONDS)
         if webhook := self._settings.certificate_for:
             WorkQueue("certificate", self._renew).add((self._settings.namespace, webhook))
@@ -146,6 +150,8 @@ class _Controller:
 
     async def child_changed(self, meta: kopf.Meta, event: kopf.RawEvent, **_: Any) -> None:
         self._started = True
+        if event["type"] != "DELETED":
+            self._directory.note(dict(event["object"]))
         if task := meta.labels.get(TASK_LABEL):
             self._task_queue.add((meta["namespace"], task))
         elif self._is_news(event):
@@ -153,6 +159,7 @@ class _Controller:
 
     async def server_changed(self, body: kopf.Body, event: kopf.RawEvent, **_: Any) -> None:
         job, uid = (body["metadata"]["namespace"], body.meta.labels[JOB_LABEL]), body.meta["uid"]
+        self._pods_at = body.meta["resourceVersion"]
         pods, mark = self._servers.setdefault(job, {}), digest(Server.of(dict(body)))
         if pods.get(uid) != mark or event["type"] in (None, "DELETED"):
             pods[uid] = mark
@@ -203,10 +210,9 @@ class _Controller:
         return wake
 
     async def _do_job(self, key: Key) -> Outcome:
-        nodes, has_servers = dict(self._nodes), key in self._servers
-        reconcile = self._job_reconciler.reconcile
+        nodes, pods_at = dict(self._nodes), self._pods_at if key in self._servers else ""
         with _if_unreadable(self._board.excuse, key):
-            outcome = await asyncio.to_thread(reconcile, key, nodes, has_servers=has_servers)
+            outcome = await asyncio.to_thread(self._job_reconciler.reconcile, key, nodes, pods_at)
         if outcome is None:
             self._jobs.pop(key, None)
             self._followed.pop(key, None)

@@ -45,6 +45,7 @@ class Player(Tenant):
             status = self.device(device, name)
             where = status.get("jobNamespace", self.namespace), f"job-name={status.get('job')}"
             pods = self._api.select("Pod", *where, "status.phase!=Failed,status.phase!=Succeeded")
+            pods = (pod for pod in pods if "deletionTimestamp" not in pod["metadata"])
             return [pod for pod in pods if "nodeName" in pod["spec"] or not placed]
 
         try:

@@ -55,3 +55,20 @@ def test_deleting_removes_all_but_the_buckets_objects(user):
     kinds = "pods,jobs,configmaps,serviceaccounts,roles,rolebindings"
     wait_for("the clean-up", lambda: not user.items(kinds, "-l", "moetune.dev/owner"))
     assert user.bucket() == stored != {}
+
+
+def test_a_run_lists_no_namespace_and_a_restart_writes_nothing(cluster, user):
+    def calls(*verbs):
+        own = (c for c in cluster.plane.operator_calls() if c.get("namespace") == user.namespace)
+        return [call["resource"] for call in own if call["verb"] in verbs]
+
+    def reconciles(kind):
+        return cluster.metric("controller", "moetune_reconcile_seconds_count", kind=kind)
+
+    user.tuned()
+    wait_for("the last event", lambda: user.items("events", "--field-selector=reason=Tuned"))
+    writes = calls("create", "update", "patch", "delete")
+    cluster.start("controller")
+    wait_for("a look at both", lambda: reconciles("job") and reconciles("task"))
+    assert calls("create", "update", "patch", "delete") == writes
+    assert not {"configmaps", "jobs"} & {*calls("list")}

@@ -14,6 +14,7 @@ from moetune_operator._acting import Delete, carry_out
 from moetune_operator._api import Api
 from moetune_operator._archive import Archive, Stored
 from moetune_operator._devices import Node
+from moetune_operator._directory import Directory
 from moetune_operator._job import TuningJob
 from moetune_operator._jobs import actions
 from moetune_operator._jobs.decide import decide
@@ -41,6 +42,7 @@ _PASSES = 10  # Fetching, looking up, keeping, uploading, publishing and restart
 
 @dataclass
 class _Learnt:
+    config_maps: dict[str, Manifest]
     faults: dict[str, str] = field(default_factory=dict)
     stored: dict[str, list[Stored]] = field(default_factory=dict)
     workloads: dict[Workload, Manifest | None] = field(default_factory=dict)
@@ -50,6 +52,7 @@ class JobReconciler:
     def __init__(
         self,
         api: Api,
+        directory: Directory,
         archive: Archive,
         board: Board,
         settings: Settings,
@@ -57,24 +60,24 @@ class JobReconciler:
     ) -> None:
         """`wrote` is told of objects whose event need not bring another reconcile."""
         self._api, self._archive, self._board = api, archive, board
-        self._settings, self._wrote = settings, wrote
+        self._directory, self._settings, self._wrote = directory, settings, wrote
 
-    def reconcile(
-        self, key: Key, nodes: Mapping[str, Node], *, has_servers: bool
-    ) -> Outcome | None:
-        """None if the job is gone."""
+    def reconcile(self, key: Key, nodes: Mapping[str, Node], pods_at: str) -> Outcome | None:
+        """None if it is gone. `pods_at` is a version to list its pods at, if it has any."""
         body = self._api.get(KIND, *key)
         if body is None or "deletionTimestamp" in body["metadata"]:
             self._board.wish(key, [])
+            self._directory.forget(key)
             return None
-        job, learnt = TuningJob.of(body), _Learnt()
-        pods = (
-            self._api.scan("Pod", job.namespace, f"{JOB_LABEL}={job.name}") if has_servers else ()
-        )
+        job, label = TuningJob.of(body), f"{JOB_LABEL}={key[1]}"
+        pods = self._api.select("Pod", job.namespace, label, cached=pods_at) if pods_at else ()
         servers = list(filter(None, map(Server.of, pods)))
+        learnt = _Learnt(
+            {c["metadata"]["name"]: c for c in self._directory.of_job(key) if job.owns(c)}
+        )
         for _ in range(_PASSES):
             states, now = self._board.states(key), datetime.now(UTC)
-            seen = actions.Observation(job, nodes, self._config_maps(job), states, now, servers)
+            seen = actions.Observation(job, nodes, {}, states, now, servers)
             decision = decide(replace(seen, **vars(learnt)), self._settings)
             if not decision.actions:
                 self._board.wish(key, decision.wishes)
@@ -84,11 +87,6 @@ class JobReconciler:
                 carry_out(action, partial(self._apply, job, learnt), key, learnt.faults)
         return Outcome(done=False)
 
-    def _config_maps(self, job: TuningJob) -> dict[str, Manifest]:
-        labels = f"{OWNER_LABEL}={job.name},!{TASK_LABEL}"
-        found = self._api.select("ConfigMap", job.namespace, labels)
-        return {body["metadata"]["name"]: body for body in found if job.owns(body)}
-
     def _apply(self, job: TuningJob, learnt: _Learnt, action: actions.JobAction) -> None:
         match action:
             case actions.Fetch(workload=(kind, name)):
@@ -96,16 +94,17 @@ class JobReconciler:
             case actions.LookUp(scopes=scopes, request=request):
                 learnt.stored[request] = self._archive.find(scopes, request)
             case actions.Keep(record=record, reused=reused):
-                self._claim(job, record)
+                learnt.config_maps[record["metadata"]["name"]] = self._claim(job, record)
                 _metrics.RUNS.labels("reused" if reused else "tuned").inc()
             case actions.Publish(config_maps=config_maps):
-                for config_map in config_maps:
-                    self._claim(job, config_map)
+                for each in config_maps:
+                    learnt.config_maps[each["metadata"]["name"]] = self._claim(job, each)
             case actions.Upload(run=run):
                 # A tenant can write records, so they never go where other namespaces look.
                 address = self._archive.put(job.namespace, run.request, run.result)
                 patch = {"metadata": {"annotations": {ADDRESS_ANNOTATION: address}}}
-                self._api.patch("ConfigMap", job.namespace, run.name(job), patch)
+                name = run.name(job)
+                learnt.config_maps[name] = self._api.patch("ConfigMap", job.namespace, name, patch)
             case actions.Restart(workload=(kind, name), patch=patch):
                 self._api.patch(kind, job.namespace, name, patch)
                 del learnt.workloads[kind, name]
@@ -116,30 +115,30 @@ class JobReconciler:
                 )
             case Delete(kind=kind, name=name):
                 self._api.delete(kind, job.namespace, name)
+                del learnt.config_maps[name]
 
-    def _claim(self, job: TuningJob, wanted: Manifest) -> None:
+    def _claim(self, job: TuningJob, wanted: Manifest) -> Manifest:
         """Create a ConfigMap or restore ours, but never overwrite somebody else's."""
         ours, name = wanted["metadata"], wanted["metadata"]["name"]
+        self._directory.note(wanted)
         if created := self._api.create(wanted):
             self._wrote(created)
-            return
-        if (present := self._api.get("ConfigMap", job.namespace, name)) is None:
-            return
+            return created
+        present = self._api.get("ConfigMap", job.namespace, name)
+        if present is None or "deletionTimestamp" in present["metadata"]:
+            raise MoetuneError(f"the ConfigMap {name} is being deleted.")
         theirs = present["metadata"]
         labels = theirs.get("labels", {})
         # An edit or a restore from a backup may have stripped it of its owner.
         was_published = job.status.config_map in (name, name.rpartition(".")[0])
         if not (job.owns(present) or labels.get(OWNER_LABEL) == job.name or was_published):
             raise MoetuneError(f"the ConfigMap {name} exists and is not this job's.")
-        if "deletionTimestamp" in theirs:
-            raise MoetuneError(f"the ConfigMap {name} is being deleted.")
         if present.get("immutable") and not is_as_wanted(present, wanted):
             self._api.delete("ConfigMap", job.namespace, name)
-            self._api.create(wanted)
-        else:
-            labels = {key: value for key, value in labels.items() if key != TASK_LABEL}
-            mended = ours | {"labels": labels | ours["labels"]}
-            self._api.replace(wanted | {"metadata": theirs | mended})
+            return self._claim(job, wanted)
+        labels = {key: value for key, value in labels.items() if key != TASK_LABEL}
+        mended = ours | {"labels": labels | ours["labels"]}
+        return self._api.replace(wanted | {"metadata": theirs | mended})
 
     def _report(self, body: Manifest, job: TuningJob, status: Status, now: datetime) -> bool:
         if status == job.status:

@@ -81,9 +81,11 @@ def live_pod(pods: Sequence[Manifest]) -> Manifest:
     return next((pod for pod in staying if _phase(pod) != "Failed"), {})
 
 
-def needs_events(job: Manifest, pod: Manifest) -> bool:
+def needs_events(job: Manifest, pod: Manifest, now: datetime) -> bool:
+    """Only once it is slow to start, since the API server reads a namespace's all to find them."""
+    age = now - datetime.fromisoformat((pod or job)["metadata"]["creationTimestamp"])
     is_over = trouble.condition(job, "Complete") or trouble.condition(job, "Failed")
-    return not is_over and _phase(pod) == "Pending"
+    return not is_over and _phase(pod) == "Pending" and age.total_seconds() > 4
 
 
 def validate(output: str, work: TuneWork) -> Result:

@@ -12,6 +12,7 @@ from moetune_operator import _metrics
 from moetune_operator._acting import Delete, carry_out
 from moetune_operator._api import Api, refusal
 from moetune_operator._archive import Archive, Stored
+from moetune_operator._directory import Directory
 from moetune_operator._names import TASK_LABEL, Key, Manifest
 from moetune_operator._queue import Outcome
 from moetune_operator._settings import Settings
@@ -57,10 +58,16 @@ class _Memory:
 
 class TaskReconciler:
     def __init__(
-        self, api: Api, archive: Archive, board: Board, turns: Turns, settings: Settings
+        self,
+        api: Api,
+        directory: Directory,
+        archive: Archive,
+        board: Board,
+        turns: Turns,
+        settings: Settings,
     ) -> None:
         self._api, self._archive, self._settings = api, archive, settings
-        self._board, self._turns = board, turns
+        self._directory, self._board, self._turns = directory, board, turns
         self._memories: dict[Key, _Memory] = {}
 
     def reconcile(self, task: Key) -> Outcome:
@@ -107,14 +114,14 @@ class TaskReconciler:
         )
         wishes, label = self._board.wishes(task), f"{TASK_LABEL}={key}"
         # Jobs first: once one is seen complete, its report is too.
-        jobs = self._api.select("Job", namespace, label)
+        jobs = self._directory.of_task("Job", task)
         reports = {
             body["metadata"]["name"]: body.get("data", {})
-            for body in self._api.select("ConfigMap", namespace, label)
+            for body in self._directory.of_task("ConfigMap", task)
             if task_of(body["metadata"]["name"]) == key
         }
-        pods = list(self._api.scan("Pod", namespace, label)) if jobs else []
-        pods.sort(key=lambda pod: pod["metadata"]["creationTimestamp"])
+        # They are looked at again and again, so any version will do.
+        pods = self._api.select("Pod", namespace, label, cached="0") if jobs else []
         attempts = [self._attempt(job, pods, reports) for job in jobs]
         ticket = None
         if live := next((each for each in attempts if not each.is_over and each.notes.gpus), None):
@@ -130,7 +137,7 @@ class TaskReconciler:
         metadata = job["metadata"]
         own = [pod for pod in pods if pod["metadata"]["labels"].get("job-name") == metadata["name"]]
         events = []
-        if needs_events(job, pod := live_pod(own)):
+        if needs_events(job, pod := live_pod(own), datetime.now(UTC)):
             about = f"involvedObject.uid={(pod or job)['metadata']['uid']}"
             events = self._api.select("Event", metadata["namespace"], "", about)
         return read_attempt(job, own, events, reports.get(metadata["name"], {}))
@@ -153,6 +160,8 @@ class TaskReconciler:
                 self._api.delete(kind, namespace, name)
 
     def _start(self, report: Manifest, batch_job: Manifest) -> None:
+        self._directory.note(report)
+        self._directory.note(batch_job)
         try:
             if (created := self._api.create(report)) is None:
                 raise MoetuneError("its name is taken.")
