@@ -16,7 +16,7 @@ test: prepare
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 prepare: $(VENV)
-	$(BIN)/python -m hack.prepare cluster vllm wheels sandbox
+	$(BIN)/python -m hack.prepare cluster engines wheels sandbox
 
 lint: $(VENV)
 	$(BIN)/ruff check

@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from moetune._bench import Failure, Heat, Load
+from moetune._bench import Failure, Heat, Load, ShapeBench
 from moetune._config import Config
 from moetune._result import ShapeResult
 from moetune._search.verdict import round_speedups
-from moetune._tune_shape import ShapeBench
 
 _ROUNDS, _RANDOM_COUNTS = 16, 48
 # For each token count: the config with the file, without it, and the heuristic's.

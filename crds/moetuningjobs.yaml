@@ -70,6 +70,13 @@ spec:
               rule: has(self.workloadRef) != (has(self.engine) && has(self.engine.image))
             - message: aliases name one version, so they cannot go with workloadRef
               rule: '!(has(self.workloadRef) && has(self.engine) && has(self.engine.aliases))'
+            - message: lora and tuning.compareBackends are for vLLM
+              rule: '!(has(self.engine) && self.engine.name == ''sglang'') || !(has(self.lora) || has(self.tuning)
+                && self.tuning.compareBackends)'
+            - message: serving.fuseSharedExperts is for SGLang, and an inline shape has sharedExperts
+                for it
+              rule: '!has(self.serving) || !has(self.serving.fuseSharedExperts) || (has(self.engine) &&
+                self.engine.name == ''sglang'') && !has(self.model.shape)'
             properties:
               model:
                 description: Where the model's shape comes from. No weights are needed.
@@ -150,6 +157,11 @@ spec:
                         maxLength: 1024
                         pattern: ^/?(([^/.][^/]*|\.[^/.][^/]*)(/([^/.][^/]*|\.[^/.][^/]*))*/?)?$
                         type: string
+                      reuseTuned:
+                        default: false
+                        description: Mount it in the GPU pods too, which then reuse what `moetune export`
+                          has left there.
+                        type: boolean
                   configMapRef:
                     required:
                     - name
@@ -279,14 +291,33 @@ spec:
                         description: For a model whose code adds experts until all ranks have equally
                           many.
                         type: boolean
+                      sharedExperts:
+                        default: 0
+                        description: 'For SGLang: shared experts that it serves as further routed ones.'
+                        maximum: 8
+                        minimum: 0
+                        type: integer
+                      sharedFusion:
+                        default: tensor
+                        description: Whether it does so only without expert parallelism, or always.
+                        enum:
+                        - tensor
+                        - always
+                        type: string
+                      joinedLora:
+                        default: false
+                        description: For a model whose adapters span the gate and up projections together,
+                          as gpt-oss's do.
+                        type: boolean
               engine:
                 type: object
                 properties:
                   name:
-                    default: vllm
-                    type: string
                     enum:
                     - vllm
+                    - sglang
+                    type: string
+                    default: vllm
                   image:
                     description: The image that serves. Its kernel is timed, and only its containers get
                       the files.
@@ -340,7 +371,7 @@ spec:
                   properties:
                     tensor:
                       default: 1
-                      description: The server's --tensor-parallel-size.
+                      description: The server's --tensor-parallel-size, or SGLang's --tp-size.
                       maximum: 1024
                       minimum: 1
                       type: integer
@@ -352,7 +383,8 @@ spec:
                       type: integer
                     expert:
                       default: false
-                      description: Whether the server has --enable-expert-parallel.
+                      description: Whether the server has --enable-expert-parallel, or SGLang's --ep-size
+                        is tensor.
                       type: boolean
                     redundantExperts:
                       default: 0
@@ -389,9 +421,14 @@ spec:
                     type: string
                     default: auto
                     description: How the server holds the experts. Auto is as the checkpoint says.
+                  fuseSharedExperts:
+                    type: boolean
+                    description: For SGLang. False is its --disable-shared-experts-fusion. The default
+                      is its own choice.
                   moeBackend:
                     default: auto
-                    description: Its --moe-backend, which decides whether it reads the files.
+                    description: 'Its --moe-backend, or SGLang''s --moe-runner-backend: that decides if
+                      it reads the files.'
                     pattern: ^[a-z0-9_]{1,64}$
                     type: string
               devices:
@@ -447,8 +484,8 @@ spec:
                     maxItems: 64
                     minItems: 1
                     type: array
-                    description: Token counts to tune. The default is 20 from 1 to 16,384. Others keep
-                      vLLM's choice.
+                    description: Token counts to tune. The default is 20 from 1 to 16,384. Others stay
+                      as they were.
                   effort:
                     enum:
                     - quick
@@ -477,6 +514,10 @@ spec:
                         type: object
                         description: The values to combine for each key. A key that is left out has the
                           built-in ones.
+                  candidate:
+                    maxLength: 16384
+                    type: string
+                    description: The text of an existing config file, as a candidate to beat.
                   routing:
                     type: object
                     properties:
@@ -499,6 +540,10 @@ spec:
                         type: array
                         description: How many tokens each expert got in service. Takes the place of the
                           built-in skew.
+                  compareBackends:
+                    default: false
+                    description: Also time vLLM's other MoE backends, and recommend one in the status.
+                    type: boolean
                   timeLimit:
                     pattern: ^([0-9]{1,4}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?$
                     type: string
@@ -507,6 +552,25 @@ spec:
                     default: true
                     description: Take an equal, earlier run in place of tuning again.
                     type: boolean
+              lora:
+                description: Also tune vLLM's LoRA kernels, for servers that are started so.
+                type: object
+                properties:
+                  maxLoras:
+                    default: 1
+                    description: The server's --max-loras.
+                    maximum: 512
+                    minimum: 1
+                    type: integer
+                  ranks:
+                    description: Each server's --max-lora-rank.
+                    items:
+                      maximum: 512
+                      minimum: 1
+                      type: integer
+                    maxItems: 4
+                    minItems: 1
+                    type: array
               pod:
                 description: Settings for the job's pods. The list is closed, so that none can gain privileges.
                 type: object
@@ -743,6 +807,45 @@ spec:
                             description: Of its content.
                             type: string
                       type: array
+                    engine:
+                      enum:
+                      - vllm
+                      - sglang
+                      type: string
+                    lora:
+                      description: The pods with LoRA that the files were timed for.
+                      required:
+                      - servers
+                      type: object
+                      properties:
+                        servers:
+                          items:
+                            description: A way of starting vLLM with LoRA.
+                            required:
+                            - maxLoras
+                            - rank
+                            - gpus
+                            - expert
+                            type: object
+                            properties:
+                              maxLoras:
+                                type: integer
+                              rank:
+                                type: integer
+                              gpus:
+                                description: Its tensor-parallel size times its data-parallel size.
+                                type: integer
+                              expert:
+                                type: boolean
+                          type: array
+                        nodeSelectors:
+                          items:
+                            additionalProperties:
+                              type: string
+                            type: object
+                          type: array
+                          description: A pod needs one of these, since the cluster has other GPU types
+                            too.
                 type: array
               devices:
                 items:
@@ -797,7 +900,7 @@ spec:
                       type: string
                       description: Where the run is in the bucket.
                     speedup:
-                      description: Of the MoE layer alone, over what vLLM would have used.
+                      description: Of the MoE layer alone, over what the engine would have used.
                       required:
                       - mean
                       - best
@@ -811,6 +914,33 @@ spec:
                     backend:
                       type: string
                       description: The MoE backend that will serve.
+                    recommendedFlag:
+                      type: string
+                      description: With tuning.compareBackends. It is never set for you.
+                    comparison:
+                      type: string
+                      description: Who leads at which token counts. The Job's log and the result have
+                        all timings.
+                    lora:
+                      items:
+                        description: Of the LoRA kernels alone, on the geometric mean, over what they
+                          take without the files.
+                        required:
+                        - maxLoras
+                        - rank
+                        - mean
+                        - withPlugin
+                        type: object
+                        properties:
+                          maxLoras:
+                            type: integer
+                          rank:
+                            type: integer
+                          mean:
+                            type: number
+                          withPlugin:
+                            type: number
+                      type: array
                     earlierRuns:
                       items:
                         required:

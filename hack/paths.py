@@ -10,6 +10,7 @@ TOOLS = ROOT / ".tools"
 CLUSTER = TOOLS / "cluster"
 VLLM = TOOLS / "vllm"
 OLD_VLLM = TOOLS / "old-vllm"  # goes before the other on the path
+SGLANG = TOOLS / "sglang"  # likewise
 WHEELS = TOOLS / "wheels"
 SANDBOX = TOOLS / "sandbox"
 

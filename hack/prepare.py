@@ -7,12 +7,14 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import rattler
 
 from hack import sandbox
-from hack.paths import CLUSTER, OLD_VLLM, ROOT, SANDBOX, TOOLS, VLLM, WHEELS
+from hack.paths import CLUSTER, OLD_VLLM, ROOT, SANDBOX, SGLANG, TOOLS, VLLM, WHEELS
 
 _PROGRAMS = (
     *("kubernetes-server 1.34.*", "kubernetes-node 1.34.*", "kubernetes-client 1.34.*"),
@@ -27,10 +29,9 @@ def cluster() -> None:
     _step("Kubernetes, Helm and MinIO", lambda: _conda(CLUSTER, *_PROGRAMS), _PROGRAMS)
 
 
-def vllm() -> None:
-    """Only what importing its MoE code takes, since the whole of it is over 10 GB."""
+def engines() -> None:
+    """Only what importing their MoE code takes, since the whole of each is over 10 GB."""
     requirements = ROOT / "tests" / "engine" / "requirements.txt"
-    old = requirements.with_name("old-requirements.txt")
     uv = (_UV, "pip", "install", "-q", "--no-deps", "-p", VLLM)
 
     def install() -> None:
@@ -39,12 +40,17 @@ def vllm() -> None:
         _run(VLLM / "bin" / "pip", "--quiet", "install", *torch)  # its needs differ by build
         _run(*uv, "-r", requirements)
 
-    def install_old() -> None:
-        shutil.rmtree(OLD_VLLM, ignore_errors=True)
-        _run(*uv, "--target", OLD_VLLM, "-r", old)
+    def install_beside(folder: Path, pins: Path) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        _run(*uv, "--target", folder, "-r", pins)
 
     _step("vLLM", install, [requirements])
-    _step("the oldest supported vLLM", install_old, [old])
+    for what, folder, name in (
+        ("the oldest supported vLLM", OLD_VLLM, "old-requirements.txt"),
+        ("SGLang", SGLANG, "sglang-requirements.txt"),
+    ):
+        pins = requirements.with_name(name)
+        _step(what, partial(install_beside, folder, pins), [pins])
 
 
 def wheels() -> None:
@@ -61,7 +67,11 @@ def sandbox_images() -> None:
         return
     _step("a container runtime and a base image", _runtime, [sandbox.SCRIPT])
     engine = ROOT / "tests" / "e2e" / "engine"
-    _step("stand-in engine images", lambda: _engines(engine), [sandbox.SCRIPT, *engine.iterdir()])
+    _step(
+        "stand-in engine images",
+        lambda: _engine_images(engine),
+        [sandbox.SCRIPT, *engine.iterdir()],
+    )
     sources = [ROOT / "Dockerfile", ROOT / "pyproject.toml", _CONSTRAINTS, sandbox.SCRIPT]
     sources += [path for part in ("operator", "tuner_image") for path in (ROOT / part).rglob("*")]
     _step("moetune's images", _product, [path for path in sources if path.suffix != ".pyc"])
@@ -73,7 +83,7 @@ def _runtime() -> None:
     sandbox.call("base")
 
 
-def _engines(source: Path) -> None:
+def _engine_images(source: Path) -> None:
     for image, (python, old_packages) in sandbox.ENGINES.items():
         context = SANDBOX / "context"
         shutil.rmtree(context, ignore_errors=True)
@@ -120,11 +130,15 @@ def _run(*command: str | Path) -> None:
 
 
 def main() -> None:
-    steps = {"cluster": cluster, "vllm": vllm, "wheels": wheels, "sandbox": sandbox_images}
+    steps = {"cluster": cluster, "engines": engines, "wheels": wheels, "sandbox": sandbox_images}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("steps", nargs="+", choices=steps)
-    for name in parser.parse_args().steps:
-        steps[name]()
+    names = parser.parse_args().steps
+    if "cluster" in names:  # The sandbox runs its programs.
+        cluster()
+    with ThreadPoolExecutor() as pool:
+        for done in [pool.submit(steps[name]) for name in names if name != "cluster"]:
+            done.result()
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from moetune._bench import Environment, Setup, Timing
 from moetune._config import Config, Schedule
+from moetune._errors import MoetuneError
 from moetune._measure.protocol import Kernel
 
 GOOD, NO_COMPILE, COMPILER_DIES, COMPILER_HANGS, RAISES, DIES, HANGS, KILLED = (
@@ -48,6 +49,34 @@ class Timer:
         if HANGS in heat.configs:
             time.sleep(600)
         return {config: Timing(((float(self.shape.experts),),)) for config in heat.configs}
+
+
+class Rivals(Timer):
+    """Each config takes as many microseconds as there are experts."""
+
+    def kernels(self, heat):
+        return {}
+
+    def load(self, load):
+        self.tokens = load.tokens
+        return super().load(load)
+
+    def run(self, heat):
+        return {c: Timing(((float(self.shape.experts),) * heat.rounds,)) for c in heat.configs}
+
+    def rivals(self):
+        return ["absent", "fatal", "cutlass"]
+
+    def duel(self, name, tuned, rounds):
+        if name == "absent":
+            raise MoetuneError("not installed")
+        if name == "fatal":
+            os.kill(os.getpid(), signal.SIGSEGV)
+        return {count: 1.25 if count < 100 else 0.5 for count in self.tokens}
+
+    def permutes(self, rounds):
+        cuda = {"cuda_permute": 10, "cuda_unpermute": 5}
+        return {n: cuda | {"triton_permute": n, "triton_unpermute": 9} for n in self.tokens}
 
 
 class Witness(Timer):

@@ -6,11 +6,14 @@ from datetime import UTC, datetime
 from hack.paths import RECORDINGS
 from moetune._bench import Backend, Environment
 from moetune._config import Config
-from moetune._engines.vllm.files import file_name
+from moetune._engines.catalogue import ENGINES
+from moetune._lora import LoraConfig, Tile
+from moetune._lora_result import LoraResult, LoraRow
 from moetune._options import Options
 from moetune._pod.task import TASK_VARIABLE, Task
 from moetune._result import Result, Row, ShapeResult
 from moetune._shape import Shape
+from moetune._standings import Standings
 
 QWEN = {
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -37,6 +40,8 @@ H100_RECORDING = RECORDINGS / "qwen3-30b-a3b-bf16-h100.json.gz"
 H200_RECORDING = RECORDINGS / "qwen3-30b-a3b-bf16-h200.json.gz"
 
 SLOW, FAST = Config(16, 64, 128, 1, 4, 4), Config(16, 128, 128, 1, 4, 3)
+PLAIN_LORA = LoraConfig(64, (Tile(16, 32, 8, 4, 3), Tile(64, 16, 8, 4, 3)) * 2)
+SGLANG = {"name": "sglang", "image": "lmsysorg/sglang:v1.0.1"}
 TRITON = Backend(name="TRITON", reads_files=True)
 
 
@@ -46,10 +51,10 @@ def write_json(path, value):
     return path
 
 
-def environment(device=H100, *, replay=False):
+def environment(device=H100, *, replay=False, engine="vllm"):
     return Environment(
         device_name=device,
-        engine="vllm",
+        engine=engine,
         engine_version="0.35.0",
         triton_version="3.6.0",
         torch_version="2.11.0",
@@ -62,14 +67,23 @@ def result(
     shapes=(SHAPE,), device=H100, *, winner=FAST, replay=False, backend=TRITON, options=None
 ):
     """A made-up result: 1.25 times faster at 8 tokens, unless `winner` is None."""
-    after = (winner or SLOW).settings()
+    after, options = (winner or SLOW).settings(), options or Options()
+    lora_row = LoraRow(tokens=8, before_us=60, unfiled_us=90, after_us=60, plugin_us=60)
+    if winner:
+        lora_row = lora_row.model_copy(update={"after_us": 50, "plugin_us": 40})
+    lora = [
+        LoraResult(**each._asdict(), configs_tried=2, rows=[lora_row], steps={1: PLAIN_LORA})
+        for each in (options.lora.adapters if options.lora else ())
+    ]
+    times = {"triton": {8: 80, 512: 300}, "cutlass": {8: 90, 512: 200}}
+    standings = Standings(times=times, not_run={"marlin": "<b>no</b>"}, permutes={})
     row = Row(
         tokens=8, before_us=100, after_us=80 if winner else 100, before=SLOW.settings(), after=after
     )
     parts = [
         ShapeResult(
             shape=shape,
-            file=file_name(shape, device),
+            file=ENGINES[options.engine].file_name(shape, device),
             fingerprint="0" * 16,
             baseline="heuristic",
             backend=backend,
@@ -77,6 +91,8 @@ def result(
             dropped={},
             rows=[row],
             configs={8: after},
+            lora=lora,
+            standings=standings if options.compare_backends else None,
         )
         for shape in shapes
     ]
@@ -85,8 +101,8 @@ def result(
         replay=replay,
         created=datetime.now(UTC),
         seconds=1,
-        environment=environment(device, replay=replay),
-        options=options or Options(),
+        environment=environment(device, replay=replay, engine=options.engine.value),
+        options=options,
         configs_tried=2,
         shapes=parts,
     )

@@ -2,22 +2,21 @@
 
 import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import PurePosixPath
 
-from moetune._engines.vllm.files import FOLDER_VARIABLE
+from moetune._engines.catalogue import ENGINES, EngineName
 from moetune._schema import digest
 from moetune_operator._images import same_image
+from moetune_operator._merge import build_merger, merged_volume
 from moetune_operator._names import FILES_ANNOTATION, Manifest, variable_map_name
+from moetune_operator._server_flags import ServerFlags
 from moetune_operator._status import Mount, Status
 
-FOLDER = "/etc/moetune/vllm"
-_VARIABLE = {"name": FOLDER_VARIABLE, "value": FOLDER}
+_ROOT = "/etc/moetune"
 _OUR_VOLUME = re.compile(r"moetune-[0-9a-f]{8}")
-# Flags often sit in a shell string or a variable, so all of a container's text is searched.
-_LORA = re.compile(r"--enable[-_]lora(?![-\w])")
-_BATCHED = re.compile(r"\b(batched_triton|deepep_low_latency|nixl_ep|pplx)\b")
 Files = dict[str, str]  # the digest of each file's content, by its key in the ConfigMap
 
 
@@ -72,17 +71,18 @@ def inject(spec: Manifest, job: str, status: Status | None) -> Injection:
         return nothing(
             f"the MoeTuningJob {job} has no files yet. Restart the pod once it is Ready."
         )
-    if any(_mentions(_BATCHED, container) for container in spec["containers"]):
+    flags = {container["name"]: ServerFlags(container) for container in new["containers"]}
+    if any(each.is_batched for each in flags.values()):
         return nothing("the pod would apply them to vLLM's batched kernel, which was not timed.")
-    if any(_mentions(_LORA, container) for container in spec["containers"]):
-        return nothing(f"the pod enables LoRA, whose kernels {FOLDER_VARIABLE} could slow down.")
     tuned = [(c, mount) for c in new["containers"] if (mount := mount_for(c, status))]
     if not tuned:
         images = ", ".join(mount.images[0] for mount in status.mounts)
         return nothing(f"no container has an image that {job} tuned ({images}).")
+    with_lora = [each for each in flags.values() if each.has_lora]
     warnings, given = [], []
     for container, mount in tuned:
-        if why := _objection(container, mount):
+        why = _objection(container, mount, flags[container["name"]])
+        if why := why or _lora_objection(with_lora, mount, spec.get("nodeSelector", {})):
             warnings.append(f"moetune mounted no tuned configs in {container['name']}: {why}")
         else:
             _give(new, container, mount, status.config_map)
@@ -90,22 +90,40 @@ def inject(spec: Manifest, job: str, status: Status | None) -> Injection:
     return Injection(new, warnings, files_of(given))
 
 
-def _mentions(pattern: re.Pattern[str], container: Manifest) -> bool:
-    values = [variable.get("value", "") for variable in container.get("env", ())]
-    return any(
-        map(pattern.search, [*container.get("command", ()), *container.get("args", ()), *values])
-    )
-
-
-def _objection(container: Manifest, mount: Mount) -> str | None:
+def _objection(container: Manifest, mount: Mount, flags: ServerFlags) -> str | None:
+    engine = ENGINES[mount.engine]
     if not mount.files:
-        return "nothing beat vLLM's own choice."
-    if any(variable["name"] == FOLDER_VARIABLE for variable in container.get("env", ())):
-        return f"it sets {FOLDER_VARIABLE} itself."
+        return f"nothing beat {engine.title}'s own choice."
+    if any(variable["name"] == engine.folder_variable for variable in container.get("env", ())):
+        return f"it sets {engine.folder_variable} itself."
+    ours = PurePosixPath(_ROOT, mount.engine)
     for path in (PurePosixPath(each["mountPath"]) for each in container.get("volumeMounts", ())):
         # A mount inside another, read-only one would keep the container from starting.
-        if path.is_relative_to(FOLDER) or PurePosixPath(FOLDER).is_relative_to(path):
+        if path.is_relative_to(ours) or ours.is_relative_to(path):
             return f"it has a mount of its own at {path}."
+    if mount.engine is EngineName.VLLM and flags.may_hide_lora and not flags.has_lora:
+        return (
+            "it takes flags from a file or variable, which may enable LoRA. "
+            "If it does not, add --no-enable-lora."
+        )
+    return None
+
+
+def _lora_objection(flags: Sequence[ServerFlags], mount: Mount, selector: Manifest) -> str | None:
+    """Setting the variable changes the LoRA kernels' configs, so only what was timed is served."""
+    if not flags:
+        return None
+    if mount.lora is None:
+        cure = " Set spec.lora in the job." if mount.engine is EngineName.VLLM else ""
+        return f"the pod enables LoRA, whose kernels the files could slow down.{cure}"
+    if any(each.lora_server not in mount.lora.servers for each in flags):
+        return "the pod's LoRA flags or parallelism are not plainly those that the job tuned."
+    needed = mount.lora.node_selectors
+    if needed is not None and not any(each.items() <= selector.items() for each in needed):
+        return (
+            "the pod enables LoRA, and may land on a GPU type without LoRA files. "
+            "Give it the nodeSelector of a tuned device."
+        )
     return None
 
 
@@ -116,12 +134,24 @@ def _give(spec: Manifest, container: Manifest, mount: Mount, config_map: str) ->
         # Optional, or a pod would hang if the job were deleted before it starts.
         source = {"name": config_map, "optional": True, "items": items, "defaultMode": 0o644}
         spec.setdefault("volumes", []).append({"name": volume, "configMap": source})
-    place = {"name": volume, "mountPath": FOLDER, "readOnly": True}
-    container.setdefault("volumeMounts", []).append(place)
+        if mount.engine is EngineName.SGLANG:
+            spec["volumes"].append({"name": merged_volume(volume), "emptyDir": {}})
+            merger = copy.deepcopy(build_merger(container, volume))
+            spec.setdefault("initContainers", []).append(merger)
+    container.setdefault("volumeMounts", []).append(_place(volume, mount.engine))
     if container.get("envFrom"):  # That may set the variable, unseen. The first source yields.
         container["envFrom"].insert(0, _variable_source(config_map))
     else:
-        container.setdefault("env", []).append(dict(_VARIABLE))
+        container.setdefault("env", []).append(variable_of(mount.engine))
+
+
+def variable_of(engine: EngineName) -> Manifest:
+    return {"name": ENGINES[engine].folder_variable, "value": f"{_ROOT}/{engine}"}
+
+
+def _place(volume: str, engine: EngineName) -> Manifest:
+    name = merged_volume(volume) if engine is EngineName.SGLANG else volume
+    return {"name": name, "mountPath": f"{_ROOT}/{engine}", "readOnly": True}
 
 
 def _variable_source(config_map: str) -> Manifest:
@@ -133,14 +163,18 @@ def _without_ours(spec: Manifest) -> Manifest:
     for volume in spec.get("volumes", ()):
         if "configMap" not in volume or not _OUR_VOLUME.fullmatch(volume["name"]):
             continue
-        place = {"name": volume["name"], "mountPath": FOLDER, "readOnly": True}
-        for container in new["containers"]:
-            if _remove(container, "volumeMounts", place):
-                _remove(container, "env", _VARIABLE)
+        name = volume["name"]
+        for container, engine in product(new["containers"], EngineName):
+            if _remove(container, "volumeMounts", _place(name, engine)):
+                _remove(container, "env", variable_of(engine))
                 _remove(container, "envFrom", _variable_source(volume["configMap"]["name"]))
+        for merger in (each for each in spec.get("initContainers", ()) if each["name"] == name):
+            _remove(new, "initContainers", merger)
         others = (*new["containers"], *new.get("initContainers", ()))
-        if all(m["name"] != volume["name"] for c in others for m in c.get("volumeMounts", ())):
-            _remove(new, "volumes", volume)
+        unused = {name, merged_volume(name)}
+        unused -= {each["name"] for c in others for each in c.get("volumeMounts", ())}
+        for each in (each for each in spec["volumes"] if each["name"] in unused):
+            _remove(new, "volumes", each)
     return new
 
 

@@ -1,21 +1,28 @@
 """What users write in a MoeTuningJob. The CRD is generated from these, descriptions included."""
 
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field
 
 from moetune._bench import Routing as RoutingMode
+from moetune._candidate import candidate_of
+from moetune._config import Settings
+from moetune._engines.catalogue import EngineName
 from moetune._layer import Layer, Parallelism
 from moetune._options import (
     DURATION,
     BackendName,
     Effort,
     ExpertCounts,
+    LoraSize,
+    LoraSizes,
     Options,
     SearchSpace,
     Tokens,
     seconds_of,
 )
+from moetune._options import Lora as LoraOptions
 from moetune._schema import Resource
 from moetune._serving import Overrides
 from moetune_operator._images import may_move
@@ -66,6 +73,8 @@ class Claim(Resource):
     name: ObjectName
     path: Annotated[str, Field(pattern=rf"^/?(({_STEP})(/({_STEP}))*/?)?$", max_length=1024)] = ""
     """The model's folder on the volume."""
+    reuse_tuned: bool = False
+    """Mount it in the GPU pods too, which then reuse what `moetune export` has left there."""
 
 
 class InlineShape(Layer):
@@ -114,7 +123,7 @@ class Model(Resource):
 
 
 class Engine(Resource):
-    name: Literal["vllm"] = "vllm"
+    name: EngineName = EngineName.VLLM
     image: Image = Field(default_factory=str)
     """The image that serves. Its kernel is timed, and only its containers get the files."""
     aliases: Annotated[tuple[Image, ...], Field(max_length=16)] = ()
@@ -141,7 +150,7 @@ class Serving(Overrides):
     """How the server is started."""
 
     moe_backend: BackendName = "auto"
-    """Its --moe-backend, which decides whether it reads the files."""
+    """Its --moe-backend, or SGLang's --moe-runner-backend: that decides if it reads the files."""
 
 
 class Device(Resource):
@@ -168,13 +177,38 @@ def _is_duration(text: str) -> str:
     return text
 
 
+def _candidate(text: str) -> dict[int, Settings]:
+    try:
+        return candidate_of(json.loads(text.lstrip("\ufeff")))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"it is not valid JSON: {error}") from None
+
+
+def _is_candidate(text: str) -> str:
+    _candidate(text)
+    return text
+
+
+class Lora(Resource):
+    """Also tune vLLM's LoRA kernels, for servers that are started so."""
+
+    max_loras: LoraSize = 1
+    """The server's --max-loras."""
+    ranks: LoraSizes = (16,)
+    """Each server's --max-lora-rank."""
+
+
 class Tuning(Resource):
     tokens: Tokens | None = None
-    """Token counts to tune. The default is 20 from 1 to 16,384. Others keep vLLM's choice."""
+    """Token counts to tune. The default is 20 from 1 to 16,384. Others stay as they were."""
     effort: Effort = Effort.STANDARD
     """How many configs to try: 48, 144, or all."""
     search_space: SearchSpace | None = None
+    candidate: Annotated[str, Field(max_length=16_384), AfterValidator(_is_candidate)] | None = None
+    """The text of an existing config file, as a candidate to beat."""
     routing: Routing = Routing()
+    compare_backends: bool = False
+    """Also time vLLM's other MoE backends, and recommend one in the status."""
     time_limit: Annotated[str, Field(pattern=DURATION), AfterValidator(_is_duration)] | None = None
     """Such as 20m. The tuner then ends with the best that it has verified."""
     reuse: bool = True
@@ -235,6 +269,7 @@ class Pod(Resource):
 
 
 _BY_NAME: Any = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]}
+_IS_SGLANG = "(has(self.engine) && self.engine.name == 'sglang')"
 
 
 class Spec(Resource):
@@ -251,6 +286,16 @@ class Spec(Resource):
         (
             "!(has(self.workloadRef) && has(self.engine) && has(self.engine.aliases))",
             "aliases name one version, so they cannot go with workloadRef",
+        ),
+        (
+            f"!{_IS_SGLANG} || "
+            "!(has(self.lora) || has(self.tuning) && self.tuning.compareBackends)",
+            "lora and tuning.compareBackends are for vLLM",
+        ),
+        (
+            f"!has(self.serving) || !has(self.serving.fuseSharedExperts) || {_IS_SGLANG} "
+            "&& !has(self.model.shape)",
+            "serving.fuseSharedExperts is for SGLang, and an inline shape has sharedExperts for it",
         ),
     )
 
@@ -270,6 +315,7 @@ class Spec(Resource):
     ) = None
     """The GPU types to tune on. The default is every type in the cluster."""
     tuning: Tuning = Tuning()
+    lora: Lora | None = None
     pod: Pod = Pod()
     rollout: Rollout = Rollout()
     pin: dict[str, Annotated[str, Field(pattern=r"^[0-9a-f]{4,12}$")]] = Field(
@@ -283,7 +329,7 @@ class Spec(Resource):
 
     @property
     def options(self) -> Options:
-        tuning = self.tuning
+        tuning, lora, engine = self.tuning, self.lora, self.engine
         return Options(
             tokens=tuning.tokens,
             moe_backend=self.serving.moe_backend,
@@ -293,5 +339,10 @@ class Spec(Resource):
             routing=tuning.routing.mode,
             time_limit=seconds_of(tuning.time_limit) if tuning.time_limit else None,
             # Tomorrow that tag may be a version to which one of today's keys is fatal.
-            portable=any(map(may_move, (self.engine.image, *self.engine.aliases))),
+            portable=engine.name is EngineName.VLLM
+            and any(map(may_move, (engine.image, *engine.aliases))),
+            engine=engine.name,
+            lora=lora and LoraOptions(max_loras=(lora.max_loras,), ranks=lora.ranks),
+            compare_backends=tuning.compare_backends,
+            candidate=None if tuning.candidate is None else _candidate(tuning.candidate),
         )

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from moetune._engines.catalogue import EngineName
 from moetune._schema import Resource
 from moetune_operator._spec import Device
 
@@ -23,11 +24,20 @@ class Condition(Resource):
 
 
 class Speedup(Resource):
-    """Of the MoE layer alone, over what vLLM would have used."""
+    """Of the MoE layer alone, over what the engine would have used."""
 
     mean: float
     """The geometric mean over the tuned token counts."""
     best: float
+
+
+class LoraSpeedup(Resource):
+    """Of the LoRA kernels alone, on the geometric mean, over what they take without the files."""
+
+    max_loras: int
+    rank: int
+    mean: float
+    with_plugin: float
 
 
 class EarlierRun(Resource):
@@ -60,6 +70,11 @@ class DeviceStatus(Resource):
     speedup: Speedup | None = None
     backend: str | None = None
     """The MoE backend that will serve."""
+    recommended_flag: str | None = None
+    """With tuning.compareBackends. It is never set for you."""
+    comparison: str | None = None
+    """Who leads at which token counts. The Job's log and the result have all timings."""
+    lora: tuple[LoraSpeedup, ...] | None = None
     earlier_runs: tuple[EarlierRun, ...] | None = None
     """Those that spec.pin can go back to."""
 
@@ -84,11 +99,31 @@ class MountedFile(Resource):
     """Of its content."""
 
 
+class LoraServer(Resource):
+    """A way of starting vLLM with LoRA."""
+
+    max_loras: int
+    rank: int
+    gpus: int
+    """Its tensor-parallel size times its data-parallel size."""
+    expert: bool
+
+
+class MountedLora(Resource):
+    """The pods with LoRA that the files were timed for."""
+
+    servers: tuple[LoraServer, ...]
+    node_selectors: tuple[dict[str, str], ...] | None = None
+    """A pod needs one of these, since the cluster has other GPU types too."""
+
+
 class Mount(Resource):
     """The files that the webhook gives to containers of these images."""
 
     images: tuple[str, ...]
     files: tuple[MountedFile, ...]
+    engine: EngineName = EngineName.VLLM
+    lora: MountedLora | None = None
 
 
 class Status(Resource):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from moetune._engines.catalogue import EngineName
 from moetune._errors import MoetuneError
 from moetune_operator._names import GPU_RESOURCES, Manifest
 
@@ -36,7 +37,7 @@ def follow(workload: Manifest, name: str | None) -> Followed:
     if name:
         guesses = [[c for c in every if c["name"] == name]]
     else:
-        named = [c for c in every if "vllm" in c.get("image", "")]
+        named = [c for c in every if any(name in c.get("image", "") for name in EngineName)]
         guesses = [every, list(filter(_has_gpu, every)), named]
     for containers in guesses:
         if len({c.get("image") for c in containers}) == 1 and containers[0].get("image"):

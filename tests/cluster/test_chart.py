@@ -9,7 +9,7 @@ from hack.paths import CHART, ROOT
 from moetune import __version__
 from moetune_operator._crd import crd_text
 from moetune_operator._settings import Settings
-from tests.samples import INLINE_SHAPE, tuning_job, work_of
+from tests.samples import INLINE_SHAPE, SGLANG, tuning_job, work_of
 from tests.unit.world import World
 
 
@@ -49,6 +49,10 @@ def test_generated_files_and_versions_are_current():
         (tuning_job(engine={}), "exactly one of engine.image and workloadRef"),
         (tuning_job(workloadRef={"name": "a"}), "exactly one of engine.image and workloadRef"),
         (tuning_job(engine={"aliases": ["a"]}, workloadRef={"name": "a"}), "cannot go with"),
+        (tuning_job(engine=SGLANG, lora={}), "are for vLLM"),
+        (tuning_job(engine=SGLANG, tuning={"compareBackends": True}), "are for vLLM"),
+        (tuning_job(model={"name": "a"}, serving={"fuseSharedExperts": True}), "is for SGLang"),
+        (tuning_job(lora={"ranks": [0]}), "ranks"),
         (tuning_job(pin={"h100": "latest"}), "spec.pin.h100"),
         (tuning_job(parallelism=[{"tensor": 0}]), "tensor"),
         (tuning_job(tuning={"tokens": [0]}), "tokens"),

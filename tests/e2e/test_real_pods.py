@@ -10,6 +10,9 @@ from hack import sandbox
 from hack.kubectl import Kubectl
 from hack.paths import CHART, CLUSTER, SANDBOX, prepared
 from hack.processes import OFFLINE, wait_for
+from moetune._engines.sglang.files import PACKAGE_FOLDER
+from moetune_operator._inject import inject
+from moetune_operator._status import Mount, MountedFile, Status
 from tests.samples import H100_FILE, H100_RECORDING, QWEN, tuning_job
 from tests.tenant import Tenant, serving_pod
 
@@ -17,6 +20,7 @@ OBSTACLE = sandbox.obstacle()
 pytestmark = pytest.mark.skipif(OBSTACLE is not None, reason=f"No real kubelet: {OBSTACLE}")
 
 NEW_ENGINE, OLD_ENGINE = sandbox.ENGINES
+ENDED = ("Succeeded", "Failed")
 MINIO = "10.88.0.1:9000"  # the bridge in the sandbox's own network namespace
 KEYS = {"AWS_ACCESS_KEY_ID": "moetune", "AWS_SECRET_ACCESS_KEY": "only-for-this-test"}
 S3 = f"import boto3; s3 = boto3.client('s3', endpoint_url='http://{MINIO}');"
@@ -89,8 +93,7 @@ def test_from_helm_install_to_a_pod_that_reads_the_file(kubectl, image, python, 
     assert json.loads(stored)["4096"]["BLOCK_SIZE_N"] == 256
 
     user.apply(serving_pod(image, command=["python3", "-c", SERVER]))
-    ended = ("Succeeded", "Failed")
-    wait_for("the server", lambda: user.get("pod", "server")["status"]["phase"] in ended)
+    wait_for("the server", lambda: user.get("pod", "server")["status"]["phase"] in ENDED)
     seen = json.loads(user.kubectl("logs", "server"))
     assert seen["files"] == {H100_FILE: stored}
     assert seen["python"].startswith(python)
@@ -102,10 +105,35 @@ def test_from_helm_install_to_a_pod_that_reads_the_file(kubectl, image, python, 
     assert kubectl.run(sys.executable, "-c", S3 + read).stdout == stored
 
 
+def test_an_sglang_server_sees_our_files_over_its_own(kubectl):
+    user = Tenant(kubectl, "sglang")
+    own = f"sglang/{PACKAGE_FOLDER}/configs/triton_3_6_0"
+    package = {"init": "sglang/__init__.py", "a": f"{own}/a.json", "b": f"{own}/b [1, 2].json"}
+    user.kubectl("create", "configmap", "package", *(f"--from-literal={k}=own" for k in package))
+    user.kubectl("create", "configmap", "files", "--from-literal=b=tuned")
+    file = MountedFile(name="configs/triton_3_6_0/b [1, 2].json", key="b")
+    status = Status(
+        config_map="files", mounts=[Mount(images=[NEW_ENGINE], files=[file], engine="sglang")]
+    )
+    pod = serving_pod(
+        NEW_ENGINE,
+        job=None,
+        command=["sh", "-c", 'cat "$SGLANG_MOE_CONFIG_DIR"/configs/*/*'],
+        env=[{"name": "PYTHONPATH", "value": "/src"}],
+        volumeMounts=[{"name": "src", "mountPath": "/src"}],
+    )
+    items = [{"key": key, "path": path} for key, path in package.items()]
+    pod["spec"]["volumes"] = [{"name": "src", "configMap": {"name": "package", "items": items}}]
+    inject(pod["spec"], "qwen3", status).apply_to(pod)
+    user.apply(pod)
+    wait_for("the server", lambda: user.get("pod", "server")["status"]["phase"] in ENDED, 120)
+    assert user.kubectl("logs", "server", "-c", "vllm") == "own" + "tuned"
+
+
 @pytest.mark.parametrize(
     ("name", "image", "memory", "message"),
     [
-        ("no-python", "localhost/busybox:1", "1Gi", "has no python3, and so no vLLM"),
+        ("no-python", "localhost/busybox:1", "1Gi", "has no python3, and so no engine"),
         ("no-image", "localhost/absent:1", "1Gi", "localhost/absent:1 cannot be pulled"),
         ("no-memory", NEW_ENGINE, "24Mi", "The pod ran out of memory"),
     ],
@@ -114,7 +142,7 @@ def test_what_the_kubelet_finds_wrong_is_named(kubectl, name, image, memory, mes
     user = Tenant(kubectl, name)
     pod = {"resources": {"limits": {"memory": memory}}}
     user.apply(tuning_job(engine={"image": image}, pod=pod))
-    assert message in user.wait_until("Stalled")["message"]
+    assert message in user.wait_until("Stalled", seconds=240)["message"]
     user.kubectl("delete", "mtj", "qwen3")
 
 

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import pytest
 
-from hack.paths import OLD_VLLM, ROOT, VLLM, prepared
+from hack.paths import OLD_VLLM, ROOT, SGLANG, VLLM, prepared
 
 
 @pytest.fixture(scope="module")
 def in_vllm(tmp_path_factory):
-    """Runs a script of this folder beside the real vLLM, and returns what it prints last."""
+    """Runs a script of this folder beside the real engines, and returns what it prints last."""
 
-    def run(script, *args, old=False):
-        path = [ROOT, ROOT / "tuner_image", *([prepared(OLD_VLLM)] if old else [])]
+    def run(script, *args, old=False, beside=(), **more):
+        path = [ROOT, ROOT / "tuner_image", prepared(OLD_VLLM if old else SGLANG), *beside]
         scratch = tmp_path_factory.mktemp("vllm")
         env = {
             "PATH": os.environ["PATH"],
@@ -22,7 +22,8 @@ def in_vllm(tmp_path_factory):
             "CUDA_VISIBLE_DEVICES": "",  # Unset, vLLM would put a dummy in Triton's place.
             "VLLM_NO_USAGE_STATS": "1",
             "HF_HUB_OFFLINE": "1",
-        }
+            "OMP_NUM_THREADS": "1",
+        } | more
         command = [prepared(VLLM / "bin" / "python"), Path(__file__).with_name(script), *args]
         done = subprocess.run(command, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-3000:]

@@ -3,6 +3,7 @@
 import sys
 from unittest.mock import MagicMock
 
+import torch
 import vllm.model_executor.layers.fused_moe.fused_moe  # noqa: F401  (must load as it is on a CPU)
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
@@ -17,6 +18,7 @@ def pretend(device_name="NVIDIA H100 80GB HBM3"):
         supports_fp8 = classmethod(lambda cls: True)
 
     current_platform.__class__ = Hopper
+    torch.cuda.get_device_name = lambda *args: device_name
     sys.modules["vllm.vllm_flash_attn"] = MagicMock()  # It would load CUDA's libraries.
     from vllm.utils.platform_utils import get_device_name_as_file_name
 

@@ -9,12 +9,12 @@ from moetune import _bench
 from moetune._bench import DownFile, Setup, Timing
 from moetune._checkpoint import Checkpoint
 from moetune._config import Config, Schedule
-from moetune._console import cells
 from moetune._options import Options, SearchSpace
 from moetune._result import Result
 from moetune._search.findings import Findings
 from moetune._tune_shape import Watch, tune_shape
-from moetune_operator._jobs.publish import publication
+from moetune._wording import cells
+from moetune_operator._jobs.publish import Cluster, publication
 from moetune_operator._jobs.runs import Run
 from moetune_operator._spec import Spec
 from tests.samples import FAST, IMAGE, SHAPE, SLOW, environment, result, tuning_job
@@ -73,7 +73,7 @@ def test_a_down_config_wins_by_itself_and_the_bundled_one_stays_elsewhere():
     assert down.steps == ((1, OFF), (57, BEST), (81, THEIRS), (2000, OFF))
     (row,) = tuning.shapes[0].rows
     assert (row.won, row.before_us, row.after_us) == (True, 100, 90)
-    assert cells(row)[-1] == "16x64x128 g1 w4 s4, down 16x256x128 g64 w8 s3"
+    assert cells(tuning, row)[-1] == "16x64x128 g1 w4 s4, down 16x256x128 g64 w8 s3"
 
 
 def test_it_goes_with_the_main_winner():
@@ -112,7 +112,7 @@ def test_a_portable_tuning_has_no_down_file_and_sets_an_earlier_one_aside(tmp_pa
 def test_pods_get_both_files_or_neither(wins):
     tuning = tuned(Bench(nearer_is_faster if wins else lambda *_: 50))
     run = Run(device="h100", images=[IMAGE], request="0", generation=1, result=tuning)
-    published = publication([run], [IMAGE], Spec.model_validate(tuning_job()["spec"]))
+    published = publication([run], [IMAGE], Spec.model_validate(tuning_job()["spec"]), Cluster())
     (mount,) = published.mounts
     assert {f.name: published.data[f.key] for f in mount.files} == (tuning.files() if wins else {})
 

@@ -1,9 +1,11 @@
 import pytest
 
 from moetune_operator._images import is_listed, same_image
-from moetune_operator._inject import FOLDER, inject
+from moetune_operator._inject import inject
 from moetune_operator._status import Mount, MountedFile, Status
 from tests.samples import H100_FILE, IMAGE
+
+FOLDER = "/etc/moetune/vllm"
 
 FILES = [MountedFile(name=H100_FILE, key="h100.json")]
 STATUS = Status(

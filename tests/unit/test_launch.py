@@ -38,9 +38,9 @@ def test_only_the_engines_process_sees_the_images_packages(tmp_path):
 
 def test_an_image_without_vllm_is_told_from_one_with_it(monkeypatch):
     with pytest.raises(MoetuneError, match="The image has no vLLM"):
-        check_engine()
+        check_engine("vllm")
     monkeypatch.setenv("MOETUNE_ENGINE_PYTHON", str(prepared(VLLM / "bin" / "python")))
-    check_engine()
+    check_engine("vllm")
 
 
 def test_an_unsupported_python_is_named(tmp_path):

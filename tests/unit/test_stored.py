@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 
 from moetune import Result
-from tests.samples import H100_FILE, IMAGE
+from moetune._options import Options
+from moetune._tune_shape import fingerprint
+from tests.samples import H100_FILE, IMAGE, SHAPE, environment
 from tests.unit.world import World
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -34,3 +36,9 @@ def test_a_measured_result_of_format_1():
     )
     assert list(result.files()) == [result.shapes[0].file]
     assert round(result.speedup, 3) == 1.063
+
+
+def test_new_fields_make_no_earlier_run_unfindable():
+    assert fingerprint(environment(), SHAPE, Options()) == "d9858316dc0e099e"
+    world = World(devices=[{"name": "a", "nodeSelector": {"a": "b"}}])
+    assert world.wishes[0].blueprint.request == "8140f6f5252d7e378e0049f23b46d09f"

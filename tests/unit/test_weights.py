@@ -76,7 +76,7 @@ def test_declared_formats(shape_of, scheme, expected):
     ],
 )
 def test_weights_whose_kernels_read_no_config(shape_of, scheme, name):
-    with pytest.raises(MoetuneError, match=f"{name}, whose kernels in vLLM read no config"):
+    with pytest.raises(MoetuneError, match=f"{name}, whose kernels read no config"):
         shape_of(scheme=scheme)
     assert shape_of(scheme=scheme, quantization="none") == SHAPE
 

@@ -1,4 +1,4 @@
-"""Tunes vLLM's fused-MoE Triton kernel. Only the names in `__all__` are public.
+"""Tunes the engines' fused-MoE Triton kernels. Only the names in `__all__` are public.
 
 They load on first use, because the engine's process imports this package with none of its
 dependencies: there, every third-party package is the serving image's own.

@@ -1,3 +1,3 @@
-from moetune._cli import main
+from moetune._cli.app import main
 
 main()

@@ -1,12 +1,13 @@
 """What the search asks of whatever does the timing. Imports only the standard library."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from functools import partial
-from typing import Literal, Protocol
+from functools import cached_property, partial
+from typing import Any, Literal, Protocol
 
 from moetune._config import Config, Extra, Schedule
+from moetune._lora import Adapters
 from moetune._shape import Shape
 
 BaselineSource = Literal["bundled file", "heuristic"]
@@ -41,6 +42,10 @@ class Grid:
     tokens: tuple[int, ...]
     configs: tuple[Config, ...]
 
+    @cached_property
+    def members(self) -> frozenset[Config]:
+        return frozenset(self.configs)
+
 
 class Routing(StrEnum):
     """How tokens spread over the experts while configs are timed."""
@@ -60,6 +65,8 @@ class Load:
     expert_counts: tuple[int, ...] | None = None
     seed: int = 0  # of the weights, inputs and routings
     routing: Routing = Routing.BOTH
+    with_lora: bool = False  # The server enables it, which changes its choices.
+    adapters: Adapters | None = None  # Time the LoRA kernels, in place of the experts.
 
     @property
     def max_tokens(self) -> int:
@@ -73,8 +80,34 @@ class DownFile:
 
     baseline: Schedule
     tokens: tuple[int, ...]  # those of the load's at which the engine heeds it
-    switch_on: Extra  # in each config that it is to heed
+    switch_on: Extra = ()  # in each config that it is to heed
     off: Config  # makes it use the main config
+    # Each entry is a whole config, free of the main one but for its height. `off` has no spelling.
+    apart: bool = False
+    toggles: tuple[Extra, ...] = ()  # worth trying on either projection alone
+
+    def served(self, config: Config, tokens: int) -> Config:
+        """The file's entry that goes with `config`."""
+        down = config.down_config or self.baseline.at(tokens)
+        if not self.apart:
+            return down
+        return config.with_down(None) if down == self.off else down._replace(block_m=config.block_m)
+
+    def table(self, schedule: Schedule, keys: Iterable[int]) -> dict[int, Config]:
+        """Empty where the engine does the same without the file."""
+        starts = sorted({*schedule.starts, *self.baseline.starts})
+        downs = Schedule.of((n, self.served(schedule.at(n), n)) for n in starts)
+        bundled = self.baseline.steps != ((1, self.off),)  # That would pair with our main file.
+        same = all(downs.at(n) == schedule.at(n).with_down(None) for n in starts)
+        return {} if self.apart and same and not bundled else downs.table(keys)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraSetup:
+    unfiled: Config  # what the engine takes when the folder is set and has no LoRA files
+    tiled: tuple[int, ...]  # the load's token counts at which more than the height is heeded
+    steps: tuple[int, ...]  # the token counts from which the engine runs other kernels
+    last_naive: int | None  # The engine skips the sort up to here. None if that cannot be changed.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +120,9 @@ class Setup:
     shared_memory: int | None = None
     needed_keys: Extra = ()  # in every config
     optional_keys: tuple[Extra, ...] = ()  # worth trying on the leaders
+    max_block_k: int | None = None  # Above it, the kernel computes wrong numbers.
     down: DownFile | None = None
+    lora: LoraSetup | None = None
     floors: Mapping[int, float] = field(default_factory=dict)  # microseconds, by token count
     # Token counts with the same number here run the same compiled kernels.
     families: Mapping[int, int] = field(default_factory=dict)
@@ -130,3 +165,15 @@ class Bench(Protocol):
     def start(self, heats: Sequence[Heat]) -> Callable[[], list[Outcome]]:
         """Returns what waits for the outcomes. A bench that can, works on them meanwhile."""
         return partial(self.run, heats)
+
+
+class ShapeBench(Bench, Protocol):
+    @property
+    def environment(self) -> Environment: ...
+
+    def load(self, load: Load) -> Setup: ...
+
+
+class AskingBench(ShapeBench, Protocol):
+    def ask(self, method: str, *args: object) -> Any:
+        """Calls the first timer's method. A `Failure` if it refuses, crashes or hangs."""

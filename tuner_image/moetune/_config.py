@@ -1,15 +1,19 @@
 """Kernel configs, and which one serves each token count. Imports only the standard library."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from operator import itemgetter
 from typing import NamedTuple
 
 KEYS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages")
 Settings = dict[str, int | bool]
 Extra = tuple[tuple[str, int | bool], ...]
+# As a down projection's config: the main one serves. It is how vLLM's `_down` file says so.
+DOWN_OFF: Settings = {"USE_TMA": False}
+# vLLM's heuristic has its last step at 129 tokens for each expert, and takes under 1,024 experts.
+_PROBES = (*range(1, 1024), *range(1024, 2**18, 128))
 
 
 class Config(NamedTuple):
@@ -67,6 +71,15 @@ class Schedule:
         keys = sorted(table)
         return cls.of((cell(key, keys)[0], table[key]) for key in keys)
 
+    @classmethod
+    def probed(cls, choice: Callable[[int], Config]) -> "Schedule":
+        """From an engine's own lookup, by token count."""
+        steps = [(1, choice(1))]
+        for previous, probe in pairwise(_PROBES):
+            if choice(probe) != steps[-1][1]:
+                steps += [(tokens, choice(tokens)) for tokens in range(previous + 1, probe + 1)]
+        return cls.of(steps)
+
     @property
     def starts(self) -> list[int]:
         return [start for start, _ in self.steps]
@@ -82,24 +95,23 @@ class Schedule:
             steps += [step for step in self.steps if step[0] > last + 1]
         return Schedule.of(steps)
 
-    def downs(self, theirs: "Schedule") -> "Schedule":
-        """The down projection's configs: ours where there are any, and else `theirs`."""
-        starts = sorted({*self.starts, *theirs.starts})
-        return Schedule.of((n, self.at(n).down_config or theirs.at(n)) for n in starts)
-
     def table(self, keys: Iterable[int]) -> dict[int, Config]:
-        """A file with these keys that gives exactly this schedule under nearest-key lookup.
+        """A file with these keys that gives exactly this schedule under nearest-key lookup."""
+        return {key: self.at(key) for key in exact_keys(keys, self.starts)}
 
-        A step that does not lie halfway between two keys gets a key on each side of it.
-        """
-        chosen = set(keys)
-        while True:
-            ordered = sorted(chosen)
-            halfway = {cell(key, ordered)[0] for key in ordered}
-            missed = [start for start in self.starts[1:] if start not in halfway]
-            if not missed:
-                return {key: self.at(key) for key in ordered}
-            chosen.update(key for start in missed for key in (start - 1, start))
+
+def exact_keys(keys: Iterable[int], starts: Iterable[int]) -> list[int]:
+    """With a key on each side of every step that does not lie halfway between two."""
+    chosen, steps = set(keys), set(starts) - {1}
+    while True:
+        ordered = sorted(chosen)
+        if not (missed := steps - {cell(key, ordered)[0] for key in ordered}):
+            return ordered
+        chosen.update(key for start in missed for key in (start - 1, start))
+
+
+def neighbours_on(axis: Sequence[int], value: int) -> list[int]:
+    return [n for n in axis if n < value][-1:] + [n for n in axis if n > value][:1]
 
 
 def cell(key: int, keys: list[int]) -> tuple[int, int | None]:

@@ -8,15 +8,11 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
-from moetune._bench import Routing
-from moetune._config import Config
+from moetune import _wording
 from moetune._progress import Listener, Progress
-from moetune._result import Result, Row, ShapeResult, backend_warning, mean_speedup
+from moetune._result import Result
 from moetune._shape import Shape
 from moetune._verify import Comparison, Latency
-
-REPLAY_NOTICE = "REPLAY: these timings come from a recording. No GPU was used."
-COLUMNS = ("tokens", "before (us)", "after (us)", "speed-up", "config")
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -63,15 +59,19 @@ def print_plan(shapes: Sequence[tuple[Shape, str]]) -> None:
 def print_result(result: Result) -> None:
     console = _console()
     if result.replay:
-        console.print(REPLAY_NOTICE, style="bold yellow")
-    console.print(headline(result))
+        console.print(_wording.REPLAY_NOTICE, style="bold yellow")
+    console.print(*_wording.opening(result), sep="\n")
     for part in result.shapes:
         console.print(f"\n{part.shape}", style="bold")
-        console.print(*part.tables, sep="\n")
-        for text, warning in notes(part):
+        console.print(*map(result.path_of, part.tables), sep="\n")
+        for text, warning in _wording.notes(result, part):
             console.print(f"Warning: {text}" if warning else text, style="yellow" * warning)
-        console.print(summary(part))
-        console.print(_table(COLUMNS, map(cells, part.rows)))
+        for index, section in enumerate(_wording.sections(result, part)):
+            console.print("\n" * bool(index) + "\n".join(section.lines))
+            if section.rows:
+                console.print(_table(section.columns, section.rows))
+    if closing := _wording.closing(result):
+        console.print("", *closing, sep="\n", style="bold")
 
 
 def print_verification(comparisons: Sequence[Comparison]) -> None:
@@ -86,46 +86,6 @@ def print_verification(comparisons: Sequence[Comparison]) -> None:
     console.print("vLLM loaded the files. Milliseconds for one step: median (quartiles).")
     console.print("Wall is the whole step, and GPU the model's pass in it.")
     console.print(_table(("step", "without", "with", "speed-up", "verdict"), map(row, comparisons)))
-
-
-def headline(result: Result) -> str:
-    env, routing = result.environment, result.options.routing
-    alone = "" if routing is Routing.BOTH else f", judged under {routing} routing alone"
-    return (
-        f"{env.device_name}, vLLM {env.engine_version}, Triton {env.triton_version}, "
-        f"torch {env.torch_version}: {result.configs_tried} configs in {result.seconds:.0f} s"
-        f"{alone}"
-    )
-
-
-def notes(part: ShapeResult) -> Iterator[tuple[str, bool]]:
-    """Each with whether it is a warning."""
-    if warning := backend_warning(part.backend):
-        yield warning, True
-    elif part.backend:
-        yield f"vLLM's MoE backend is {part.backend.name}, which reads this file.", False
-    yield from ((warning, True) for warning in part.warnings)
-    if part.reused:
-        yield "Taken from the store, where an earlier run had left it.", False
-    for reason, count in part.dropped.items():
-        yield f"Dropped {count} of {part.configs_tried} configs: {reason}.", False
-
-
-def summary(part: ShapeResult) -> str:
-    if not part.won:
-        return f"Nothing repeatably beat vLLM's {part.baseline}, so the file holds its choices."
-    return (
-        f"Speed-up of the MoE layer over vLLM's {part.baseline}: {mean_speedup(part.rows):.3f}x "
-        f"on geometric mean, {max(row.speedup for row in part.rows):.3f}x at best."
-    )
-
-
-def cells(row: Row) -> tuple[str, ...]:
-    down = Config.from_settings(row.down) if row.down else None
-    winner = Config.from_settings(row.after).with_down(down)
-    config = str(winner) if row.won else "vLLM's choice"
-    times = f"{row.before_us:.1f}", f"{row.after_us:.1f}"
-    return str(row.tokens), *times, f"{row.speedup:.3f}x", config
 
 
 def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:

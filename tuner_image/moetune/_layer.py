@@ -1,31 +1,26 @@
-"""A model's whole MoE layer, and how a server divides it among its GPUs."""
+"""A model's whole MoE layer, and the ways in which it is served."""
 
-import math
-from collections.abc import Iterable
-from dataclasses import fields, replace
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from moetune._engines.vllm.files import file_name
-from moetune._errors import MoetuneError
 from moetune._schema import Resource
-from moetune._shape import Activation, Dtype, QuantMethod, Shape
+from moetune._shape import Activation, Dtype, QuantMethod
 
 Width = Annotated[int, Field(ge=1, le=131_072)]
 Ranks = Annotated[int, Field(ge=1, le=1024)]
-_FINEST = 32  # of blocks and groups
+FINEST = 32  # of blocks and groups
 
 
 class Parallelism(Resource):
     """One way in which the model is served."""
 
     tensor: Ranks = 1
-    """The server's --tensor-parallel-size."""
+    """The server's --tensor-parallel-size, or SGLang's --tp-size."""
     data: Ranks = 1
     """The server's --data-parallel-size."""
     expert: bool = False
-    """Whether the server has --enable-expert-parallel."""
+    """Whether the server has --enable-expert-parallel, or SGLang's --ep-size is tensor."""
     redundant_experts: Annotated[int, Field(ge=0, le=1024)] = 0
     """The copies of experts that load balancing (EPLB) adds."""
 
@@ -72,8 +67,8 @@ class Weights(Resource):
         if not self.group_size and (self.dtype == "int4_w4a16" or self.zero_points):
             raise ValueError(f"vLLM's Triton kernel takes {self.dtype} only with a group size")
         sizes = filter(None, (*(self.block_shape or ()), self.group_size))
-        if any(size < _FINEST or size & (size - 1) for size in sizes):
-            raise ValueError(f"block and group sizes must be powers of two from {_FINEST} up")
+        if any(size < FINEST or size & (size - 1) for size in sizes):
+            raise ValueError(f"block and group sizes must be powers of two from {FINEST} up")
         return self
 
 
@@ -98,6 +93,12 @@ class Layer(Weights):
     """For a model whose code pads each rank's width up to this."""
     pads_experts: bool = False
     """For a model whose code adds experts until all ranks have equally many."""
+    shared_experts: Annotated[int, Field(ge=0, le=8)] = 0
+    """For SGLang: shared experts that it serves as further routed ones."""
+    shared_fusion: Literal["tensor", "always"] = "tensor"
+    """Whether it does so only without expert parallelism, or always."""
+    joined_lora: bool = False
+    """For a model whose adapters span the gate and up projections together, as gpt-oss's do."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -110,83 +111,3 @@ class Layer(Weights):
         if self.gated and self.activation == "relu2":
             raise ValueError("the activation relu2 has no gate")
         return self
-
-
-def shard(layers: Iterable[Layer], ways: Iterable[Parallelism]) -> list[Shape]:
-    """One shape for each file that the servers will look up."""
-    layers = list(layers)
-    by_file: dict[str, Shape] = {}
-    for way in ways:
-        for layer in layers:
-            for shape in _shard(layer, way):
-                by_file.setdefault(file_name(shape, ""), shape)
-    return list(by_file.values())
-
-
-def _shard(layer: Layer, way: Parallelism) -> list[Shape]:
-    total, width = layer.experts + way.redundant_experts, _width(layer, way)
-    counts = {total}
-    if way.expert:
-        if way.ranks > total:
-            raise MoetuneError(f"{way} is more ranks than the model's {total} experts.")
-        if way.redundant_experts and total % way.ranks:
-            raise MoetuneError(f"{way} does not divide the {total} experts, as balancing needs.")
-        total += -total % way.ranks if layer.pads_experts else 0
-        counts = {math.ceil(total / way.ranks), total // way.ranks}
-    elif way.redundant_experts:
-        raise MoetuneError("Redundant experts need expert parallelism.")
-    shared = layer.model_dump(by_alias=False, include={field.name for field in fields(Shape)})
-    shared |= {
-        "intermediate": width,
-        "block_shape": _served_block(layer, width, way),
-        "group_size": _served_group(layer, width, way),
-        "ranks": way.ranks,
-    }
-    return [
-        replace(Shape(**shared), experts=experts, remote_experts=total - experts)
-        for experts in sorted(counts, reverse=True)
-    ]
-
-
-def _width(layer: Layer, way: Parallelism) -> int:
-    if way.expert:
-        return layer.intermediate
-    whole = layer.intermediate
-    if way.tensor > 1:
-        whole = max(whole, (layer.min_rank_width or 0) * way.tensor)
-    if whole % way.ranks:
-        sizes = ", ".join(str(n) for n in range(1, 17) if layer.intermediate % n == 0)
-        raise MoetuneError(
-            f"{way} does not divide the experts' intermediate size {layer.intermediate}. "
-            f"Sizes that do: {sizes}."
-        )
-    return whole // way.ranks
-
-
-def _served_block(layer: Layer, width: int, way: Parallelism) -> tuple[int, int] | None:
-    """vLLM cuts blocks finer where a rank's width would split one, and names its file by those."""
-    if layer.block_shape is None:
-        return None
-    rows, columns = layer.block_shape
-    if width % rows == 0 and (width == layer.intermediate or width % columns == 0):
-        return rows, columns
-    finer = _finer(layer, math.gcd(rows, columns), width, way, f"{rows}x{columns} fp8 blocks")
-    return finer, finer
-
-
-def _served_group(layer: Layer, width: int, way: Parallelism) -> int | None:
-    size = layer.group_size
-    if size is None or width % size == layer.hidden % size == 0:
-        return size
-    return _finer(layer, size, width, way, f"groups of {size}")
-
-
-def _finer(layer: Layer, size: int, width: int, way: Parallelism, units: str) -> int:
-    finer = math.gcd(size, width, layer.hidden)
-    if finer < _FINEST or layer.quant_method == "compressed-tensors":
-        raise MoetuneError(
-            f"{way} leaves each GPU an intermediate size of {width}, which does not divide into "
-            f"this checkpoint's {units}, so vLLM's Triton kernel cannot serve it. "
-            "Use fewer ranks, or expert parallelism."
-        )
-    return finer

@@ -5,6 +5,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from moetune._candidate import candidate_of
+from moetune._config import Settings
 from moetune._errors import MoetuneError
 from moetune._files import read_json_or_yaml
 from moetune._options import ExpertCounts, SearchSpace
@@ -25,6 +27,13 @@ def read_search_space(path: Path) -> SearchSpace:
         return SearchSpace.model_validate(data)
     except ValidationError as error:
         raise MoetuneError(f"Bad search space in {path}: {explain(error)}.") from None
+
+
+def read_candidate(path: Path) -> dict[int, Settings]:
+    try:
+        return candidate_of(read_json_or_yaml(path))
+    except ValueError as error:
+        raise MoetuneError(f"{path} is no config file: {error}.") from None
 
 
 def read_expert_counts(path: Path) -> tuple[int, ...]:

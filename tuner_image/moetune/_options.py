@@ -1,7 +1,7 @@
 """What the user may choose about a tuning."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import Annotated, Any, Self
 
@@ -9,7 +9,10 @@ from pydantic import AfterValidator, Field, StrictInt, model_validator
 
 from moetune._bench import Routing
 from moetune._config import KEYS
+from moetune._engines.catalogue import EngineName
 from moetune._errors import MoetuneError
+from moetune._launch import Count, Launchable
+from moetune._lora import Adapters
 from moetune._schema import Record, Resource
 from moetune._shape import Shape
 
@@ -19,15 +22,19 @@ DEFAULT_TOKENS = (
     *(1024, 1536, 2048, 3072, 4096, 8192, 16384),
 )
 MAX_TOKENS = 65_536
+MAX_LORA_SIZE = 512  # of a rank, and of a count of adapters
 MAX_CONFIGS = 1024  # in a list, which travels to a pod in one variable of at most 128 KiB
 DURATION = r"^([0-9]{1,4}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?$"
 _RANGES = dict(zip(KEYS, [(16, 512)] * 3 + [(1, 1024), (1, 32), (1, 16)], strict=True))
 
+_ASCENDING = AfterValidator(lambda numbers: tuple(sorted(set(numbers))))
 Tokens = Annotated[
     tuple[Annotated[int, Field(ge=1, le=MAX_TOKENS)], ...],
     Field(min_length=1, max_length=64),
-    AfterValidator(lambda tokens: tuple(sorted(set(tokens)))),
+    _ASCENDING,
 ]
+LoraSize = Annotated[int, Field(ge=1, le=MAX_LORA_SIZE)]
+LoraSizes = Annotated[tuple[LoraSize, ...], Field(min_length=1, max_length=4), _ASCENDING]
 BackendName = Annotated[str, Field(pattern=r"^[a-z0-9_]{1,64}$")]
 ExpertCounts = Annotated[
     tuple[Annotated[int, Field(ge=0, le=2**53)], ...], Field(min_length=1, max_length=5120)
@@ -98,6 +105,17 @@ def _check_value(place: str, key: str, value: int) -> None:
         raise ValueError(f"{place} is {value}, and must be from {low} to {high}")
 
 
+class Lora(Record):
+    """Each count is tuned with each rank."""
+
+    max_loras: LoraSizes
+    ranks: LoraSizes
+
+    @property
+    def adapters(self) -> list[Adapters]:
+        return [Adapters(count, rank) for count in self.max_loras for rank in self.ranks]
+
+
 class Options(Record):
     tokens: Tokens | None = None
     moe_backend: BackendName = "auto"
@@ -108,8 +126,35 @@ class Options(Record):
     time_limit: Annotated[float, Field(gt=0)] | None = None  # seconds
     # Write only keys that every version of the engine takes.
     portable: bool = False
+    engine: EngineName = EngineName.VLLM
+    lora: Lora | None = None
+    compare_backends: bool = False
+    # An existing file's content, to beat.
+    candidate: Annotated[dict[Count, Launchable], Field(min_length=1, max_length=256)] | None = None
 
-    def check(self, shapes: Iterable[Shape]) -> None:
+    def check(self, shapes: Sequence[Shape]) -> None:
+        self._check_engine(shapes)
+        self._check_counts(shapes)
+        if self.lora and len({(s.hidden, s.intermediate) for s in shapes}) < len(shapes):
+            raise MoetuneError(
+                "vLLM's LoRA files cannot tell apart shapes that differ only in their experts. "
+                "Tune each parallelism by itself, and let the ranks divide the experts evenly."
+            )
+
+    def _check_engine(self, shapes: Sequence[Shape]) -> None:
+        if self.engine is EngineName.VLLM:
+            if any(shape.shared_experts or shape.down_block_shape for shape in shapes):
+                raise MoetuneError("These shapes were planned for SGLang, and not for vLLM.")
+            return
+        asked = {
+            "Tuning LoRA": self.lora,
+            "Comparing backends": self.compare_backends,
+            "--portable": self.portable,
+        }
+        if what := next((what for what, given in asked.items() if given), None):
+            raise MoetuneError(f"{what} is for vLLM, and not for SGLang.")
+
+    def _check_counts(self, shapes: Sequence[Shape]) -> None:
         if self.expert_counts is None:
             return
         if self.routing is Routing.UNIFORM:

@@ -4,12 +4,14 @@ import os
 
 from pydantic import ValidationError
 
+from moetune._engines.catalogue import EngineName
 from moetune._errors import MoetuneError
-from moetune._layer import Parallelism, shard
+from moetune._layer import Parallelism
 from moetune._models.layers import load_layers
 from moetune._schema import explain
 from moetune._serving import Overrides
 from moetune._shape import Shape
+from moetune._sharding import shard
 
 
 def plan(
@@ -22,11 +24,20 @@ def plan(
     revision: str | None = None,
     dtype: str = "auto",
     quantization: str = "auto",
+    engine: str = "vllm",
+    fuse_shared_experts: bool | None = None,
+    lora: bool = False,
 ) -> list[Shape]:
     """The per-rank shapes of a hub model, a folder or a config.json, one for each file."""
+    if engine not in list(EngineName):
+        raise MoetuneError(f"The engine is {' or '.join(EngineName)}, not {engine[:40]!r}.")
+    if fuse_shared_experts is not None and engine != EngineName.SGLANG:
+        raise MoetuneError("Only SGLang fuses shared experts: add --engine sglang.")
+    types = {"dtype": dtype, "quantization": quantization}
     try:
         way = Parallelism(tensor=tp, data=dp, expert=ep, redundant_experts=redundant_experts)
-        overrides = Overrides.model_validate({"dtype": dtype, "quantization": quantization})
+        overrides = Overrides.model_validate(types | {"fuse_shared_experts": fuse_shared_experts})
     except ValidationError as error:
         raise MoetuneError(f"Bad option {explain(error)}.") from None
-    return shard(load_layers(os.fspath(model), revision, overrides), [way])
+    layers = load_layers(os.fspath(model), revision, overrides)
+    return shard(layers, [way], EngineName(engine), lora=lora)

@@ -7,15 +7,18 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError,
 
 from moetune._bench import Environment, Failure, Routing
 from moetune._config import KEYS, Config
+from moetune._engines.catalogue import EngineName
 from moetune._engines.vllm.files import file_name
 from moetune._errors import MoetuneError
 from moetune._files import read_json
-from moetune._layer import Layer, Parallelism, shard
+from moetune._launch import check_launchable
+from moetune._layer import Layer, Parallelism
 from moetune._measure.protocol import Recipe, Workers
 from moetune._measure.replay import Tape
 from moetune._options import Options
-from moetune._result import REPLAY_MARK, RESULT_FILE, DeviceName, check_launchable
+from moetune._result import REPLAY_MARK, RESULT_FILE, DeviceName
 from moetune._schema import digest, explain
+from moetune._sharding import shard
 
 _Values = Annotated[list[PositiveInt], Field(min_length=len(KEYS), max_length=len(KEYS))]
 
@@ -96,6 +99,8 @@ def read_recording(path: Path) -> Tape:
 def replay_workers(options: Options, *tapes: Tape) -> Workers:
     if options.expert_counts or options.routing is not Routing.BOTH:
         raise MoetuneError("A recording has its own routing, so a replay cannot be given one.")
+    if options.engine is not EngineName.VLLM or options.lora or options.compare_backends:
+        raise MoetuneError("A recording is of vLLM's Triton experts: no SGLang, LoRA or backends.")
     for tape in tapes:
         if unknown := [count for count in options.tokens or () if count not in tape.defaults]:
             known = ", ".join(map(str, tape.defaults))

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from html import escape
 
-from moetune._console import COLUMNS, REPLAY_NOTICE, cells, headline, notes, summary
-from moetune._result import Result, Row, ShapeResult
+from moetune._result import Result, ShapeResult
+from moetune._wording import REPLAY_NOTICE, Section, closing, notes, opening, sections
 
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 560, 340, 56, 44, 14
 _STYLE = """
@@ -19,24 +19,26 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums } td, th {
 th { border-bottom: 1px solid #99a } tr > :last-child { text-align: left }
 """  # noqa: E501
 _KEY = (
-    "Before is what vLLM does without the file. The floor is the time to read the experts' weights "
-    "or do the arithmetic, whichever is longer. A config is its tile, group, warps and stages."
+    "Before is what the engine does without the file. The floor is the time to read the experts' "
+    "weights or do the arithmetic, whichever is longer. "
+    "A config is its tile, group, warps and stages."
 )
 _Series = dict[str, list[tuple[int, float]]]
 
 
 def render_report(result: Result) -> str:
     notice = _paragraph(REPLAY_NOTICE, warning=True) if result.replay else ""
+    head = "".join(map(_paragraph, [*opening(result), *closing(result)]))
+    body = "".join(_shape(result, part) for part in result.shapes)
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>moetune report</title>'
         f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style>'
-        f"<h1>moetune report</h1>{notice}{_paragraph(headline(result))}"
-        f"{''.join(map(_section, result.shapes))}{_paragraph(_KEY)}</html>\n"
+        f"<h1>moetune report</h1>{notice}{head}{body}{_paragraph(_KEY)}</html>\n"
     )
 
 
-def _section(part: ShapeResult) -> str:
-    rows = part.rows
+def _shape(result: Result, part: ShapeResult) -> str:
+    rows, (main, *others) = part.rows, sections(result, part)
     times = {
         "before": [(row.tokens, row.before_us) for row in rows],
         "after": [(row.tokens, row.after_us) for row in rows],
@@ -53,8 +55,8 @@ def _section(part: ShapeResult) -> str:
     return "".join(
         [
             f"<h2>{escape(str(part.shape))}</h2>",
-            *map(_paragraph, (*part.tables, summary(part))),
-            *(_paragraph(text, warning=warning) for text, warning in notes(part)),
+            *map(_paragraph, (*part.tables, *main.lines)),
+            *(_paragraph(text, warning=warning) for text, warning in notes(result, part)),
             '<div class="plots">',
             _plot("Microseconds", times, [s for s in steps if first <= s <= last], math.log),
             _plot(
@@ -63,7 +65,8 @@ def _section(part: ShapeResult) -> str:
                 [low + stride * n for n in range(6)],
                 float,
             ),
-            f"</div>{_table(rows)}",
+            f"</div>{_table(main)}",
+            *("<br>" + "".join(map(_paragraph, each.lines)) + _table(each) for each in others),
         ]
     )
 
@@ -104,11 +107,12 @@ def _plot(
     )
 
 
-def _table(rows: Sequence[Row]) -> str:
+def _table(section: Section) -> str:
     def line(tag: str, texts: Sequence[str]) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts) + "</tr>"
 
-    return f"<table>{line('th', COLUMNS)}{''.join(line('td', cells(row)) for row in rows)}</table>"
+    rows = "".join(line("td", cells) for cells in section.rows)
+    return f"<table>{line('th', section.columns)}{rows}</table>" if rows else ""
 
 
 def _paragraph(text: str, *, warning: bool = False) -> str:

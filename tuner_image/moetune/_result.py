@@ -6,49 +6,24 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Annotated, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    AwareDatetime,
-    Field,
-    StrictBool,
-    StrictInt,
-    ValidationError,
-    model_validator,
-)
+from pydantic import AfterValidator, AwareDatetime, Field, ValidationError, model_validator
 
 from moetune._bench import Backend, BaselineSource, Environment
-from moetune._config import KEYS, Settings
-from moetune._engines.vllm.files import DOWN_OFF, EXTRA_KEYS, down_name, file_name, file_text
+from moetune._config import KEYS, Config, Schedule, Settings
+from moetune._engines.catalogue import ENGINES, Engine
+from moetune._engines.vllm.files import down_name
+from moetune._engines.vllm.lora_files import lora_files
 from moetune._errors import MoetuneError
 from moetune._files import prepare_folder, read_json, write_text
-from moetune._options import Options
+from moetune._launch import Count, Launchable, LaunchableDown, Microseconds
+from moetune._lora_result import LoraResult
+from moetune._options import DEFAULT_TOKENS, Options
 from moetune._schema import Record, digest, explain
 from moetune._shape import Shape
+from moetune._standings import Advice, Standings, advise
 
 RESULT_FILE = "result.json"
 REPLAY_MARK = " (replay: not measured)"
-
-
-def check_launchable(settings: Settings) -> Settings:
-    # The kernel for grouped weights, which alone is given SPLIT_K, finds the other keys itself.
-    return _check(settings, ("BLOCK_SIZE_M", "GROUP_SIZE_M") if "SPLIT_K" in settings else KEYS)
-
-
-def _check_down(settings: Settings) -> Settings:
-    return settings if settings == DOWN_OFF else _check(settings, KEYS)
-
-
-def _check(settings: Settings, needed: Iterable[str]) -> Settings:
-    if missing := [key for key in needed if key not in settings]:
-        raise ValueError(f"{missing[0]} is missing")
-    for key, value in settings.items():
-        if key not in KEYS and key not in EXTRA_KEYS:
-            raise ValueError(f"{key[:40]!r} is no key of the kernel")
-        if not (1 if key in KEYS else 0) <= value <= 1024:
-            raise ValueError(f"{key} is out of range")
-        if key.startswith(("BLOCK_SIZE", "num_warps")) and value & (value - 1):
-            raise ValueError(f"{key} is no power of two")
-    return settings
 
 
 def _check_device_name(name: str) -> str:
@@ -58,23 +33,21 @@ def _check_device_name(name: str) -> str:
 
 
 DeviceName = Annotated[str, AfterValidator(_check_device_name)]
-_Settings = Annotated[dict[str, StrictInt | StrictBool], AfterValidator(check_launchable)]
-_DownSettings = Annotated[dict[str, StrictInt | StrictBool], AfterValidator(_check_down)]
-_Count = Annotated[int, Field(ge=1, le=2**31)]
-_Microseconds = Annotated[float, Field(ge=1e-3, le=1e9)]
 
 
 class Row(Record):
     """The outcome at one token count. Where nothing won, after is before."""
 
-    tokens: _Count
-    before_us: _Microseconds
-    after_us: _Microseconds
+    tokens: Count
+    before_us: Microseconds
+    after_us: Microseconds
     floor_us: Annotated[float, Field(ge=0)] | None = None
-    before: _Settings
-    after: _Settings
+    before: Launchable
+    after: Launchable
     # The down projection's config, where it is no longer the engine's.
-    down: _DownSettings | None = None
+    down: LaunchableDown | None = None
+    # The time of a file that was brought in to beat, where its config ran.
+    candidate_us: Microseconds | None = None
 
     @property
     def won(self) -> bool:
@@ -99,9 +72,23 @@ class ShapeResult(Record):
     reused: bool = False
     rows: Annotated[tuple[Row, ...], Field(min_length=1)]
     # The file's content, by token count.
-    configs: Annotated[dict[_Count, _Settings], Field(min_length=1, max_length=1024)]
+    configs: Annotated[dict[Count, Launchable], Field(min_length=1, max_length=1024)]
     # That of the `_down` file. Empty where the engine reads none.
-    down_configs: dict[_Count, _DownSettings] = Field(default_factory=dict, max_length=1024)
+    down_configs: dict[Count, LaunchableDown] = Field(default_factory=dict, max_length=1024)
+    lora: Annotated[tuple[LoraResult, ...], Field(max_length=16)] = ()
+    standings: Standings | None = None
+
+    @property
+    def schedule(self) -> Schedule:
+        """What the engine makes of the files."""
+        main, down = (
+            Schedule.nearest({count: Config.from_settings(c) for count, c in table.items()})
+            for table in (self.configs, self.down_configs)
+        )
+        return Schedule.of(
+            (n, main.at(n).with_down(down.at(n) if self.down_configs else None))
+            for n in sorted({*main.starts, *down.starts})
+        )
 
     @property
     def tables(self) -> dict[str, dict[int, Settings]]:
@@ -112,6 +99,10 @@ class ShapeResult(Record):
     @property
     def won(self) -> bool:
         return any(row.won for row in self.rows)
+
+    def as_reused(self) -> "ShapeResult":
+        """Without the comparison, since a fingerprint does not cover the other backends."""
+        return self.model_copy(update={"reused": True, "standings": None})
 
 
 class Result(Record):
@@ -134,12 +125,40 @@ class Result(Record):
         device = _check_device_name(self.environment.device_name)
         if self.replay != (self.environment.recording is not None):
             raise ValueError("replay does not agree with the environment")
+        if self.environment.engine != self.options.engine:
+            raise ValueError("the environment is not of the options' engine")
+        self.engine.subfolder(self.environment.triton_version)
+        adapters = self.options.lora.adapters if self.options.lora else []
         for part in self.shapes:
-            if not part.shape.group_size and any(len(c) < len(KEYS) for c in part.configs.values()):
-                raise ValueError(f"a config of {part.file[:80]!r} lacks a key")
-            if part.file != file_name(part.shape, device):
+            self._check_configs(part)
+            if part.file != self.engine.file_name(part.shape, device):
                 raise ValueError(f"{part.file[:80]!r} is not the file's name for its shape")
+            if [each.adapters for each in part.lora] != adapters:
+                raise ValueError("the LoRA results are not those that the options ask for")
         return self
+
+    def _check_configs(self, part: ShapeResult) -> None:
+        if not part.shape.group_size and any(len(c) < len(KEYS) for c in part.configs.values()):
+            raise ValueError(f"a config of {part.file[:80]!r} lacks a key")
+        configs = [*part.configs.values(), *part.down_configs.values()]
+        if foreign := set().union(*configs) - {*KEYS, *self.engine.extra_keys}:
+            raise ValueError(f"{min(foreign)} is no key of {self.engine.title}'s kernel")
+        if self.engine.takes_whole_configs and any(set(KEYS) - set(each) for each in configs):
+            raise ValueError(f"a config of {part.file[:80]!r} lacks a key")
+
+    @property
+    def engine(self) -> Engine:
+        return ENGINES[self.options.engine]
+
+    @property
+    def won(self) -> bool:
+        return any(part.won or any(each.won for each in part.lora) for part in self.shapes)
+
+    @property
+    def advice(self) -> Advice | None:
+        """On the backend, where they were compared."""
+        standings = [part.standings for part in self.shapes if part.standings]
+        return advise(standings) if standings else None
 
     @classmethod
     def read(cls, path: Path | str) -> Self:
@@ -168,17 +187,37 @@ class Result(Record):
         return max(row.speedup for part in self.shapes for row in part.rows)
 
     def files(self) -> dict[str, str]:
-        """The engine's files, by name."""
+        """The engine's files, by their path in the folder that its variable names."""
+        experts = {path: text for part in self.shapes for path, text in self.files_of(part).items()}
+        return experts | self.lora_files()
+
+    def files_of(self, part: ShapeResult) -> dict[str, str]:
         # The only key that vLLM ignores, and so the only place for the mark.
         version = self.environment.triton_version + (REPLAY_MARK if self.replay else "")
-        tables = (each for part in self.shapes for each in part.tables.items())
-        return {name: file_text(table, version) for name, table in tables}
+        return {
+            self.path_of(name): self.engine.file_text(table, version)
+            for name, table in part.tables.items()
+        }
+
+    def lora_files(self) -> dict[str, str]:
+        """One set for all shapes."""
+        tuned = [(p.shape, each.adapters, each.schedule) for p in self.shapes for each in p.lora]
+        tokens = self.options.tokens or DEFAULT_TOKENS
+        return lora_files(tuned, tokens, self.environment.device_name)
+
+    def path_of(self, name: str) -> str:
+        return self.engine.subfolder(self.environment.triton_version) + name
+
+    def stale_files(self) -> list[str]:
+        """Those of another run, which the engine would pair with files never timed with them."""
+        downs = [down_name(part.file) for part in self.shapes if not part.down_configs]
+        return [self.path_of(name) for name in downs]
 
     def write(self, folder: Path | str) -> None:
         """Write the engine's files and result.json."""
-        prepare_folder(Path(folder))
-        for part in self.shapes:  # vLLM would pair it with a file that it was never timed with.
-            if not part.down_configs and (stale := Path(folder, down_name(part.file))).is_file():
+        prepare_folder(Path(folder, self.path_of("")))
+        for stale in (Path(folder, name) for name in self.stale_files()):
+            if stale.is_file():
                 stale.replace(stale.with_suffix(".json.old"))
         for name, text in (self.files() | {RESULT_FILE: self.model_dump_json(indent=1)}).items():
             write_text(Path(folder, name), text)
@@ -188,10 +227,11 @@ def mean_speedup(rows: Iterable[Row]) -> float:
     return geometric_mean(row.speedup for row in rows)
 
 
-def backend_warning(backend: Backend | None) -> str | None:
+def backend_warning(backend: Backend | None, engine: Engine) -> str | None:
     """What to tell the user where the engine may not read the file."""
     if backend is None or backend.reads_files:
         return None
     reads = "may not read" if backend.reads_files is None else "ignores"
     cure = f" Start the server with {backend.flag} to use it." if backend.flag else ""
-    return f"vLLM's MoE backend for this shape is {backend.name}, which {reads} the file.{cure}"
+    which = f"{backend.name}, which {reads} the file"
+    return f"{engine.title}'s MoE backend for this shape is {which}.{cure}"

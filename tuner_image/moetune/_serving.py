@@ -41,3 +41,5 @@ class Overrides(Resource):
     """The server's --dtype. Auto is the checkpoint's."""
     quantization: Quantization = Quantization.AUTO
     """How the server holds the experts. Auto is as the checkpoint says."""
+    fuse_shared_experts: bool | None = None
+    """For SGLang. False is its --disable-shared-experts-fusion. The default is its own choice."""

@@ -31,11 +31,19 @@ class Shape:
     quant_method: QuantMethod | None = None
     ranks: int = 1
     remote_experts: int = 0
+    # The last of `experts`, which every token goes to, and which count in `top_k`.
+    shared_experts: int = 0
+    down_block_shape: tuple[int, int] | None = None  # where it is not `block_shape`
+    joined_lora: bool = False  # One adapter spans the gate and up projections.
 
     @property
     def routed_experts(self) -> int:
         """All that the router chooses from, on this rank and on others."""
-        return self.experts + self.remote_experts
+        return self.experts - self.shared_experts + self.remote_experts
+
+    @property
+    def lora_slices(self) -> int:
+        return 2 if self.gated and not self.joined_lora else 1
 
     @property
     def up_width(self) -> int:
@@ -55,7 +63,8 @@ class Shape:
             scales = " in {}x{} blocks".format(*self.block_shape)
         if self.group_size:
             scales = f" in groups of {self.group_size}"
+        shared = f" ({self.shared_experts} shared)" if self.shared_experts else ""
         return (
-            f"E={self.experts} N={self.intermediate} hidden={self.hidden} "
+            f"E={self.experts}{shared} N={self.intermediate} hidden={self.hidden} "
             f"top-{self.top_k} {self.dtype}{scales}"
         )

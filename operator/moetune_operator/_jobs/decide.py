@@ -18,6 +18,7 @@ from moetune_operator._jobs.devices import Devices, choose_devices
 from moetune_operator._jobs.fleet import Fleet
 from moetune_operator._jobs.publish import (
     KEPT_IMAGES,
+    Cluster,
     build_published,
     is_as_wanted,
     publication,
@@ -80,7 +81,7 @@ class _Decider:
         if self._agenda.actions or not tuning.is_answered:
             return Decision(self._agenda.actions, tuning.wishes, None)
         outcomes = [replace(each, earlier=self._earlier(each)) for each in outcomes]
-        obstacle = self._publish(outcomes, tidy=obstacle is None) or obstacle
+        obstacle = self._publish(outcomes, devices, tidy=obstacle is None) or obstacle
         fleet = Fleet(self._seen, self._agenda, self._status, devices.tuned, self._runs)
         self._update(pods=fleet.count())
         if self._spec.rollout.policy == "OnChange" and not (self._spec.suspend or obstacle):
@@ -166,7 +167,9 @@ class _Decider:
         others = (run for name, run in runs.items() if name != current)
         return sorted(others, key=lambda run: -run.serial)[:_EARLIER_RUNS]
 
-    def _publish(self, outcomes: Sequence[DeviceOutcome], *, tidy: bool) -> TaskState | None:
+    def _publish(
+        self, outcomes: Sequence[DeviceOutcome], devices: Devices, *, tidy: bool
+    ) -> TaskState | None:
         """The status names only files that are in the ConfigMap, since the webhook goes by it."""
         name, present = published_name(self._job.name), self._seen.config_maps
         runs = self._candidates(outcomes)
@@ -174,12 +177,11 @@ class _Decider:
             self._update(config_map=None, mounts=())
             return None
         try:
-            wanted = publication(runs, self._images(runs), self._spec)
+            cluster = Cluster(devices.tuned, list(self._seen.nodes.values()))
+            wanted = publication(runs, self._images(runs), self._spec, cluster)
         except MoetuneError as error:
             return TaskState("Blocked", "PublishFailed", f"Cannot publish the files: {error}")
-        bodies = {
-            body["metadata"]["name"]: body for body in build_published(self._job, wanted.data)
-        }
+        bodies = {body["metadata"]["name"]: body for body in build_published(self._job, wanted)}
         if due := [body for n, body in bodies.items() if not is_as_wanted(present.get(n), body)]:
             fault = self._agenda.attempt(Publish(_PUBLISH, due))
             return TaskState("Blocked", "PublishFailed", f"Cannot publish the files: {fault}")

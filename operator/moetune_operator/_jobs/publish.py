@@ -1,17 +1,18 @@
 """Which runs are served, and the ConfigMaps that hold their files."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from moetune._engines.vllm.files import FOLDER_VARIABLE
 from moetune._errors import MoetuneError
 from moetune._schema import digest
-from moetune_operator._inject import FOLDER
+from moetune_operator._devices import Node
+from moetune_operator._inject import variable_of
 from moetune_operator._job import TuningJob
 from moetune_operator._jobs.runs import Run
 from moetune_operator._names import Manifest, published_name, slug, variable_map_name
-from moetune_operator._spec import Spec
-from moetune_operator._status import Mount, MountedFile
+from moetune_operator._spec import Device, Spec
+from moetune_operator._status import LoraServer, Mount, MountedFile, MountedLora
 
 KEPT_IMAGES = 3  # Pods of an earlier image go on starting during an upgrade or a rollback.
 _MAX_BYTES = 2**20  # of a ConfigMap
@@ -24,14 +25,21 @@ class Publication:
     runs: Sequence[Run]
 
 
-def publication(runs: Iterable[Run], images: Sequence[str], spec: Spec) -> Publication:
+class Cluster(NamedTuple):
+    devices: Sequence[Device] = ()  # the job's
+    nodes: Sequence[Node] = ()
+
+
+def publication(
+    runs: Iterable[Run], images: Sequence[str], spec: Spec, cluster: Cluster
+) -> Publication:
     """For each image and device the first of `runs`. Later images yield if there is no room."""
     chosen: dict[tuple[str, str], Run] = {}
     for run in runs:
         chosen.setdefault((run.images[0], run.device), run)
     for count in range(len(images), 0, -1):
         served = [run for image in images[:count] for key, run in chosen.items() if key[0] == image]
-        whole = _publication(served, spec)
+        whole = _publication(served, spec, cluster)
         size = sum(len(key) + len(text.encode()) for key, text in whole.data.items())
         if size <= _MAX_BYTES:
             return whole
@@ -46,32 +54,72 @@ def gpu_prefix(run: Run) -> str:
     return f"{slug(run.result.environment.device_name, 40) or 'gpu'}."
 
 
-def _publication(runs: Sequence[Run], spec: Spec) -> Publication:
+def _publication(runs: Sequence[Run], spec: Spec, cluster: Cluster) -> Publication:
     data: dict[str, str] = {}
-    mounts: dict[str, Mount] = {}
-    for run in runs:
-        image = run.images[0]
-        names = (image, *spec.engine.aliases) if image == spec.engine.image else run.images
-        files = list(mounts[image].files if image in mounts else ())
-        for part in run.result.shapes:
-            # The same from run to run, so that a restarted container finds the newest file.
-            keys = {n: f"{gpu_prefix(run)}{digest(image, n, length=10)}.json" for n in part.tables}
-            if keys[part.file] in data:  # Two node pools may have the same GPU.
-                continue
-            for name, key in keys.items():
-                data[key] = run.files[name]
-                if part.won:
-                    files.append(
-                        MountedFile(name=name, key=key, digest=digest(data[key], length=8))
-                    )
-        mounts[image] = Mount(images=names, files=tuple(sorted(files, key=lambda f: f.name)))
-    return Publication(data, tuple(mounts.values()), runs)
+    mounts = []
+    for image in dict.fromkeys(run.images[0] for run in runs):
+        own = [run for run in runs if run.images[0] == image]
+        # If the job's engine was corrected, the other's files are of no use to this image.
+        own = [run for run in own if run.result.options.engine is own[0].result.options.engine]
+        anything_won = any(run.result.won for run in own)
+        files = [file for run in own for file in _add(run, data, with_lora=anything_won)]
+        mount = Mount(
+            images=(image, *spec.engine.aliases) if image == spec.engine.image else own[-1].images,
+            files=tuple(sorted(files, key=lambda file: file.name)),
+            engine=own[0].result.options.engine,
+            lora=_lora(own, cluster),
+        )
+        mounts.append(mount)
+    return Publication(data, tuple(mounts), runs)
 
 
-def build_published(job: TuningJob, data: dict[str, str]) -> list[Manifest]:
+def _add(run: Run, data: dict[str, str], *, with_lora: bool) -> Iterator[MountedFile]:
+    """Puts the run's files into `data`, and yields those that pods are to get."""
+    result = run.result
+    groups = [(list(map(result.path_of, part.tables)), part.won) for part in result.shapes]
+    # Also where they gain nothing: once the variable is set, their absence is a loss.
+    others = run.files.keys() - {name for names, _ in groups for name in names}
+    for names, wanted in [*groups, (sorted(others), with_lora)]:
+        # The same from run to run, so that a restarted container finds the newest file.
+        keys = {n: f"{gpu_prefix(run)}{digest(run.images[0], n, length=10)}.json" for n in names}
+        if data.keys() & keys.values():  # Two node pools may have the same GPU.
+            continue
+        for name, key in keys.items():
+            data[key] = run.files[name]
+            if wanted:
+                yield MountedFile(name=name, key=key, digest=digest(data[key], length=8))
+
+
+def _lora(runs: Sequence[Run], cluster: Cluster) -> MountedLora | None:
+    """On a GPU type that has no LoRA files, the variable would change the kernels for the worse."""
+    tuned = {run.device: servers for run in runs if (servers := _lora_servers(run))}
+    first, *others = tuned.values() or [[]]
+    if not (servers := [each for each in first if all(each in more for more in others)]):
+        return None
+    devices = [device for device in cluster.devices if device.name in tuned]
+    gpu_nodes = (node for node in cluster.nodes if node.resource or node.gpu_type)
+    everywhere = len(devices) == len(cluster.devices) and all(
+        any(map(node.matches, devices)) for node in gpu_nodes
+    )
+    selectors = None if everywhere else tuple(device.node_selector for device in devices)
+    return MountedLora(servers=tuple(servers), node_selectors=selectors)
+
+
+def _lora_servers(run: Run) -> list[LoraServer]:
+    return [
+        LoraServer(
+            **each.adapters._asdict(), gpus=part.shape.ranks, expert=part.shape.remote_experts > 0
+        )
+        for part in run.result.shapes
+        for each in part.lora
+    ]
+
+
+def build_published(job: TuningJob, published: Publication) -> list[Manifest]:
     """The files, and the variable for containers that take theirs from ConfigMaps."""
     name = published_name(job.name)
-    contents = {name: data, variable_map_name(name): {FOLDER_VARIABLE: FOLDER}}
+    variables = {v["name"]: v["value"] for v in (variable_of(m.engine) for m in published.mounts)}
+    contents = {name: published.data, variable_map_name(name): variables}
     return [
         {"apiVersion": "v1", "kind": "ConfigMap", "metadata": job.child(name), "data": data}
         for name, data in contents.items()

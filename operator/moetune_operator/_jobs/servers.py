@@ -32,7 +32,8 @@ class Server:
         containers = [{k: each[k] for k in _READ if k in each} for each in spec["containers"]]
         running = {each["name"]: digest_of(each) for each in status.get("containerStatuses", ())}
         return cls(
-            {"containers": containers, "volumes": spec.get("volumes", [])},
+            {"containers": containers}
+            | {k: spec[k] for k in ("volumes", "nodeSelector") if k in spec},
             noted_files(pod),
             spec["nodeName"],
             metadata["creationTimestamp"],
@@ -49,7 +50,9 @@ class Server:
         return not (mounts and gpus) or _for(gpus, self.files) != _for(gpus, files_of(mounts))
 
     def would_change(self, job: str, status: Status, gpus: tuple[str, ...]) -> bool:
-        """Whether a new pod in its place would get other files."""
+        """Whether a new pod in its place would get other files, and this one needs them."""
+        if not self.lacks_files(status, gpus):
+            return False
         return _for(gpus, self.files) != _for(gpus, inject(self.spec, job, status).files)
 
 

@@ -2,12 +2,22 @@
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from statistics import geometric_mean
 
 from moetune._result import Result, backend_warning
+from moetune._standings import leads_text
 from moetune_operator._acting import one_line
 from moetune_operator._job import TuningJob
 from moetune_operator._jobs.tuning import DeviceOutcome
-from moetune_operator._status import Condition, DeviceStatus, EarlierRun, Speedup, Status, Truth
+from moetune_operator._status import (
+    Condition,
+    DeviceStatus,
+    EarlierRun,
+    LoraSpeedup,
+    Speedup,
+    Status,
+    Truth,
+)
 from moetune_operator._tasks.state import TaskState
 
 _REPLAY = "Replayed from a recording, not measured."
@@ -78,17 +88,20 @@ def _effective(results: dict[str, Result]) -> _Finding:
         return "Unknown", "Replay", _REPLAY
     parts = [(name, part) for name, result in results.items() for part in result.shapes]
     for name, part in parts:
-        if part.won and part.backend and (warning := backend_warning(part.backend)):
+        warning = backend_warning(part.backend, results[name].engine)
+        if part.won and part.backend and warning:
             truth: Truth = "Unknown" if part.backend.reads_files is None else "False"
             return truth, "BackendIgnoresFiles", one_line(f"{name}: {warning}")
-    if not any(part.won for _, part in parts):
-        return "False", "NothingWon", "Nothing beat vLLM's own choice, so nothing is mounted."
+    if not any(result.won for result in results.values()):
+        title = next(iter(results.values())).engine.title
+        return "False", "NothingWon", f"Nothing beat {title}'s own choice, so nothing is mounted."
     return "True", "Faster", "Labelled pods get the tuned files when they next start."
 
 
 def _verdict(results: dict[str, Result]) -> str:
     warnings = (warning for result in results.values() for warning in result.warnings)
-    return _joined(_effective(results)[2], *warnings)
+    advice = (f"{name}: {result.advice}" for name, result in results.items() if result.advice)
+    return _joined(_effective(results)[2], *warnings, *advice)
 
 
 def _speedup(results: Sequence[Result]) -> str | None:
@@ -139,7 +152,7 @@ def _device(outcome: DeviceOutcome) -> DeviceStatus:
     result = outcome.kept.run.result
     env = result.environment
     versions = {
-        "vllm": env.engine_version,
+        env.engine: env.engine_version,
         "triton": env.triton_version,
         "torch": env.torch_version,
     }
@@ -153,9 +166,34 @@ def _device(outcome: DeviceOutcome) -> DeviceStatus:
         "versions": {name: one_line(version) for name, version in versions.items()},
         "run": outcome.kept.run.id,
         "replay": result.replay,
-        "files": tuple(name for part in result.shapes for name in part.tables),
+        "files": tuple(outcome.kept.run.files),
         "address": outcome.kept.address,
         "speedup": Speedup(mean=round(result.speedup, 3), best=round(result.best_speedup, 3)),
         "backend": one_line(", ".join(backends)) or None,
+        "recommended_flag": result.advice and result.advice.flag,
+        "comparison": _comparison(result),
+        "lora": _lora(result),
     }
     return status.model_copy(update=facts)
+
+
+def _comparison(result: Result) -> str | None:
+    sentences = [
+        f"{part.shape}: {leads_text(part.standings.leads)}."
+        for part in result.shapes
+        if part.standings
+    ]
+    return _joined(*sentences) or None
+
+
+def _lora(result: Result) -> tuple[LoraSpeedup, ...] | None:
+    """Each over all shapes."""
+    speedups = (
+        LoraSpeedup(
+            **alike[0].adapters._asdict(),
+            mean=round(geometric_mean(each.speedup() for each in alike), 3),
+            with_plugin=round(geometric_mean(each.speedup(plugin=True) for each in alike), 3),
+        )
+        for alike in zip(*(part.lora for part in result.shapes), strict=True)
+    )
+    return tuple(speedups) or None

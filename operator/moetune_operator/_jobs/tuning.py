@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pydantic import ValidationError
 
 from moetune._errors import MoetuneError
-from moetune._layer import shard
 from moetune._pod.task import LAYERS, TuneWork
 from moetune._schema import digest, explain
 from moetune._shape import Shape
+from moetune._sharding import shard
 from moetune_operator._acting import Agenda, one_line
 from moetune_operator._archive import SHARED
 from moetune_operator._devices import sliced
@@ -76,7 +76,8 @@ class Tuning:
             if state.phase != "Succeeded":
                 return replace(state, reason="PlanFailed") if state.phase == "Failed" else state
         try:
-            shapes = tuple(shard(layers or LAYERS.validate_json(state.output), spec.parallelism))
+            whole = layers or LAYERS.validate_json(state.output)
+            shapes = tuple(shard(whole, spec.parallelism, spec.engine.name, lora=bool(spec.lora)))
             spec.options.check(shapes)
         except ValidationError as error:
             message = one_line(f"The plan was refused: {explain(error)}.")
@@ -194,7 +195,9 @@ class Tuning:
         return TaskState("Failed", "PinRefused", message)
 
     def _pinned(self, kept: KeptRun, work: TuneWork) -> DeviceOutcome:
-        if tuple(part.shape for part in kept.run.result.shapes) != work.shapes:
+        result = kept.run.result
+        shapes = tuple(part.shape for part in result.shapes)
+        if (shapes, result.options.engine) != (work.shapes, work.options.engine):
             message = f"The pinned run {kept.run.id} is for other shapes than the job's."
             return DeviceOutcome(kept.run.device, TaskState("Failed", "PinRefused", message))
         outcome = self._finished(kept)

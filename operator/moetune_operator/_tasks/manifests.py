@@ -71,7 +71,7 @@ def build_job(wishes: Sequence[Wish], blueprint: Blueprint, suffix: str, tries: 
         "serviceAccountName": name,
         "containers": [container | {"env": [*container["env"], variable]}],
     }
-    # The tuner must meet vLLM's own choice, not files from the webhook.
+    # The tuner must meet the engine's own choice, not files from the webhook.
     labels = {key: value for key, value in blueprint.labels.items() if key != JOB_LABEL}
     labels |= {OWNER_LABEL: "shared" if blueprint.shared else first.job[1], TASK_LABEL: key}
     notes = Notes(

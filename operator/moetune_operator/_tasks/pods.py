@@ -10,7 +10,7 @@ from moetune_operator._devices import Node, resource_of, slices_among
 from moetune_operator._images import is_listed, may_move
 from moetune_operator._names import DEVICE_LABEL, Manifest
 from moetune_operator._settings import Settings
-from moetune_operator._spec import Device, Hub, Pod, Spec
+from moetune_operator._spec import Claim, Device, Hub, Pod, Spec
 from moetune_operator._tasks.state import Blueprint
 
 PAYLOAD = "/opt/moetune"  # in the tuner's image
@@ -38,14 +38,13 @@ def plan_blueprint(spec: Spec, settings: Settings) -> Blueprint:
     container = _container(spec, settings.tuner_image, PAYLOAD, _PLAN_RESOURCES, reach)
     container["imagePullPolicy"] = settings.tuner_pull_policy
     pod = _pod(spec, settings, container)
-    overrides = Overrides(dtype=spec.serving.dtype, quantization=spec.serving.quantization)
+    overrides = Overrides(**spec.serving.model_dump(by_alias=False, exclude={"moe_backend"}))
     if source := model.config_map_ref:
         _mount(pod, "model", _MODEL, _config_map(source.name))
         origin = f"{source.key} in the ConfigMap {source.name}"
         work = PlanWork(model=f"{_MODEL}/{source.key}", overrides=overrides, mounted_from=origin)
     elif claim := model.claim:
-        volume = {"persistentVolumeClaim": {"claimName": claim.name, "readOnly": True}}
-        _mount(pod, "model", _MODEL, volume)
+        _mount(pod, "model", _MODEL, _claim(claim))
         pod["tolerations"] = gpu_tolerations(spec, settings)  # It may be a GPU node's own disk.
         folder = claim.path.strip("/")
         origin = f"{folder or 'model'} in the claim {claim.name}"
@@ -70,10 +69,12 @@ def plan_blueprint(spec: Spec, settings: Settings) -> Blueprint:
 
 def tune_work(spec: Spec, settings: Settings, device: Device, shapes: Sequence[Shape]) -> TuneWork:
     replay = Recordings(folder=_RECORDINGS, device=device.name)
+    claim = _reused_claim(spec)
     return TuneWork(
         shapes=tuple(shapes),
         options=spec.options,
         replay=replay if settings.replay_config_map else None,
+        model_folder=claim and f"{_MODEL}/{claim.path.strip('/')}",
     )
 
 
@@ -85,12 +86,15 @@ def request_key(spec: Spec, device: Device, work: TuneWork, moved_to: str | None
     asked = work.model_dump(mode="json", exclude_defaults=True)
     env = [variable.manifest() for variable in spec.pod.env]
     nodes = device.node_selector, device.allow_sliced
+    if claim := _reused_claim(spec):
+        asked["claim"] = claim.name
     return digest(spec.engine.image, moved_to, nodes, asked, env, length=32)
 
 
 def is_shared(spec: Spec, settings: Settings) -> bool:
     """Whether the job has no say in what its GPU pod does, so that others may trust the result."""
-    return spec.pod == Pod() and is_listed(spec.engine.image, settings.trusted_images)
+    trusted = is_listed(spec.engine.image, settings.trusted_images)
+    return trusted and spec.pod == Pod() and _reused_claim(spec) is None
 
 
 def tune_blueprint(
@@ -136,6 +140,8 @@ def tune_blueprint(
             "terminationMessagePolicy": "FallbackToLogsOnError",
         }
     ]
+    if claim := _reused_claim(spec):
+        _mount(pod, "model", _MODEL, _claim(claim))
     if work.replay:
         _mount(pod, "recordings", _RECORDINGS, _config_map(settings.replay_config_map))
     labels = settings.tuner_labels | spec.pod.labels | {DEVICE_LABEL: device.name}
@@ -182,6 +188,15 @@ def _pod(spec: Spec, settings: Settings, container: Manifest) -> Manifest:
         pod["priorityClassName"] = priority
     _mount(pod, "tmp", "/tmp", {"emptyDir": {}})
     return pod
+
+
+def _reused_claim(spec: Spec) -> Claim | None:
+    claim = spec.model.claim
+    return claim if claim and claim.reuse_tuned else None
+
+
+def _claim(claim: Claim) -> Manifest:
+    return {"persistentVolumeClaim": {"claimName": claim.name, "readOnly": True}}
 
 
 def _config_map(name: str) -> Manifest:

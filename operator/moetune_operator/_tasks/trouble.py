@@ -68,7 +68,7 @@ def cause_of_death(pod: Manifest) -> str:
             if last_line.startswith("moetune: "):
                 return last_line.removeprefix("moetune: ")
             if '"python3": executable file not found' in last_line:
-                return f"The image {container['image']} has no python3, and so no vLLM."
+                return f"The image {container['image']} has no python3, and so no engine."
             return f"The pod exited with {ended['exitCode']}: {last_line or 'it left no message'}"
     return str(pod.get("status", {}).get("message", ""))
 

@@ -46,6 +46,12 @@ def input_dtype(shape: Shape) -> torch.dtype:
     return torch.float16 if shape.dtype == "float16" or shape.float16_inputs else torch.bfloat16
 
 
+def static_scales(shape: Shape, up: Matrix) -> list[torch.Tensor]:
+    """Of both projections' inputs: they just hold the largest input, and product of two."""
+    tops = (6, 40) if shape.static_inputs else ()
+    return [torch.full((1,), top / 448, device=up.values.device) for top in tops]
+
+
 def random_matrix(shape: Shape, outputs: int, inputs: int, fp8: torch.dtype, device: str) -> Matrix:
     """Scaled so that activations stay near one."""
     experts, bits, dtype = shape.experts, shape.weight_bits, input_dtype(shape)

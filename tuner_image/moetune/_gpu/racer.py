@@ -1,35 +1,46 @@
 """Runs a heat on an engine's kernel: checks each config's output, then times them in turns."""
 
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
 from moetune._bench import Failure, Heat, Outcome, Timing
 from moetune._config import Config
 from moetune._errors import summary
-from moetune._gpu.reference import Reference
 from moetune._gpu.stopwatch import Runner, Stopwatch
-from moetune._gpu.workload import BATCHES, Batch, Workload
-from moetune._shape import Shape
+from moetune._gpu.workload import BATCHES, Batch
 
 
 class Experts(Protocol):
-    def __call__(self, config: Config, batch: Batch, copy: int = 0) -> torch.Tensor: ...
+    def __call__(self, config: Config, batch: Batch, copy: int = 0) -> Any: ...
 
     def poison(self, tokens: int) -> None:
         """Spoil the scratch buffers, where the last config's right answer may still lie."""
 
 
+class Truth(Protocol):
+    batch: Batch
+    tolerance: float
+
+    def error(self, output: Any) -> float:
+        """Of the output for the first tokens of `batch`."""
+
+
 class Racer:
     def __init__(
-        self, shape: Shape, workload: Workload, experts: Experts, stopwatch: Stopwatch
+        self,
+        routings: Sequence[Sequence[Batch]],
+        experts: Experts,
+        reference: Truth,
+        stopwatch: Stopwatch,
+        copies: int = 1,
     ) -> None:
-        self._workload, self._experts, self._stopwatch = workload, experts, stopwatch
-        self._reference = Reference(shape, workload.up, workload.down, workload.uneven)
+        self._routings, self._experts, self._reference = routings, experts, reference
+        self._stopwatch, self._copies = stopwatch, copies
 
-    def launch(self, config: Config, tokens: int) -> torch.Tensor:
+    def launch(self, config: Config, tokens: int) -> Any:
         return self._experts(config, self._reference.batch.head(tokens))
 
     def run(self, heat: Heat) -> Outcome:
@@ -38,7 +49,7 @@ class Racer:
         runners = [config for config in heat.configs if config not in outcome]
         routings = self.batches(heat.tokens, fresh=heat.fresh)
         # As in a server, one graph serves every routing. Capturing is most of a heat's cost.
-        slots = [replace(batch, expert_ids=batch.expert_ids.clone()) for batch in routings[0]]
+        slots = [batch.slot() for batch in routings[0]]
         graphs = [self._stopwatch.capture(partial(self._call, config, slots)) for config in runners]
         entrants = [Runner(graph, partial(_route, slots, r)) for r in routings for graph in graphs]
         laps = [
@@ -54,11 +65,11 @@ class Racer:
         # Few tokens reach few experts, so one batch would be too small a sample.
         calls = 4 if tokens <= 256 else 2 if tokens <= 2048 else 1
         first = BATCHES // 2 if fresh else 0
-        return [[b.head(tokens) for b in each[first:][:calls]] for each in self._workload.routings]
+        return [[b.head(tokens) for b in each[first:][:calls]] for each in self._routings]
 
     def _call(self, config: Config, batches: list[Batch]) -> None:
         for index, batch in enumerate(batches):
-            self._experts(config, batch, index % len(self._workload.copies))
+            self._experts(config, batch, index % self._copies)
 
     def _check(self, config: Config, tokens: int) -> Failure | None:
         self._experts.poison(tokens)
@@ -74,4 +85,4 @@ class Racer:
 
 def _route(slots: list[Batch], batches: list[Batch]) -> None:
     for slot, batch in zip(slots, batches, strict=True):
-        slot.expert_ids.copy_(batch.expert_ids)
+        slot.follow(batch)

@@ -21,15 +21,18 @@ class Reference:
             inner = _activate(shape, _project(up, expert, batch.inputs[rows].float()))
             weights = batch.expert_weights[rows, slots, None]
             self.output.index_add_(0, rows, weights * _project(down, expert, inner))
-        self._norms = self.output.norm(dim=-1).clamp_min(1e-6)
         # Rounding the inputs to 8 bits twice costs about 6% by itself; to 16 bits, under 1%.
         self.tolerance = 0.15 if shape.input_bits == 8 else 0.03
 
     def error(self, output: torch.Tensor) -> float:
-        """The worst token's relative error. One wrong tile would vanish in a mean."""
-        tokens = len(output)
-        errors = (output - self.output[:tokens]).norm(dim=-1) / self._norms[:tokens]
-        return float(errors.nan_to_num(nan=torch.inf).max())
+        return worst_error(output, self.output)
+
+
+def worst_error(output: torch.Tensor, expected: torch.Tensor) -> float:
+    """The worst token's relative error. One wrong tile would vanish in a mean."""
+    expected = expected[: len(output)]
+    errors = (output - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-6)
+    return float(errors.nan_to_num(nan=torch.inf).max())
 
 
 def _project(matrix: Matrix, expert: int, inputs: torch.Tensor) -> torch.Tensor:

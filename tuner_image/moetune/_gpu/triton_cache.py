@@ -58,7 +58,12 @@ class TritonCompiler:
 
     def compile(self, kernel: Kernel) -> None:
         triton.runtime.driver.set_active(_NoDevice(GPUTarget(*kernel.target)))
-        getattr(import_module(kernel.module), kernel.name).preload(kernel.specialisation)
+        bare(getattr(import_module(kernel.module), kernel.name)).preload(kernel.specialisation)
+
+
+def bare(kernel: Any) -> Any:
+    """The function that is compiled, which heuristics may wrap."""
+    return kernel.fn if isinstance(kernel, triton.runtime.Heuristics) else kernel
 
 
 class _NoDevice:

@@ -6,7 +6,7 @@ from typing import Any
 
 from moetune._bench import Environment, Failure, Heat, Load, Outcome, Setup
 from moetune._config import Config
-from moetune._errors import EngineError
+from moetune._errors import EngineError, MoetuneError
 from moetune._measure.head_start import GPU_VARIABLE
 from moetune._measure.process import START_SECONDS, EngineProcess, Host
 from moetune._measure.protocol import Kernel, Workers
@@ -53,6 +53,16 @@ class TimingActor:
         outcome = ran | failed | self._fatal
         return {config: outcome[config] for config in heat.configs}
 
+    def ask(self, method: str, *args: object) -> Any:
+        """With much patience, since another backend may build its kernels first."""
+        try:
+            return self._process.call(method, *args, patience=START_SECONDS)
+        except EngineError as error:
+            self._restart()
+            return Failure(str(error))
+        except MoetuneError as error:
+            return Failure(str(error))
+
     def stop(self) -> None:
         self._process.close()
         self._host.clean_up()
@@ -68,11 +78,14 @@ class TimingActor:
             failure = Failure(str(error))
         if len(configs) == 1:  # Among several, the culprit is not known.
             self._fatal[configs[0]] = failure
+        self._restart()
+        return failure
+
+    def _restart(self) -> None:
         assert self._loaded is not None
         self._process.close()
         self.start()
         self.load(self._loaded)
-        return failure
 
 
 class CompileActor:

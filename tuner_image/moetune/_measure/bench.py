@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from moetune._bench import Environment, Heat, Load, Outcome, Setup
+from moetune._engines.catalogue import describe
 from moetune._errors import EngineError, MoetuneError, summary
 from moetune._measure.actors import CompileActor, TimingActor
 from moetune._measure.head_start import HeadStart, compile_workers
@@ -64,10 +65,7 @@ class RayBench:
     def environment(self) -> Environment:
         if self._environment is None:
             found = self._get([timer.environment.remote() for timer in self._timers])
-            kinds = {
-                f"{e.device_name} with vLLM {e.engine_version}, Triton {e.triton_version}"
-                for e in found
-            }
+            kinds = set(map(describe, found))
             if len(kinds) > 1:
                 raise MoetuneError(
                     f"The GPUs differ ({'; '.join(sorted(kinds))}). "
@@ -92,6 +90,9 @@ class RayBench:
             builds = [self._build(self._nodes[turn], kernel) for _, kernel in kernels]
             runs.append(self._timers[turn].run.remote(heat, [c for c, _ in kernels], *builds))
         return partial(self._get, runs)
+
+    def ask(self, method: str, *args: object) -> Any:
+        return self._get(self._timers[0].ask.remote(method, *args))
 
     def stop(self) -> None:
         stops = [actor.stop.remote() for actor in [*self._timers, *self._compilers.values()]]

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from moetune._errors import MoetuneError
 from moetune._layer import Layer
 from moetune._models.fields import Fields
+from moetune._models.shared import shared_experts
 from moetune._models.source import Description, describe
 from moetune._models.weights import served_weights
 from moetune._schema import explain
@@ -45,6 +46,7 @@ _IN_CODE: dict[str, dict[str, Any]] = {
     "kimi_linear": {"min_rank_width": 256},
     "inkling": {"pads_experts": True},
 }
+_JOINED_LORA = ("gpt_oss", "gemma4", "qwen3_vl_moe", "qwen3_5", "qwen3_omni", "interns1_pro")
 
 
 def load_layers(
@@ -91,7 +93,9 @@ def _layers(fields: Fields, description: Description, overrides: Overrides) -> l
     if any(len(column) not in (1, depth) for column in columns):
         raise MoetuneError("its per-layer lists differ in length")
     rows = dict.fromkeys(row[1:] for row in zip(range(depth), *map(cycle, columns), strict=False))
-    shared = dict(served_weights(fields, description.quant_config, overrides))
+    weights = served_weights(fields, description.quant_config, overrides)
+    shared = dict(weights) | shared_experts(fields, weights, overrides.fuse_shared_experts)
+    shared["joined_lora"] = family.startswith(_JOINED_LORA)
     activation = _activation(fields)
     shared |= {"activation": activation, "gated": activation != "relu2"}
     shared |= next((facts for start, facts in _IN_CODE.items() if family.startswith(start)), {})

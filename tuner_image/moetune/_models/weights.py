@@ -157,6 +157,13 @@ def _excludes_experts(patterns: Any) -> bool:
     return False
 
 
+def excludes_shared_experts(fields: Fields) -> bool:
+    """From quantisation, which leaves them in another form than the routed ones."""
+    patterns = Fields([fields.section("quantization_config")]).get(*_EXCLUDED)
+    names = map(str, patterns if isinstance(patterns, list) else ())
+    return any(re.search(r"shared_expert(?!_gate)", name) for name in names)
+
+
 def _names_routed_experts(text: str) -> bool:
     return re.search(r"(?<!shared_)(?<!share_)experts|moe$", text.lower()) is not None
 
@@ -167,8 +174,7 @@ def _section(parent: Mapping[str, Any], name: str) -> Mapping[str, Any]:
 
 def _reads_no_config(weights: str) -> MoetuneError:
     return MoetuneError(
-        f"its experts are {weights[:60]}, whose kernels in vLLM read no config, "
-        "so there is nothing to tune"
+        f"its experts are {weights[:60]}, whose kernels read no config, so there is nothing to tune"
     )
 
 

@@ -10,8 +10,9 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from moetune import _console, _tune
-from moetune._engines.vllm.workers import WORKERS
+from moetune._engines.catalogue import ENGINES, EngineName
 from moetune._errors import EngineError, MoetuneError, UnreachableError
+from moetune._export.sources import kept_with_model
 from moetune._measure.process import engine_python
 from moetune._measure.protocol import Workers
 from moetune._measure.runtime import local_host
@@ -74,30 +75,31 @@ def _trust(work: PlanWork) -> None:
     os.environ["SSL_CERT_FILE"] = os.environ["REQUESTS_CA_BUNDLE"] = str(bundle)
 
 
-def check_engine() -> None:
+def check_engine(engine: EngineName) -> None:
     """At once, since a wrong image would otherwise hold its GPU until Ray has started."""
     env = {k: v for k, v in {**os.environ, **local_host().env}.items() if v is not None}
-    code = "import importlib.util as u; print(u.find_spec('vllm') is None)"
+    code = f"import importlib.util as u; print(u.find_spec('{engine}') is None)"
     found = subprocess.run([engine_python(), "-P", "-c", code], env=env, capture_output=True)
     if found.stdout.endswith(b"True\n"):
         raise MoetuneError(
-            f"The image has no vLLM for its {engine_python()}. Name the image that serves."
+            f"The image has no {ENGINES[engine].title} for its {engine_python()}. "
+            "Name the image that serves."
         )
 
 
 def _tune_shapes(work: TuneWork, reporter: Reporter) -> str:
     if not work.replay:
-        check_engine()
-    workers = _replay(work.replay, work) if work.replay else WORKERS
+        check_engine(work.options.engine)
+    workers = _replay(work.replay, work) if work.replay else None
+    earlier = kept_with_model(work.model_folder) if work.model_folder else ()
     with _console.showing_progress(replay=work.replay is not None) as show:
 
         def listener(progress: Progress) -> None:
             show(progress)
             reporter.progress(progress)
 
-        result = _tune.run(
-            work.shapes, work.options, _tune.Means(workers, listener, journal=reporter)
-        )
+        means = _tune.Means(workers, listener, journal=reporter, earlier=earlier)
+        result = _tune.run(work.shapes, work.options, means)
     _console.print_result(result)
     folder = Path(tempfile.gettempdir(), "moetune-result")
     result.write(folder)

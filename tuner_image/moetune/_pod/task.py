@@ -45,6 +45,8 @@ class TuneWork(Record):
     shapes: tuple[Shape, ...]
     options: Options
     replay: Recordings | None = None
+    # A mounted model, whose exported results are reused.
+    model_folder: str | None = None
 
 
 class Task(Record):

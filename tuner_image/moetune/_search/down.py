@@ -3,15 +3,15 @@
 Its tile is as high as the leader's, which leaves so few choices that a short walk will do.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from moetune._bench import DownFile
-from moetune._config import Config
+from moetune._config import Config, neighbours_on
 from moetune._search.findings import Findings, Trial
 
 STEPS = 3
 _CLOSE = 1.04  # Further behind the leader than this, no neighbour catches up.
-_AXES = {
+AXES: dict[str, tuple[int, ...]] = {
     "BLOCK_SIZE_N": (32, 64, 128, 256),
     "GROUP_SIZE_M": (1, 64),
     "num_warps": (4, 8),
@@ -36,16 +36,14 @@ def down_trials(findings: Findings, file: DownFile) -> list[Trial]:
         for config in close:
             best = config.down_config or theirs
             if config.with_down(None) == main and best != file.off:
-                downs += _neighbours(best)
+                downs += neighbours(best, AXES)
                 break
         trials += [(main.with_down(down), tokens) for down in downs if down != theirs]
     return trials
 
 
-def _neighbours(config: Config) -> Iterator[Config]:
+def neighbours(config: Config, axes: Mapping[str, Sequence[int]]) -> Iterator[Config]:
     settings = config.settings()
-    for key, axis in _AXES.items():
-        below = [value for value in axis if value < settings[key]]
-        above = [value for value in axis if value > settings[key]]
-        for value in below[-1:] + above[:1]:
+    for key, axis in axes.items():
+        for value in neighbours_on(axis, settings[key]):
             yield Config.from_settings(settings | {key: value})

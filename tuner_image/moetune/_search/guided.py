@@ -6,12 +6,13 @@ time, so that the CPUs compile one while the GPU times the other and the next is
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from moetune._bench import Bench, Setup
 from moetune._config import Config
+from moetune._search.apart import apart_trials
 from moetune._search.backlog import Backlog
 from moetune._search.down import STEPS, down_trials
 from moetune._search.findings import Findings, Trial
@@ -34,11 +35,17 @@ class Search:
         findings: Findings,
         *,
         prune: bool,
+        guests: Mapping[int, Config] | None = None,
     ) -> None:
-        """Adds to `findings`, and times nothing that is in them already."""
+        """Adds to `findings`, and times nothing that is in them already.
+
+        `guests` are timed at their token counts, whether or not they are in the space.
+        """
         self._findings, self._setup, self._size = findings, setup, len(space)
+        self._shape, self._guests = shape, guests or {}
         self._baseline = {count: setup.baseline.at(count) for count in findings.times}
-        self._configs = list(dict.fromkeys([*space, *self._baseline.values()]))
+        others = [*self._baseline.values(), *self._guests.values()]
+        self._configs = list(dict.fromkeys([*space, *others]))
         self._index = {config: index for index, config in enumerate(self._configs)}
         self._similarity = Similarity(self._configs)
         # By token count and config: what is still worth timing.
@@ -53,7 +60,8 @@ class Search:
     def run(self, budget: int, go_on: Callable[[], bool]) -> bool:
         """Asks `go_on` before each batch but the opening. False if that ended the search."""
         self._backlog.start(self._seeds())
-        self._backlog.start((config, count) for count, config in self._baseline.items())
+        given = (*self._baseline.items(), *self._guests.items())
+        self._backlog.start((config, count) for count, config in given)
         finished = True
         for batch in self._batches(budget):
             if not (finished := go_on()):
@@ -80,7 +88,10 @@ class Search:
         if down := self._setup.down:
             for _ in range(STEPS):
                 self._backlog.settle()
-                yield down_trials(self._findings, down)
+                if down.apart:
+                    yield apart_trials(self._findings, down, self._shape, self._setup.floors)
+                else:
+                    yield down_trials(self._findings, down)
 
     def _seeds(self) -> list[Trial]:
         """The config of the space that is most like each seed."""

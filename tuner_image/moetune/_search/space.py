@@ -30,11 +30,11 @@ def candidates(
     theirs: Iterable[Config] = (),
 ) -> list[Config]:
     """A superset of vLLM's own grid, less what cannot run or only repeats another config."""
-    # The engine clamps K to the quantisation block.
-    depths = [k for k in _TILES[1:] if k <= min(shape.block_shape or _TILES[-1:])]
+    block = shape.block_shape
+    usual_depths = depths((block[1] if shape.down_block_shape else min(block)) if block else None)
     # Where its own choices go below our lowest tile, this kernel and Triton are known to take it.
     heights = [*_TILES, *(c.block_m for c in theirs if 0 < c.block_m < _TILES[0])]
-    usual = (heights, _TILES, depths, (1, 8, 16, 32, 64), (2, 4, 8), (2, 3, 4, 5, 6, 8))
+    usual = (heights, _TILES, usual_depths, (1, 8, 16, 32, 64), (2, 4, 8), (2, 3, 4, 5, 6, 8))
     axes = [
         sorted(set((given or {}).get(key, axis))) for key, axis in zip(KEYS, usual, strict=True)
     ]
@@ -46,6 +46,11 @@ def candidates(
         return sensible and bits / 8 * (c.stages - 1) <= (shared_memory or math.inf)
 
     return list(filter(fits, starmap(Config, product(*axes))))
+
+
+def depths(block: int | None) -> tuple[int, ...]:
+    """Beyond a quantisation block, vLLM clamps K, and SGLang computes wrong numbers."""
+    return tuple(k for k in _TILES[1:] if k <= (block or math.inf))
 
 
 def suitable_heights(shape: Shape, tokens: int) -> tuple[float, float]:

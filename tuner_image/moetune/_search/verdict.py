@@ -5,7 +5,7 @@ in turns, and the first of them must then beat the engine's choice again, on fre
 The engine also uses a file's config at nearby token counts, so those are raced too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 
@@ -40,15 +40,20 @@ class Judge:
         *,
         probe_edges: bool,
         other_steps: Sequence[int] = (),
+        guests: Mapping[int, Config] | None = None,
     ) -> None:
         """`keys` are the token counts that share out the range between them, tuned or not.
 
-        At `other_steps` the engine changes something that `baseline` does not show.
+        At `other_steps` the engine changes something that `baseline` does not show. `guests` are
+        finalists in any case.
         """
         self._baseline = baseline
         self._steps = {*baseline.starts, *other_steps}
         self._keys = sorted(keys)
         self._probe_edges = probe_edges
+        self._guests = guests or {}
+        # By token count: a guest's time, as a share of that of the engine's choice.
+        self.guest_shares: dict[int, float] = {}
 
     def decide(self, bench: Bench, findings: Findings) -> list[Verdict]:
         verdicts, challengers = self._playoffs(bench, findings)
@@ -95,6 +100,11 @@ class Judge:
                 rough = findings.times[heat.tokens][heat.configs[0]]
                 before = _typical(old) if isinstance(old, Timing) else rough
                 verdicts.setdefault(heat.tokens, Verdict(heat.tokens, before, before, _noise(old)))
+                guest = (
+                    outcome.get(self._guests[heat.tokens]) if heat.tokens in self._guests else None
+                )
+                if isinstance(guest, Timing):
+                    self.guest_shares.setdefault(heat.tokens, _typical(guest) / before)
                 times = {
                     config: _typical(new)
                     for config, new in outcome.items()
@@ -111,6 +121,8 @@ class Judge:
         rivals = rivals[wave * _FINALISTS :][:_FINALISTS]
         if wave and not any(times[incumbent] / times[c] >= MIN_SPEEDUP for c in rivals):
             return None
+        if not wave and self._guests.get(tokens) in times.keys() - {incumbent, *rivals}:
+            rivals.append(self._guests[tokens])
         return Heat((incumbent, *rivals), tokens, _PLAYOFF_ROUNDS)
 
     def _probes(self, tokens: int, direction: int) -> list[int]:

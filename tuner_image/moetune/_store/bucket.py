@@ -39,7 +39,7 @@ class Bucket:
     def read_all(self, folder: str, name: str) -> Iterator[tuple[str, bytes]]:
         with self._client() as client:
             listing = client.get_paginator("list_objects_v2")
-            for page in listing.paginate(Bucket=self._name, Prefix=f"{self._prefix}{folder}/"):
+            for page in listing.paginate(Bucket=self._name, Prefix=self._prefix + folder):
                 for key in (entry["Key"] for entry in page.get("Contents", ())):
                     if key.endswith(f"/{name}"):
                         body = client.get_object(Bucket=self._name, Key=key)["Body"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Protocol
 
@@ -19,7 +20,7 @@ class Place(Protocol):
         """Does nothing if the key exists."""
 
     def read_all(self, folder: str, name: str) -> Iterator[tuple[str, bytes]]:
-        """Each text of this name one folder below `folder`, with that folder's name."""
+        """Each text of this name below `folder`, with the name of the folder that it is in."""
 
 
 class Store:
@@ -47,24 +48,31 @@ class Store:
     def find(self, fingerprint: str, *, replay: bool) -> ShapeResult | None:
         for run in self.reusable(_shelf(fingerprint), replay=replay):
             if run.shapes[0].fingerprint == fingerprint:
-                return run.shapes[0].model_copy(update={"reused": True})
+                return run.shapes[0].as_reused()
         return None
 
     def reusable(self, folder: str, *, replay: bool) -> list[Result]:
         """The runs that are whole, and were neither cut short nor disturbed. The newest first."""
+        runs = self._whole(f"{_kind(replay)}/{folder}/")
+        return [run for run in runs if run.replay == replay and not run.warnings]
+
+    def everything(self) -> list[Result]:
+        """The store's address may also be that of a part of it, or of one run."""
+        return self._whole("")
+
+    def _whole(self, folder: str) -> list[Result]:
         runs = []
-        for name, text in self._place.read_all(f"{_kind(replay)}/{folder}", RESULT_FILE):
+        for name, text in self._place.read_all(folder, RESULT_FILE):
             with suppress(ValidationError):
                 run = Result.model_validate_json(text)
                 # The name is a digest of the files, so it shows damage that still parses.
-                if run.run == name and run.replay == replay and not run.warnings:
+                if run.run == name:
                     runs.append(run)
         return sorted(runs, key=lambda run: run.created, reverse=True)
 
 
 class Folder:
     def __init__(self, root: Path) -> None:
-        prepare_folder(root)
         self._root = root
 
     def address(self, key: str) -> str:
@@ -76,18 +84,22 @@ class Folder:
             write_text(path, text)
 
     def read_all(self, folder: str, name: str) -> Iterator[tuple[str, bytes]]:
-        for path in (self._root / folder).glob(f"*/{name}"):
+        for path in (self._root / folder).rglob(name):
             with suppress(OSError), path.open("rb") as file:
                 yield path.parent.name, file.read(MAX_BYTES)
 
 
-def open_store(url: str) -> Store:
+def open_store(url: str, *, write: bool = True) -> Store:
     scheme, is_url, rest = url.partition("://")
     if not is_url:
+        if write:
+            prepare_folder(Path(url))
         return Store(Folder(Path(url)))
     bucket, _, prefix = rest.partition("/")
     if scheme.lower() != "s3" or not bucket:
         raise MoetuneError(f"A store is a folder or s3://bucket/prefix, not {url}.")
+    if find_spec("boto3") is None:
+        raise MoetuneError("A bucket needs boto3: install moetune with the extra 'tuner'.")
     from moetune._store.bucket import Bucket
 
     return Store(Bucket(bucket, prefix))

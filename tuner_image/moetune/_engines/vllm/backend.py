@@ -17,9 +17,9 @@ from moetune._shape import Shape
 _FLAG = "--moe-backend triton"
 
 
-def serving_backend(shape: Shape, moe_backend: str) -> Backend:
+def serving_backend(shape: Shape, moe_backend: str, *, with_lora: bool = False) -> Backend:
     try:
-        name, experts = _select(shape, moe_backend)
+        name, experts = _select(shape, moe_backend, with_lora)
     except (ValueError, NotImplementedError) as error:
         raise MoetuneError(
             f"vLLM cannot serve {shape} with --moe-backend {moe_backend}: {summary(error)}"
@@ -35,14 +35,32 @@ def serving_backend(shape: Shape, moe_backend: str) -> Backend:
         return Backend(name=name, reads_files=True)
     flag = None
     with suppress(ValueError, NotImplementedError):
-        flag = _FLAG if issubclass(_select(shape, "triton")[1], TritonExperts) else None
+        flag = _FLAG if issubclass(_select(shape, "triton", with_lora)[1], TritonExperts) else None
     # These hand some batches to Triton.
     sometimes = issubclass(experts, FallbackExperts)
     return Backend(name=name, reads_files=None if sometimes else False, flag=flag)
 
 
-def _select(shape: Shape, moe_backend: str) -> tuple[str, Any]:
-    layer = layer_config(shape, moe_backend)
+def refusal(shape: Shape, moe_backend: str, *, with_lora: bool) -> str | None:
+    """Why a server with this flag would not serve the shape with that backend."""
+    try:
+        if shape.weight_bits == 16:  # Choosing would fall back to auto, without a word.
+            _oracle("unquantized").map_unquantized_backend(moe_backend)
+        name, experts = _select(shape, moe_backend, with_lora)
+    except (ValueError, NotImplementedError) as error:
+        why = " ".join(str(error).split()).rpartition(" configuration since ")[2]
+        if why.startswith("kernel does not support current device"):  # It says so of both.
+            return "not installed, or not for this GPU"
+        return "not for these weights" if "Expected one of" in why else why
+    if name.startswith("BATCHED"):
+        return "needs all-to-all communication between GPUs"
+    if issubclass(experts, TritonExperts):
+        return "runs Triton's kernel itself"
+    return "does not take LoRA" if with_lora and not experts.supports_lora() else None
+
+
+def _select(shape: Shape, moe_backend: str, with_lora: bool) -> tuple[str, Any]:
+    layer = layer_config(shape, moe_backend, with_lora)
     if shape.weight_bits == 16:
         backend, experts = _oracle("unquantized").select_unquantized_moe_backend(layer)
     elif shape.dtype == "fp8_w8a8":

@@ -18,10 +18,10 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.v1.worker.workspace import current_workspace_manager
 
 from moetune._bench import DownFile
-from moetune._config import Config
-from moetune._engines.vllm.files import DOWN_OFF, DOWN_ON
+from moetune._config import DOWN_OFF, Config
+from moetune._engines.vllm.files import DOWN_ON
 from moetune._engines.vllm.lookup import as_if_in_file, down_baseline
-from moetune._gpu.matrix import Matrix, input_dtype
+from moetune._gpu.matrix import Matrix, input_dtype, static_scales
 from moetune._gpu.reference import SITU_BETA
 from moetune._gpu.workload import Batch, Workload
 from moetune._shape import Shape
@@ -30,7 +30,9 @@ from moetune._shape import Shape
 _NEVER_REACHED = 1000.0
 
 
-def layer_config(shape: Shape, moe_backend: str) -> vllm_config.FusedMoEConfig:
+def layer_config(
+    shape: Shape, moe_backend: str, with_lora: bool = False
+) -> vllm_config.FusedMoEConfig:
     parallel = vllm_config.FusedMoEParallelConfig.make_no_parallel()
     if shape.remote_experts:
         parallel = replace(parallel, ep_size=shape.ranks, use_ep=True)
@@ -49,10 +51,18 @@ def layer_config(shape: Shape, moe_backend: str) -> vllm_config.FusedMoEConfig:
         moe_parallel_config=parallel,
         in_dtype=input_dtype(shape),
         has_bias=shape.bias,
+        is_lora_enabled=with_lora,
         moe_backend=moe_backend,
         swiglu_limit=_NEVER_REACHED if shape.clamped else None,
         **({"activation_situ_beta": SITU_BETA} if shape.activation == "situ" else {}),
     )
+
+
+def expert_map(shape: Shape, device: torch.device) -> torch.Tensor | None:
+    if not shape.remote_experts:
+        return None
+    ids = torch.arange(shape.routed_experts, dtype=torch.int32, device=device)
+    return torch.where(ids < shape.experts, ids, -1)
 
 
 def _quant_config(shape: Shape, up: Matrix, down: Matrix) -> vllm_config.FusedMoEQuantConfig:
@@ -67,8 +77,7 @@ def _quant_config(shape: Shape, up: Matrix, down: Matrix) -> vllm_config.FusedMo
         return make(*(each.squeeze(-1) for each in scales), None, None, **biases)
     if not (shape.block_shape or shape.per_channel):
         scales = (up.scales.flatten(), down.scales.flatten())
-    # Static scales that just hold the largest input, and the largest product of two.
-    static = [up.scales.new_full((1,), top / 448) for top in (6, 40) if shape.static_inputs]
+    static = static_scales(shape, up)
     return vllm_config.FusedMoEQuantConfig.make(
         up.values.dtype,
         per_act_token_quant=shape.per_channel,
@@ -82,8 +91,10 @@ def _quant_config(shape: Shape, up: Matrix, down: Matrix) -> vllm_config.FusedMo
 
 
 class VllmExperts:
-    def __init__(self, shape: Shape, workload: Workload) -> None:
+    def __init__(self, shape: Shape, workload: Workload, with_lora: bool = False) -> None:
         self._shape, self._workload = shape, workload
+        # With LoRA, vLLM heeds no `_down` file.
+        self._down_is_off = with_lora and down_baseline(shape) is not None
         self._layer = layer_config(shape, "triton")
         quantisation = _quant_config(shape, workload.up, workload.down)
         experts = TritonWNA16Experts if shape.group_size else TritonExperts
@@ -91,14 +102,12 @@ class VllmExperts:
             maybe_make_prepare_finalize(self._layer, quantisation, allow_new_interface=True),
             experts(moe_config=self._layer, quant_config=quantisation),
         )
-        self._expert_map = None
-        if shape.remote_experts:
-            device = workload.up.values.device
-            self._expert_map = torch.arange(shape.routed_experts, dtype=torch.int32, device=device)
-            self._expert_map[shape.experts :] = -1
+        self._expert_map = expert_map(shape, workload.up.values.device)
 
     def __call__(self, config: Config, batch: Batch, copy: int = 0) -> torch.Tensor:
         up, down = self._workload.copies[copy]
+        if self._down_is_off:
+            config = config.with_down(Config.from_settings(DOWN_OFF))
         with as_if_in_file(config):
             return self._kernel.apply(
                 hidden_states=batch.inputs,

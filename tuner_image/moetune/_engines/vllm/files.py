@@ -8,12 +8,13 @@ from moetune._config import Settings
 from moetune._shape import Shape
 
 FOLDER_VARIABLE = "VLLM_TUNED_CONFIG_FOLDER"
+PACKAGE_FOLDER = "model_executor/layers/fused_moe/configs"  # of the bundled files
 # Beside the usual six, the keys that vLLM's own configs have. Any other fails the launch.
 EXTRA_KEYS = frozenset(
     {"SPLIT_K", "USE_TMA", "num_ctas", "waves_per_eu", "matrix_instr_nonkdim", "kpack"}
 )
 # In the `_down` file, USE_TMA says whether the rest of an entry counts.
-DOWN_ON, DOWN_OFF = {"USE_TMA": True}, {"USE_TMA": False}
+DOWN_ON = {"USE_TMA": True}
 
 
 def dtype_tag(shape: Shape) -> str | None:

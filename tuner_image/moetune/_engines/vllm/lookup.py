@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
-from itertools import pairwise
 from typing import Any
 from unittest.mock import patch
 
@@ -13,16 +12,14 @@ from vllm.model_executor.layers.fused_moe.experts import triton_moe
 from vllm.model_executor.layers.fused_moe.oracle import fp8, int_wna16
 
 from moetune._bench import BaselineSource
-from moetune._config import Config, Extra, Schedule, Settings
-from moetune._engines.vllm.files import DOWN_OFF, dtype_tag, file_name
+from moetune._config import DOWN_OFF, Config, Extra, Schedule, Settings
+from moetune._engines.vllm.files import dtype_tag, file_name
 from moetune._engines.vllm.workers import KERNEL_MODULE
 from moetune._errors import MoetuneError
 from moetune._shape import Shape
 
 _vllm: Any = import_module(KERNEL_MODULE)
 KERNELS = (_vllm.fused_moe_kernel, _vllm.fused_moe_kernel_gptq_awq)
-# The heuristic's last step is at 129 tokens for each expert, and it takes under 1,024 experts.
-_PROBES = (*range(1, 1024), *range(1024, 2**18, 128))
 
 
 def check_file_name(shape: Shape, device_name: str) -> None:
@@ -36,14 +33,10 @@ def check_file_name(shape: Shape, device_name: str) -> None:
 
 
 def baseline(shape: Shape) -> tuple[Schedule, BaselineSource]:
-    choice = partial(chosen_config, shape)
-    steps = [(1, choice(1))]
-    for previous, probe in pairwise(_PROBES):
-        if choice(probe) != steps[-1][1]:
-            steps += [(tokens, choice(tokens)) for tokens in range(previous + 1, probe + 1)]
+    schedule = Schedule.probed(partial(chosen_config, shape))
     tag, block = _tags(shape)
     bundled = _vllm.get_moe_configs(shape.experts, shape.intermediate, tag, *(block or (0, 0)))
-    return Schedule.of(steps), "bundled file" if bundled else "heuristic"
+    return schedule, "bundled file" if bundled else "heuristic"
 
 
 def down_baseline(shape: Shape) -> Schedule | None:

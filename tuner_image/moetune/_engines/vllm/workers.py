@@ -1,21 +1,21 @@
 """The processes that tune vLLM."""
 
 import os
-import sys
 from importlib import import_module
-from importlib.util import find_spec
 
+from moetune._engines.catalogue import EngineName
+from moetune._engines.probe import Probe, package_of
 from moetune._engines.vllm.files import FOLDER_VARIABLE
-from moetune._errors import MoetuneError
 from moetune._measure.protocol import Recipe, Timer, Workers
 
 KERNEL_MODULE = "vllm.model_executor.layers.fused_moe.fused_moe"
+LORA_MODULE = "vllm.lora.ops.triton_ops.fused_moe_lora_op"
 
 WORKERS = Workers(
     timer=Recipe(__name__, "start_timer"),
     compiler=Recipe("moetune._gpu.triton_cache", "TritonCompiler", (KERNEL_MODULE,)),
     needs_gpu=True,
-    probe=Recipe("moetune._engines.vllm.probe", "Probe"),
+    probe=Recipe(Probe.__module__, "Probe", (EngineName.VLLM,)),
 )
 SERVER = Recipe(__name__, "start_server")
 
@@ -25,12 +25,13 @@ def start_timer() -> Timer:
     os.environ.pop(FOLDER_VARIABLE, None)
     _prepare()
     import_module("vllm")  # It sets variables for torch and CUDA.
+    from moetune._gpu.timer import Gpu
     from moetune._gpu.triton_cache import warming_up
 
     with warming_up(driver=True):
         from moetune._engines.vllm.timer import VllmTimer
 
-    return VllmTimer()
+    return VllmTimer(Gpu.open())
 
 
 def start_server() -> object:
@@ -43,9 +44,5 @@ def start_server() -> object:
 
 
 def _prepare() -> None:
-    if find_spec("vllm") is None:
-        raise MoetuneError(
-            f"vLLM is not installed for {sys.executable}. Tune in the image that serves, "
-            "or install moetune with the extra 'gpu'."
-        )
+    package_of(EngineName.VLLM)
     os.environ["VLLM_NO_USAGE_STATS"] = "1"

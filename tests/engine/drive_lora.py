@@ -1,0 +1,114 @@
+"""Runs vLLM's real LoRA code on our files, with the kernels under Triton's interpreter."""
+
+import json
+import os
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+from unittest.mock import patch
+
+import cpu_ops
+import hopper
+import interpreted
+from vllm.lora.ops.triton_ops import utils
+from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
+from vllm.plugins import load_general_plugins
+
+from moetune._bench import Heat, Load
+from moetune._engines.vllm import plugin
+from moetune._engines.vllm.lora import LoraKernels
+from moetune._engines.vllm.lora_files import lora_files
+from moetune._engines.vllm.timer import VllmTimer
+from moetune._gpu.adapters import AdapterLoad
+from moetune._lora import NAIVE, Adapters, LoraConfig, Tile
+from moetune._shape import Shape
+
+SHAPE = Shape(experts=4, top_k=2, hidden=64, intermediate=32, dtype="float16")
+LOAD = Load(SHAPE, (1, 3, 66), adapters=Adapters(4, 16))  # vLLM's rule sorts from 2 tokens.
+TILES = (
+    Tile(16, 32, 1, 4, 3, 2),
+    Tile(32, 16, 1, 2, 2),
+    Tile(16, 64, 1, 8, 4),
+    Tile(64, 16, 1, 4, 5),
+)
+TOKENS = (1, 2, 3, 4, 5, 32, 33, 64, 65, 97)
+FOLDER = Path(os.environ["HOME"])
+
+
+def served(kernels, load, *, use_files):
+    """By token count: the settings that each projection is launched with, and if it is sorted."""
+    for cached in (utils.load_lora_op_config, utils.get_lora_op_configs):
+        cached.cache_clear()
+    batch, answers = AdapterLoad(load, "cpu").uneven, {}
+    for count in TOKENS:
+        with patch("vllm.lora.punica_wrapper.punica_gpu.fused_moe_lora") as launch:
+            kernels.apply(batch.head(count), use_files=use_files)
+        calls = [call.args for call in launch.call_args_list]
+        answers[count] = {"tiles": [c[14:28] for c in calls], "sorted": calls[0][5] is not None}
+    return answers
+
+
+def write(load, schedule, spelling=NAIVE):
+    files = lora_files([(load.shape, load.adapters, schedule)], [3], "NVIDIA H200 NVL-X")
+    for name, text in files.items():
+        (FOLDER / name).write_text(text.replace(NAIVE, spelling))
+
+
+def sorts(kernels, load):
+    return [
+        count for count, each in served(kernels, load, use_files=True).items() if each["sorted"]
+    ]
+
+
+def through_files():
+    with patch.object(plugin, "register"):  # so that this is stock vLLM
+        kernels = LoraKernels(LOAD, AdapterLoad(LOAD, "cpu"))
+        split = replace(LOAD, shape=replace(SHAPE, remote_experts=4, ranks=2))
+        split_kernels = LoraKernels(split, AdapterLoad(split, "cpu"))
+        joined = replace(LOAD, shape=replace(SHAPE, joined_lora=True))
+        joined_kernels = LoraKernels(joined, AdapterLoad(joined, "cpu"))
+    theirs = kernels.baseline()
+    without = served(kernels, LOAD, use_files=False)
+    os.environ["VLLM_TUNED_CONFIG_FOLDER"] = str(FOLDER)
+    answers = {"without": without, "unfiled": served(kernels, LOAD, use_files=True)}
+    forced = LoraConfig.unpack(theirs.at(1))._replace(naive=False).pack()
+    schedule = theirs.replace(3, 4, LoraConfig(32, TILES, True).pack()).replace(1, 1, forced)
+    write(LOAD, schedule)
+    answers["with"] = served(kernels, LOAD, use_files=True)
+    answers["other layout"] = served(joined_kernels, joined, use_files=True)
+
+    with patch.object(metadata, "version", lambda name: "0.99.0"):
+        plugin.register()
+    sorting = {"unknown version": sorts(kernels, LOAD)}
+    load_general_plugins()  # by its entry point, from the wheel
+    sorting |= {"plugin": sorts(kernels, LOAD), "expert parallel": sorts(split_kernels, split)}
+    write(LOAD, schedule, NAIVE.upper())
+    sorting["upper case"] = sorts(kernels, LOAD)
+    write(LOAD, theirs)
+    sorting["no key"] = sorts(kernels, LOAD)
+    del os.environ["VLLM_TUNED_CONFIG_FOLDER"]
+    for cached in (utils.load_lora_op_config, utils.get_lora_op_configs):
+        cached.cache_clear()
+    return answers | {"sorting": sorting}
+
+
+def outcomes(timer, shape, tokens):
+    setup = timer.load(replace(LOAD, shape=shape))
+    configs = setup.baseline.at(tokens), LoraConfig(16, TILES, True).pack()
+    outcome = timer.run(Heat(configs[: 2 if tokens < 9 else 1], tokens, 2))
+    with patch.object(PunicaWrapperGPU, "add_lora_w2"):
+        outcome[None] = timer.run(Heat(configs[:1], 3, 2))[configs[0]]
+    reasons = [getattr(each, "reason", "right").split(":")[0] for each in outcome.values()]
+    return {"reasons": reasons, "tiled": setup.lora.tiled, "last naive": setup.lora.last_naive}
+
+
+hopper.pretend("NVIDIA H200 NVL-X")
+cpu_ops.install()
+timer = VllmTimer(interpreted.gpu())
+answers = through_files()
+answers["runs"] = {
+    "plain": outcomes(timer, SHAPE, 3),
+    "joined": outcomes(timer, replace(SHAPE, joined_lora=True), 66),
+    "expert parallel": outcomes(timer, replace(SHAPE, remote_experts=4, ranks=2), 3),
+}
+print(json.dumps(answers))

@@ -1,0 +1,37 @@
+"""A CPU in a GPU's place. Triton's interpreter runs the real kernels, and nothing is timed."""
+
+from unittest.mock import MagicMock
+
+import torch
+import triton.runtime.interpreter
+
+from moetune._gpu.floor import Rates
+from moetune._gpu.timer import Gpu
+
+
+class Stopwatch:
+    def capture(self, work):
+        return work
+
+    def race(self, runners, rounds):
+        for runner in runners[:1] + runners[-1:]:
+            runner.prepare()
+        return [[100.0] * rounds for _ in runners]
+
+
+def gpu():
+    torch.set_grad_enabled(False)
+    torch.cuda.synchronize = torch.cuda.empty_cache = lambda *args: None
+    triton.runtime.interpreter.InterpretedFunction.device_caches = MagicMock()
+    return Gpu("cpu", Stopwatch(), Rates(1e6, 1e9), 232_448, None)
+
+
+def sort_by_expert(ids, height, experts):
+    """What the engines' CUDA kernels do: each expert's rows, padded to whole tiles."""
+    flat, rows, owners = ids.flatten(), [], []
+    for expert in experts:
+        own = (flat == expert).nonzero().flatten().tolist()
+        own += [len(flat)] * (-len(own) % height)
+        rows += own
+        owners += [expert] * (len(own) // height)
+    return [torch.tensor(each, dtype=torch.int32) for each in (rows, owners, [len(rows)])]

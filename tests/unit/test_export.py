@@ -1,0 +1,168 @@
+import json
+import sys
+from dataclasses import replace
+
+import pytest
+import yaml
+
+from hack.paths import ROOT
+from moetune import MoetuneError, Result, _tune
+from moetune._export.run import export
+from moetune._export.sources import MODEL_FOLDER, find_results, kept_with_model
+from moetune._export.targets import Target
+from moetune._measure.protocol import Recipe, Workers
+from moetune._options import Options
+from moetune._store.runs import open_store
+from tests import faulty_engine
+from tests.samples import (
+    FAST,
+    H100_FILE,
+    H200,
+    H200_FILE,
+    QWEN,
+    SHAPE,
+    result,
+    work_of,
+    write_json,
+)
+from tests.unit.world import World
+
+OTHER = FAST._replace(stages=2)
+
+
+def names(folder):
+    return sorted(str(p.relative_to(folder)) for p in folder.rglob("*") if p.is_file())
+
+
+def test_nothing_is_overwritten_unless_asked_and_then_nothing_is_lost(tmp_path):
+    runs = [result(), result(device=H200)]
+    (tmp_path / H200_FILE).write_text("theirs")
+    with pytest.raises(MoetuneError, match="would be replaced, so nothing was written"):
+        export(runs, Target.VLLM, tmp_path)
+    assert names(tmp_path) == [H200_FILE]
+    export(runs, Target.VLLM, tmp_path, force=True)
+    assert f"Unchanged: {tmp_path / H200_FILE}" in export(runs, Target.VLLM, tmp_path)
+    export([result(device=H200, winner=OTHER)], Target.VLLM, tmp_path, force=True)
+    assert (tmp_path / f"{H200_FILE}.old").read_text() == "theirs"
+    assert (tmp_path / f"{H200_FILE}.old1").read_text() == runs[1].files()[H200_FILE]
+
+
+def test_a_device_name_chooses_a_run_and_never_renames_one(tmp_path):
+    runs = [result(), result(device=H200)]
+    with pytest.raises(MoetuneError, match="never filed under another device"):
+        export(runs, Target.VLLM, tmp_path, device_name="NVIDIA H100 PCIe", force=True)
+    export(runs, Target.VLLM, tmp_path, device_name=" nvidia-h200 ")
+    assert names(tmp_path) == [H200_FILE]
+
+
+def test_two_runs_for_one_file_need_a_choice(tmp_path):
+    first, second = result(), result(winner=OTHER)
+    with pytest.raises(MoetuneError, match=f"--run: {first.run} .*{second.run}"):
+        export([first, second], Target.VLLM, tmp_path)
+    export([first, second], Target.VLLM, tmp_path, run=second.run[:6].upper())
+    assert (tmp_path / H100_FILE).read_text() == second.files()[H100_FILE]
+
+
+@pytest.mark.parametrize(
+    ("run", "target", "message"),
+    [
+        (result(replay=True), Target.VLLM, "is a replay"),
+        (result(options=Options(engine="sglang")), Target.KERNELS, "results of vLLM only"),
+        (result(), Target.SGLANG, "results of SGLang only"),
+    ],
+)
+def test_what_does_not_belong_there_is_refused(tmp_path, run, target, message):
+    with pytest.raises(MoetuneError, match=message):
+        export([run], target, tmp_path)
+    assert names(tmp_path) == []
+
+
+def test_a_file_that_gains_nothing_is_not_planted_in_an_engine(tmp_path):
+    assert "nothing is written" in export([result(winner=None)], Target.VLLM, tmp_path)[-1]
+    assert names(tmp_path) == []
+
+
+def test_the_kernels_cache_gets_an_early_vllms_form(moetune, tmp_path):
+    shape = replace(SHAPE, dtype="fp8_w8a8", block_shape=(64, 64))
+    result([shape], "NVIDIA H200 NVL", winner=FAST._replace(extra=(("USE_TMA", False),))).write(
+        tmp_path / "tuned"
+    )
+    done = moetune("export", "tuned", "--to", "Kernels")
+    assert "unconfirmed" in done.stdout
+    folder = tmp_path / "hf/hub/models--RedHatAI--moe/blobs/configs"
+    start = "E=128,N=768,device_name=NVIDIA_H200_NVL,dtype=fp8_w8a8,block_shape="
+    assert names(folder) == [f"{start}[64, 64].json", f"{start}[64,64].json"]
+    content = json.loads((folder / names(folder)[0]).read_text())
+    assert content == {"8": FAST._replace(block_k=64).settings()}
+
+
+def test_results_are_found_in_a_folder_a_store_and_one_run_of_it(tmp_path):
+    first, second = result(), result(device=H200)
+    first.write(tmp_path / "tuned")
+    store = open_store(str(tmp_path / "store"))
+    address = store.put("team", first)
+    store.put("other", second)
+    for source in ("tuned", "tuned/result.json", address):
+        assert find_results(str(tmp_path / source)) == [first]
+    assert find_results(str(tmp_path / "store")) == [second, first]
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(MoetuneError, match="There is no result of moetune in"):
+        find_results(str(tmp_path / "empty"))
+
+
+def test_saved_config_maps_give_the_run_that_is_served(tmp_path):
+    world = World()
+    world.succeed()
+    world.edit(retune="again")
+    served = world.succeed(winner=OTHER)
+    saved = tmp_path / "saved.yaml"
+    saved.write_text(yaml.safe_dump({"kind": "List", "items": list(world.config_maps.values())}))
+    assert find_results(str(saved)) == [served]
+    saved.write_text(yaml.safe_dump(world.config_maps["qwen3-moetune"]))
+    with pytest.raises(MoetuneError, match="kubectl get configmaps -l"):
+        find_results(str(saved))
+
+
+def test_a_models_folder_is_reused_only_by_an_equal_tuning(moetune, tmp_path, monkeypatch):
+    monkeypatch.setenv("MOETUNE_ENGINE_ENV_PYTHONPATH", str(ROOT))
+    workers = Workers(Recipe(faulty_engine.__name__, "Rivals"), None, needs_gpu=False)
+    model, options = (
+        write_json(tmp_path / "m" / "config.json", QWEN),
+        Options(effort="quick", tokens=[8]),
+    )
+
+    def tune():
+        return _tune.run(
+            [SHAPE], options, _tune.Means(workers, earlier=kept_with_model(str(model)))
+        )
+
+    first = tune()
+    first.write(tmp_path / "tuned")
+    done = moetune("export", "tuned", "--to", "model", "--dir", "m")
+    assert done.returncode == 0, done.stderr
+    kept = model.with_name(MODEL_FOLDER)
+    assert names(kept) == [*first.files(), f"result-{first.run}.json"]
+    (kept / "result-damaged.json").write_text("{")
+    again = tune()
+    assert (again.configs_tried, again.files()) == (0, first.files())
+
+    record = kept / f"result-{first.run}.json"
+    record.write_text(record.read_text().replace('"triton_version": "0"', '"triton_version": "1"'))
+    assert Result.read(record).environment.triton_version == "1"
+    assert tune().configs_tried > 0
+
+
+def test_a_job_may_reuse_what_its_claim_holds():
+    claim = {"name": "models", "path": "/qwen/", "reuseTuned": True}
+    world = World(model={"claim": claim})
+    layer = {"experts": 128, "topK": 8, "hidden": 2048, "intermediate": 768}
+    world.end(output=json.dumps([layer]))
+    assert work_of({"spec": world.pod}).model_folder == "/mnt/model/qwen"
+    mounted = {"name": "model", "persistentVolumeClaim": {"claimName": "models", "readOnly": True}}
+    assert mounted in world.pod["volumes"]
+
+
+def test_no_engine_is_named(moetune, tmp_path):
+    result().write(tmp_path)
+    done = moetune("export", ".", "--to", "vllm", MOETUNE_ENGINE_PYTHON=sys.executable)
+    assert (done.returncode, "vLLM is not installed" in done.stderr) == (2, True)

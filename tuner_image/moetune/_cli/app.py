@@ -1,0 +1,57 @@
+"""Puts the commands together, and turns errors into exit codes."""
+
+import logging
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from moetune._cli import results, tuning
+from moetune._errors import MoetuneError
+from moetune._version import VERSION
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(tuning.plan)
+app.command()(tuning.tune)
+app.command()(tuning.compare)
+app.command()(results.report)
+app.command()(results.verify)
+app.command()(results.export)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(VERSION)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Tunes the fused-MoE Triton kernels of vLLM and SGLang."""
+
+
+@app.command(hidden=True)
+def task() -> None:
+    """What the operator's Jobs run."""
+    from moetune._pod.run import run_task
+
+    run_task()
+
+
+def main() -> None:
+    # Unwind on a kill too, so that Ray and the engine's processes end with us.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # It would log each retry.
+    # numpy would spin a thread on each of the node's CPUs, which the compilers need.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        app(prog_name="moetune")
+    except MoetuneError as error:
+        print(f"moetune: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

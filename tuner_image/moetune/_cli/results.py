@@ -1,0 +1,87 @@
+"""The commands that start from a tuning's result."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from moetune import _console, _verify
+from moetune._cli import flags
+from moetune._export import run
+from moetune._export.sources import find_results
+from moetune._export.targets import Target
+from moetune._files import prepare_folder, write_text
+from moetune._option_files import read_engine_args
+from moetune._report import render_report
+from moetune._result import RESULT_FILE, Result
+
+
+def report(
+    result: Annotated[Path, typer.Argument(help="A result.json, or the folder that holds it.")],
+    out: Annotated[
+        Path | None, typer.Option(help="The page. Default: report.html beside the result.")
+    ] = None,
+) -> None:
+    """Write one HTML page: time against tokens, before, after and at the hardware's floor."""
+    path = result / RESULT_FILE if result.is_dir() else result
+    page = out or path.with_name("report.html")
+    text = render_report(Result.read(path))
+    prepare_folder(page.parent)
+    write_text(page, text)
+    print(page)
+
+
+def verify(
+    model: flags.Model,
+    configs: Annotated[Path, typer.Option(help="The folder that `tune` wrote.")],
+    tp: flags.Tp = 1,
+    moe_backend: Annotated[str, typer.Option(help="The server's --moe-backend.")] = "auto",
+    decode: Annotated[str, typer.Option(help="Batch sizes to decode at.")] = "1,16,128",
+    prefill: Annotated[str, typer.Option(help="Prompt lengths.")] = "512,4096",
+    runs: Annotated[int, typer.Option(min=1, help="Engine starts for each side.")] = 2,
+    engine_args: Annotated[
+        Path | None, typer.Option(help="JSON or YAML: more arguments for vLLM's LLM class.")
+    ] = None,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Time the whole engine on random weights, with and without the files."""
+    arguments = {"tensor_parallel_size": tp, "moe_backend": moe_backend.lower()}
+    arguments |= read_engine_args(engine_args) if engine_args else {}
+    batches, prompts = (
+        flags.parse_counts("--decode", decode),
+        flags.parse_counts("--prefill", prefill),
+    )
+    with _console.showing_progress(replay=False) as listener:
+        comparisons = _verify.verify(model, configs, arguments, batches, prompts, runs, listener)
+    if as_json:
+        print(json.dumps({"comparisons": [each.model_dump() for each in comparisons]}, indent=2))
+    else:
+        _console.print_verification(comparisons)
+
+
+def export(
+    source: Annotated[
+        str,
+        typer.Argument(help="A result's folder or file, a store, or configmap/<job>-moetune."),
+    ],
+    to: Annotated[Target, typer.Option(case_sensitive=False, help="Whose folder to write to.")],
+    folder: Annotated[
+        Path | None,
+        typer.Option("--dir", help="The model's folder; or another hub cache or engine's folder."),
+    ] = None,
+    run_name: Annotated[
+        str | None, typer.Option("--run", help="Only the run whose name starts so.")
+    ] = None,
+    device_name: Annotated[str | None, typer.Option(help="Only the runs of this GPU.")] = None,
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", "-n", help="The ConfigMap's.")
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace other files, and keep a copy of each.")
+    ] = False,
+) -> None:
+    """Write a result's files to an engine's own folder, the `kernels` cache or a model."""
+    results = find_results(source, namespace)
+    lines = run.export(results, to, folder, run=run_name, device_name=device_name, force=force)
+    print(*lines, sep="\n")

@@ -1,0 +1,235 @@
+"""The commands that start from a model."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from moetune import _console, _plan
+from moetune._bench import Routing
+from moetune._cli import flags
+from moetune._engines.catalogue import ENGINES, EngineName
+from moetune._errors import MoetuneError
+from moetune._export.sources import kept_with_model
+from moetune._files import prepare_folder
+from moetune._option_files import read_candidate, read_expert_counts, read_search_space
+from moetune._options import MAX_LORA_SIZE, Effort, Options
+from moetune._result import RESULT_FILE, Result
+from moetune._serving import Quantization, ServedDtype
+from moetune._shape import Shape
+from moetune._store.runs import open_store
+
+if TYPE_CHECKING:
+    from moetune._tune import Means
+
+_PLAN_KEYS = ("experts", "top_k", "hidden", "intermediate", "gated", "dtype", "block_shape")
+
+
+def plan(
+    model: flags.Model,
+    tp: flags.Tp = 1,
+    dp: flags.Dp = 1,
+    ep: flags.Ep = False,
+    redundant_experts: flags.Redundant = 0,
+    revision: flags.Revision = None,
+    dtype: flags.DtypeOption = ServedDtype.AUTO,
+    quantization: flags.QuantizationOption = Quantization.AUTO,
+    engine: flags.EngineOption = EngineName.VLLM,
+    fuse_shared_experts: flags.Fuse = None,
+    device_name: Annotated[
+        str, typer.Option(help="The GPU's name, as nvidia-smi prints it.")
+    ] = "<device>",
+    as_json: flags.AsJson = False,
+) -> None:
+    """Show each GPU's share of the MoE layer, and its file's name. Needs no GPU."""
+    serving = _serving(tp, dp, ep, redundant_experts, revision, dtype, quantization)
+    shapes = _plan.plan(model, **serving, engine=engine, fuse_shared_experts=fuse_shared_experts)
+    files = [(shape, ENGINES[engine].file_name(shape, device_name.strip())) for shape in shapes]
+    if as_json:
+        rows = [{key: asdict(s)[key] for key in _PLAN_KEYS} | {"file": f} for s, f in files]
+        print(json.dumps({"shapes": rows}, indent=2))
+    else:
+        _console.print_plan(files)
+
+
+def tune(
+    out: flags.Out,
+    model: Annotated[str | None, typer.Argument(help=flags.MODEL_HELP)] = None,
+    tp: flags.Tp = 1,
+    dp: flags.Dp = 1,
+    ep: flags.Ep = False,
+    redundant_experts: flags.Redundant = 0,
+    revision: flags.Revision = None,
+    dtype: flags.DtypeOption = ServedDtype.AUTO,
+    quantization: flags.QuantizationOption = Quantization.AUTO,
+    engine: flags.EngineOption = EngineName.VLLM,
+    fuse_shared_experts: flags.Fuse = None,
+    tokens: flags.Tokens = None,
+    moe_backend: flags.MoeBackend = "auto",
+    max_loras: Annotated[
+        str | None, typer.Option(help="Also tune LoRA, for servers with these --max-loras.")
+    ] = None,
+    lora_ranks: Annotated[
+        str | None, typer.Option(help="Also tune LoRA, for servers with these --max-lora-rank.")
+    ] = None,
+    effort: flags.EffortOption = Effort.STANDARD,
+    search_space: Annotated[
+        Path | None, typer.Option(help="JSON or YAML: a list of configs, or values for each key.")
+    ] = None,
+    candidate: Annotated[
+        Path | None, typer.Option(help="An existing config file, as a candidate to beat.")
+    ] = None,
+    expert_counts: Annotated[
+        Path | None, typer.Option(help="JSON or YAML: how many tokens each expert got in service.")
+    ] = None,
+    routing: Annotated[
+        Routing, typer.Option(case_sensitive=False, help="One alone may be slower under the other.")
+    ] = Routing.BOTH,
+    time_limit: Annotated[str | None, typer.Option(help="Such as 90s or 20m.")] = None,
+    portable: Annotated[
+        bool, typer.Option("--portable", help="Write only keys that older vLLM takes too.")
+    ] = False,
+    store: flags.StoreOption = None,
+    ray_address: flags.RayAddress = None,
+    replay: Annotated[
+        Path | None, typer.Option(help="Search a recording's timings, in place of MODEL and a GPU.")
+    ] = None,
+) -> None:
+    """Find the fastest configs on this machine's GPUs, and write the engine's files."""
+    _check_extra()
+    from moetune import _recording, _tune
+
+    options = _tune.options_of(
+        tokens=flags.optional_counts("--tokens", tokens),
+        moe_backend=moe_backend.lower(),
+        effort=effort,
+        search_space=read_search_space(search_space) if search_space else None,
+        expert_counts=read_expert_counts(expert_counts) if expert_counts else None,
+        routing=routing,
+        time_limit=flags.parse_duration(time_limit),
+        portable=portable,
+        engine=engine,
+        lora=_tune.lora_of(
+            flags.optional_counts("--max-loras", max_loras, MAX_LORA_SIZE),
+            flags.optional_counts("--lora-ranks", lora_ranks, MAX_LORA_SIZE),
+        ),
+        candidate=read_candidate(candidate) if candidate else None,
+    )
+    serving = _serving(tp, dp, ep, redundant_experts, revision, dtype, quantization)
+    serving["fuse_shared_experts"] = fuse_shared_experts
+    means = _tune.Means(ray_address=ray_address)
+    if replay is not None:
+        if model is not None or not serving.items() <= (_plan.plan.__kwdefaults__ or {}).items():
+            raise MoetuneError("--replay takes no model or parallelism: a recording has its shape.")
+        tape = _recording.read_recording(replay)
+        _recording.refuse_to_replace_measurement(tape, out)
+        shapes = [tape.shape]
+        means = replace(means, workers=_recording.replay_workers(options, tape))
+    elif model is not None:
+        shapes = _plan.plan(model, **serving, engine=engine, lora=options.lora is not None)
+        means = replace(means, earlier=kept_with_model(model))
+    else:
+        raise MoetuneError("Name a model to tune, or a recording with --replay.")
+    _run(shapes, options, means, out, store, as_json=False)
+
+
+def compare(
+    model: Annotated[str | None, typer.Argument(help=flags.MODEL_HELP)] = None,
+    configs: Annotated[
+        Path | None, typer.Option(help="The folder that `tune` wrote, in place of MODEL.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A folder for the tuned files and result.json.")
+    ] = None,
+    tp: flags.Tp = 1,
+    dp: flags.Dp = 1,
+    ep: flags.Ep = False,
+    redundant_experts: flags.Redundant = 0,
+    revision: flags.Revision = None,
+    dtype: flags.DtypeOption = ServedDtype.AUTO,
+    quantization: flags.QuantizationOption = Quantization.AUTO,
+    tokens: flags.Tokens = None,
+    effort: flags.EffortOption = Effort.STANDARD,
+    store: flags.StoreOption = None,
+    ray_address: flags.RayAddress = None,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Time tuned Triton beside vLLM's other MoE backends, and recommend one."""
+    _check_extra()
+    from moetune import _tune
+
+    serving = _serving(tp, dp, ep, redundant_experts, revision, dtype, quantization)
+    means = _tune.Means(ray_address=ray_address)
+    if model is not None and configs is None:
+        counts = flags.optional_counts("--tokens", tokens)
+        options = _tune.options_of(tokens=counts, effort=effort, compare_backends=True)
+        means = replace(means, earlier=kept_with_model(model))
+        _run(_plan.plan(model, **serving), options, means, out, store, as_json=as_json)
+        return
+    if configs is None:
+        raise MoetuneError("Name a model to tune and compare, or a tuning with --configs.")
+    usual = serving.items() <= (_plan.plan.__kwdefaults__ or {}).items()
+    if model or tokens or store or not usual or effort is not Effort.STANDARD:
+        raise MoetuneError("--configs takes no model or tuning options: its result.json has them.")
+    tuned = Result.read(configs / RESULT_FILE if configs.is_dir() else configs)
+    if out:
+        prepare_folder(out)
+    with _console.showing_progress(replay=False) as listener:
+        result = _tune.compare(tuned, replace(means, listener=listener))
+    _finish(result, out, as_json=as_json)
+
+
+def _run(
+    shapes: Sequence[Shape],
+    options: Options,
+    means: "Means",
+    out: Path | None,
+    store: str | None,
+    *,
+    as_json: bool,
+) -> None:
+    from moetune import _checkpoint, _tune
+
+    options.check(shapes)
+    if out:
+        prepare_folder(out)
+    kept = open_store(store) if store else None
+    journal = _checkpoint.FileJournal(out) if out else None
+    with _console.showing_progress(replay=means.workers is not None) as listener:
+        means = replace(means, listener=listener, store=kept, journal=journal)
+        result = _tune.run(shapes, options, means)
+    _finish(result, out, as_json=as_json)
+    if journal:
+        journal.remove()
+    if kept:
+        kept.keep(result)  # Last, so that a store that fails costs nothing else.
+
+
+def _finish(result: Result, out: Path | None, *, as_json: bool) -> None:
+    if out:
+        result.write(out)
+    if not (as_json and (advice := result.advice)):
+        _console.print_result(result)
+        return
+    shapes = [
+        {"shape": asdict(part.shape), "leads": part.standings.leads} | part.standings.model_dump()
+        for part in result.shapes
+        if part.standings
+    ]
+    verdict = {"backend": advice.backend, "flag": advice.flag, "speedup": advice.speedup}
+    whole = {"environment": asdict(result.environment), "recommended": verdict, "shapes": shapes}
+    print(json.dumps(whole, indent=2))
+
+
+def _check_extra() -> None:
+    if missing := [name for name in ("ray", "numpy") if find_spec(name) is None]:
+        raise MoetuneError(f"Tuning needs {missing[0]}: install moetune with the extra 'tuner'.")
+
+
+def _serving(*values: object) -> dict[str, Any]:
+    names = ("tp", "dp", "ep", "redundant_experts", "revision", "dtype", "quantization")
+    return dict(zip(names, values, strict=True))

@@ -1,0 +1,91 @@
+"""SGLang's choice of configs and backend without us."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe_triton_config as loader
+
+from moetune._bench import Backend, BaselineSource, DownFile
+from moetune._config import DOWN_OFF, Config, Schedule, Settings
+from moetune._engines.sglang.files import dtype_tag, file_name, stored_width
+from moetune._errors import MoetuneError
+from moetune._shape import Shape
+
+_FLAG = "--moe-runner-backend triton"
+
+
+def check_file_name(shape: Shape, device_name: str) -> None:
+    """A file of another name would be ignored without a word."""
+    sizes = shape.experts, stored_width(shape), dtype_tag(shape)
+    theirs = loader.get_config_file_name(*sizes, block_of(shape), shape.per_channel)
+    if theirs != (ours := file_name(shape, device_name)):
+        raise MoetuneError(
+            f"This SGLang looks for {theirs}, but moetune would write {ours}. "
+            "This version of SGLang is not supported."
+        )
+
+
+def baseline(shape: Shape) -> tuple[Schedule, BaselineSource]:
+    packing = 2 if shape.weight_bits == 4 else 1
+    up = (shape.experts, shape.up_width, shape.hidden // packing)
+    down = (shape.experts, shape.hidden, stored_width(shape))
+    choose = partial(
+        loader.try_get_optimal_moe_config,
+        *(up, down, shape.top_k, dtype_tag(shape)),
+        block_shape=block_of(shape),
+        per_channel_quant=shape.per_channel,
+    )
+    source: BaselineSource = "bundled file" if _bundled(shape, down=False) else "heuristic"
+    return Schedule.probed(lambda tokens: _whole(choose(tokens))), source
+
+
+def down_file(shape: Shape, tokens: tuple[int, ...]) -> DownFile:
+    off = Config.from_settings(DOWN_OFF)
+    schedule = Schedule.of([(1, off)])
+    if table := _bundled(shape, down=True):
+        schedule = Schedule.probed(lambda n: _whole(table[min(table, key=lambda k: abs(k - n))]))
+    # TMA leaves rows unwritten, which would reach a scale that is taken over the whole tensor.
+    has_own_scales = shape.block_shape or shape.per_channel or shape.static_inputs
+    is_safe = not shape.group_size and (shape.input_bits == 16 or has_own_scales)
+    has_tma = not torch.version.hip and _capability() >= 9
+    toggles = ((("USE_TMA", True),),) if has_tma and is_safe else ()
+    return DownFile(baseline=schedule, tokens=tokens, off=off, apart=True, toggles=toggles)
+
+
+def serving_backend(shape: Shape, pinned: str) -> Backend:
+    """By rule, since SGLang chooses by the model's architecture, of which a shape says little."""
+    if pinned == "triton":
+        return Backend(name="triton", reads_files=True)
+    if pinned != "auto":
+        return Backend(name=pinned, reads_files=False, flag=_FLAG)
+    usual = shape.gated and not shape.group_size and shape.activation != "situ"
+    if usual and not torch.version.hip and _capability() < 10:
+        return Backend(name="triton", reads_files=True)
+    return Backend(name="the model's own choice", reads_files=None, flag=_FLAG)
+
+
+def block_of(shape: Shape) -> list[int] | None:
+    block = (0, shape.group_size) if shape.group_size else shape.block_shape
+    return list(block) if block else None
+
+
+def _bundled(shape: Shape, *, down: bool) -> Mapping[int, Settings] | None:
+    table: Mapping[int, Settings] | None = loader.get_moe_configs(
+        *(shape.experts, stored_width(shape), dtype_tag(shape), *(block_of(shape) or (0, 0))),
+        per_channel_quant=shape.per_channel,
+        down_moe=down,
+        reuse_up_config=False,
+    )
+    return table
+
+
+def _whole(settings: Settings) -> Config:
+    """With Triton's own values for keys that are left out, and without one that says nothing."""
+    given = {key: value for key, value in settings.items() if (key, value) != ("USE_TMA", False)}
+    defaults = {"num_warps": 4, "num_stages": 2 if torch.version.hip else 3}
+    return Config.from_settings(defaults | given)
+
+
+def _capability() -> int:
+    return int(torch.cuda.get_device_capability(0)[0])

@@ -1,0 +1,1 @@
+"""Puts a result's files where other tools look for them."""

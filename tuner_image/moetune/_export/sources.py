@@ -1,0 +1,114 @@
+"""Finds results in a folder, a store or a ConfigMap."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from moetune._errors import MoetuneError, summary
+from moetune._files import read_json_or_yaml
+from moetune._result import RESULT_FILE, Result
+from moetune._store.runs import open_store
+
+MODEL_FOLDER = "moe_kernel_tuned_configs"
+_CONFIG_MAP = re.compile(r"(?:cm|configmaps?)/(.*)", re.IGNORECASE)
+_NAME = re.compile(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?")
+_OWNER, _RECORD = "moetune.dev/owner", "run.json"
+
+
+class _Record(BaseModel):
+    result: Result
+
+
+def find_results(source: str, namespace: str | None = None) -> list[Result]:
+    """The newest first."""
+    path = Path(source)
+    if "://" in source:
+        found = open_store(source).everything()
+    elif path.is_dir():
+        found = _in_folder(path)
+    elif (match := _CONFIG_MAP.fullmatch(source)) and not path.exists():
+        found = _in_config_maps(_from_cluster(match[1], namespace), source)
+    else:
+        found = _in_file(path)
+    if not found:
+        raise MoetuneError(f"There is no result of moetune in {source}.")
+    return sorted({each.run: each for each in found}.values(), key=lambda r: r.created)[::-1]
+
+
+def kept_with_model(model: str) -> list[Result]:
+    """A damaged one costs only the time that it would save."""
+    path, found = Path(model).expanduser() if model.startswith("~/") else Path(model), []
+    with suppress(OSError):
+        folder = (path.parent if path.is_file() else path) / MODEL_FOLDER
+        for file in sorted(folder.glob("result*.json")):
+            with suppress(MoetuneError):
+                found.append(Result.read(file))
+    return sorted(found, key=lambda result: result.created)
+
+
+def _in_folder(folder: Path) -> list[Result]:
+    if (folder / RESULT_FILE).exists():
+        return [Result.read(folder / RESULT_FILE)]
+    kept = [Result.read(file) for file in folder.glob("result-*.json")]
+    return kept or kept_with_model(str(folder)) or open_store(str(folder), write=False).everything()
+
+
+def _in_file(path: Path) -> list[Result]:
+    content = read_json_or_yaml(path)
+    if not isinstance(content, dict) or "kind" not in content:
+        return [Result.read(path)]
+    items = content.get("items", [content])
+    return _in_config_maps(items if isinstance(items, list) else [], str(path))
+
+
+def _in_config_maps(bodies: Iterable[Any], source: str) -> list[Result]:
+    """The recorded runs. With a job's published files, only the runs that it serves."""
+    results, published = [], set[str]()
+    for name, data in _contents(bodies):
+        if name.endswith("-moetune"):
+            published.update(map(str, data.values()))
+        elif name.endswith(".run"):
+            with suppress(ValidationError):
+                results.append(_Record.model_validate_json(str(data.get(_RECORD))).result)
+    if published and not results:
+        raise MoetuneError(
+            f"{source} has the files, but not what they were tuned on. Save the job's other "
+            f"ConfigMaps with it: kubectl get configmaps -l {_OWNER}=JOB -o json."
+        )
+    return [each for each in results if not published or published >= {*each.files().values()}]
+
+
+def _contents(bodies: Iterable[Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    for body in bodies:
+        with suppress(KeyError, TypeError, ValueError):
+            yield str(body["metadata"]["name"]), dict(body["data"])
+
+
+def _from_cluster(name: str, namespace: str | None) -> list[Any]:
+    if bad := [
+        text for text in (name, namespace) if text is not None and not _NAME.fullmatch(text)
+    ]:
+        raise MoetuneError(f"{bad[0][:80]!r} is no name in Kubernetes.")
+    if find_spec("kubernetes") is None:
+        raise MoetuneError("Reading a cluster needs moetune with the extra 'operator'.")
+    from moetune import _kubernetes
+
+    try:
+        client, namespace = _kubernetes.connect(), namespace or _kubernetes.current_namespace()
+        path, seconds = f"/api/v1/namespaces/{namespace}/configmaps", _kubernetes.TIMEOUT_SECONDS
+        body = client.request("get", f"{path}/{name}", _request_timeout=seconds).to_dict()
+        owner = body["metadata"].get("labels", {}).get(_OWNER)
+        if not (owner and name.endswith("-moetune")):
+            return [body]
+        selector = f"{_OWNER}={owner}"
+        listing = client.request("get", path, label_selector=selector, _request_timeout=seconds)
+        return list(listing.to_dict()["items"])
+    except Exception as error:  # The client raises its own errors and urllib3's.
+        if getattr(error, "status", None) == 404:
+            raise MoetuneError(f"There is no ConfigMap {name} in {namespace}.") from None
+        raise MoetuneError(f"Cannot read the ConfigMap {name}: {summary(error)}") from None
