@@ -1,6 +1,6 @@
 apiVersion: v2
 name: moetune
-description: Tunes vLLM's fused-MoE kernel on each GPU type, and mounts the configs into serving pods
+description: Tunes the fused-MoE kernel of vLLM or SGLang on each GPU type, and mounts the configs into serving pods
 type: application
 version: 0.1.0
 appVersion: "0.1.0"

@@ -14,7 +14,18 @@ from moetune._options import Lora, Options, SearchSpace
 from moetune._tune_shape import Watch, tune_shape
 from moetune_operator._devices import Node
 from moetune_operator._inject import inject
-from tests.samples import H100, H200, IMAGE, PLAIN_LORA, QWEN, SHAPE, SLOW, environment, result
+from tests.samples import (
+    H100,
+    H200,
+    IMAGE,
+    PLAIN_LORA,
+    QWEN,
+    SHAPE,
+    SLOW,
+    environment,
+    result,
+    work_of,
+)
 from tests.unit.world import NVIDIA, PRODUCT, World
 
 THEIRS = PLAIN_LORA._replace(block_m=32)
@@ -223,3 +234,13 @@ def test_the_status_has_the_lora_gain_and_mounts_nothing_if_nothing_won():
     world.edit(retune="again")
     world.succeed(winner=None)
     assert (world.condition("Effective"), world.served()) == (("False", "NothingWon"), {IMAGE: {}})
+
+
+def test_a_result_whose_files_would_be_huge_is_refused():
+    world = World(lora={"ranks": [8, 16, 32, 64]})
+    work = work_of({"spec": world.pod})
+    whole = result(work.shapes, options=work.options).model_dump(mode="json")
+    for each in whole["shapes"][0]["lora"]:
+        each["steps"] = dict.fromkeys(range(1, 300), PLAIN_LORA)
+    world.end(output=json.dumps(whole))
+    assert "would not fit a ConfigMap" in world.status.message

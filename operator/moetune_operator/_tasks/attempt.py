@@ -19,6 +19,7 @@ from moetune_operator._tasks.manifests import BAD_INPUT, NOTES_ANNOTATION, Notes
 from moetune_operator._tasks.state import STARTING, TaskState
 
 MAX_RESULT_KIB = 512
+_MAX_LORA_ENTRIES = 1024
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,10 @@ def validate(output: str, work: TuneWork) -> Result:
         raise MoetuneError("it is a replay" if result.replay else "it hides that it is a replay")
     if (tuple(part.shape for part in result.shapes), result.options) != (work.shapes, work.options):
         raise MoetuneError("it is not for the shapes and options that were asked")
+    lora = [each for part in result.shapes for each in part.lora]
+    # The files repeat every step for every shape and rank, so a small result could make huge ones.
+    if len(lora) * len({start for each in lora for start in each.steps}) > _MAX_LORA_ENTRIES:
+        raise MoetuneError("its LoRA files would not fit a ConfigMap; tune fewer ranks or tokens")
     return result
 
 
