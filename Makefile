@@ -12,8 +12,9 @@ demo: $(VENV)
 	$(BIN)/python -m hack.demo
 
 # All that the tests download is fetched first, so the tests themselves stay on loopback.
+# In their own order, the files that share a cluster run together, and it starts only once.
 test: prepare
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 prepare: $(VENV)
 	$(BIN)/python -m hack.prepare cluster engines wheels sandbox

@@ -67,14 +67,13 @@ def sandbox_images() -> None:
         return
     _step("a container runtime and a base image", _runtime, [sandbox.SCRIPT])
     engine = ROOT / "tests" / "e2e" / "engine"
-    _step(
-        "stand-in engine images",
-        lambda: _engine_images(engine),
-        [sandbox.SCRIPT, *engine.iterdir()],
-    )
+    stand_ins = [sandbox.SCRIPT, *engine.iterdir()]
     sources = [ROOT / "Dockerfile", ROOT / "pyproject.toml", _CONSTRAINTS, sandbox.SCRIPT]
     sources += [path for part in ("operator", "tuner_image") for path in (ROOT / part).rglob("*")]
-    _step("moetune's images", _product, [path for path in sources if path.suffix != ".pyc"])
+    _together(
+        partial(_step, "stand-in engine images", partial(_engine_images, engine), stand_ins),
+        partial(_step, "moetune's images", _product, [p for p in sources if p.suffix != ".pyc"]),
+    )
 
 
 def _runtime() -> None:
@@ -98,8 +97,10 @@ def _engine_images(source: Path) -> None:
 
 
 def _product() -> None:
-    sandbox.build(sandbox.OPERATOR_IMAGE, ROOT / "Dockerfile", ROOT)
-    sandbox.build(sandbox.TUNER_IMAGE, ROOT / "tuner_image" / "Dockerfile", ROOT)
+    _together(
+        partial(sandbox.build, sandbox.OPERATOR_IMAGE, ROOT / "Dockerfile", ROOT),
+        partial(sandbox.build, sandbox.TUNER_IMAGE, ROOT / "tuner_image" / "Dockerfile", ROOT),
+    )
 
 
 def _conda(prefix: Path, *specs: str) -> None:
@@ -125,6 +126,13 @@ def _step(what: str, work: Callable[[], None], inputs: Iterable[str | Path]) -> 
         stamp.write_text(state.hexdigest())
 
 
+def _together(*works: Callable[[], None]) -> None:
+    """Much of each is waiting, for the network or the disk."""
+    with ThreadPoolExecutor() as pool:
+        for done in [pool.submit(work) for work in works]:
+            done.result()
+
+
 def _run(*command: str | Path) -> None:
     subprocess.run(command, check=True)
 
@@ -136,9 +144,7 @@ def main() -> None:
     names = parser.parse_args().steps
     if "cluster" in names:  # The sandbox runs its programs.
         cluster()
-    with ThreadPoolExecutor() as pool:
-        for done in [pool.submit(steps[name]) for name in names if name != "cluster"]:
-            done.result()
+    _together(*(steps[name] for name in names if name != "cluster"))
 
 
 if __name__ == "__main__":

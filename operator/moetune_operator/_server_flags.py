@@ -13,7 +13,7 @@ _LORA = re.compile(
     re.IGNORECASE,
 )
 _UNTIMED_LORA = "fully-sharded-loras|enable-moe-shared-loras|enable-mixed-moe-lora-format"
-_HOLDS_FLAGS = re.compile(r"ARG|FLAG|OPT|LORA")
+_HOLDS_FLAGS = re.compile(r"(^|_)(ARGS?|FLAGS?|OPT(ION)?S?)($|_)|LORA")
 
 
 class ServerFlags:

@@ -80,6 +80,7 @@ def test_only_a_change_to_its_own_files_restarts_a_workload(cluster, user, add_n
 
     user.edit(retune="the same again")
     user.succeed()
+    user.wait_until("Ready")  # An edit before the run is kept would force the tuning again.
     add_node("other", {})
     user.edit(devices=[manual("gpu"), manual("other", "other")])
     user.succeed("other", device=H200)

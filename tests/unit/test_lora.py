@@ -203,7 +203,7 @@ def test_a_pod_with_adapters_gets_only_files_that_were_timed_for_its_flags(line,
         ("serve m ${EXTRA_ARGS}", None, "add --no-enable-lora"),
         ("", {"ENABLE_LORA": SECRET}, "add --no-enable-lora"),
         ("--config server.yaml --no-enable-lora", None, ""),
-        ("serve $MODEL --config-format hf", {"ENABLE_LORA": {"value": "False"}}, ""),
+        ("serve $TARGET --config-format hf", {"ENABLE_LORA": {"value": "False"}}, ""),
     ],
 )
 def test_a_job_without_lora_gives_nothing_to_a_pod_that_may_have_adapters(line, env, why):

@@ -157,10 +157,12 @@ def test_each_projection_gets_its_own_config(extras):
 
 def test_the_down_file_is_left_out_where_the_up_config_serves_as_well(tmp_path):
     tuned(Bench(FAST, FAST._replace(block_n=64))).write(tmp_path)
+    older = (tmp_path / DOWN).parent.rename(tmp_path / "configs" / "triton_3_5_0")
     tuning = tuned(Bench(FAST, FAST))
     tuning.write(tmp_path)
     assert list(tuning.files()) == [MAIN]
-    assert not (tmp_path / DOWN).exists()
+    # SGLang would fall back to it.
+    assert sorted(path.suffix for path in older.iterdir()) == [".json", ".old"]
 
 
 def test_a_bundled_down_file_is_always_replaced_since_it_would_pair_with_ours():

@@ -208,17 +208,19 @@ class Result(Record):
     def path_of(self, name: str) -> str:
         return self.engine.subfolder(self.environment.triton_version) + name
 
-    def stale_files(self) -> list[str]:
+    def stale_files(self, folder: Path) -> list[Path]:
         """Those of another run, which the engine would pair with files never timed with them."""
         downs = [down_name(part.file) for part in self.shapes if not part.down_configs]
-        return [self.path_of(name) for name in downs]
+        own = folder / self.path_of("")
+        # SGLang falls back to the folders of other Triton versions.
+        places = sorted(own.parent.glob("*")) if own != folder else [own]
+        return [place / name for place in places for name in downs if (place / name).is_file()]
 
     def write(self, folder: Path | str) -> None:
         """Write the engine's files and result.json."""
         prepare_folder(Path(folder, self.path_of("")))
-        for stale in (Path(folder, name) for name in self.stale_files()):
-            if stale.is_file():
-                stale.replace(stale.with_suffix(".json.old"))
+        for stale in self.stale_files(Path(folder)):
+            stale.replace(stale.with_suffix(".json.old"))
         for name, text in (self.files() | {RESULT_FILE: self.model_dump_json(indent=1)}).items():
             write_text(Path(folder, name), text)
 

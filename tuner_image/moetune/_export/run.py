@@ -33,7 +33,7 @@ def export(
     files: dict[Path, str | None] = {}
     notes = [f"Run {r.run}: {describe(r.environment)}" + " (replay)" * r.replay for r in results]
     for result in results:
-        goods = delivery(target, result)
+        goods = delivery(target, result, folder)
         notes += goods.notes
         for name, text in goods.files.items():
             if files.setdefault(folder / name, text) != text:
@@ -109,10 +109,8 @@ def _write(files: Mapping[Path, str | None], *, force: bool) -> list[str]:
 
 
 def _has(path: Path, text: str | None) -> bool:
-    if text is None:
-        return not path.exists()
     with suppress(OSError):
-        return path.read_bytes() == text.encode()
+        return text is not None and path.read_bytes() == text.encode()
     return False
 
 

@@ -66,8 +66,10 @@ def locate(target: Target, given: Path | None) -> tuple[Path, Environment | None
     return package / ENGINES[target].package_folder, installed
 
 
-def delivery(target: Target, result: Result) -> Delivery:
-    stale: dict[str, str | None] = dict.fromkeys(result.stale_files())
+def delivery(target: Target, result: Result, folder: Path) -> Delivery:
+    stale: dict[str, str | None] = {
+        str(path.relative_to(folder)): None for path in result.stale_files(folder)
+    }
     if target is Target.MODEL:
         record = {f"result-{result.run}.json": result.model_dump_json(indent=1)}
         return Delivery(stale | result.files() | record)

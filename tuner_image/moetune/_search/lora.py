@@ -65,7 +65,8 @@ class LoraSearch:
 
     def _leader(self, tokens: int, centre: Config | None) -> Config | None:
         """None unless it is clearly ahead of `centre`."""
-        best, times = self.findings.ranking(tokens)[0], self.findings.times[tokens]
+        best = next(iter(self.findings.ranking(tokens)), self._baseline[tokens])
+        times = self.findings.times[tokens]
         return best if centre is None or times[best] < times[centre] * _WORTH_IT else None
 
     def _neighbours(self, centre: LoraConfig) -> Iterator[LoraConfig]:
