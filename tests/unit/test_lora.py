@@ -244,3 +244,11 @@ def test_a_result_whose_files_would_be_huge_is_refused():
         each["steps"] = dict.fromkeys(range(1, 300), PLAIN_LORA)
     world.end(output=json.dumps(whole))
     assert "would not fit a ConfigMap" in world.status.message
+
+
+def test_a_model_whose_experts_read_no_config_is_told_how_to_tune_its_adapters(tmp_path):
+    config = QWEN | {"quantization_config": {"quant_method": "mxfp4"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(MoetuneError, match="add --quantization none"):
+        plan(tmp_path, lora=True)
+    assert plan(tmp_path, lora=True, quantization="none") == [SHAPE]

@@ -8,6 +8,7 @@ from moetune._engines.catalogue import EngineName
 from moetune._errors import MoetuneError
 from moetune._layer import Parallelism
 from moetune._models.layers import load_layers
+from moetune._models.weights import NOTHING_TO_TUNE
 from moetune._schema import explain
 from moetune._serving import Overrides
 from moetune._shape import Shape
@@ -39,5 +40,10 @@ def plan(
         overrides = Overrides.model_validate(types | {"fuse_shared_experts": fuse_shared_experts})
     except ValidationError as error:
         raise MoetuneError(f"Bad option {explain(error)}.") from None
-    layers = load_layers(os.fspath(model), revision, overrides)
+    try:
+        layers = load_layers(os.fspath(model), revision, overrides)
+    except MoetuneError as error:
+        if lora and NOTHING_TO_TUNE in str(error):
+            raise MoetuneError(f"{error} For its LoRA kernels, add --quantization none.") from None
+        raise
     return shard(layers, [way], EngineName(engine), lora=lora)

@@ -10,6 +10,7 @@ from moetune._layer import Weights
 from moetune._models.fields import Fields
 from moetune._serving import QUANTIZED, Overrides, Quantization, ServedDtype
 
+NOTHING_TO_TUNE = "whose kernels read no config, so there is nothing to tune"
 _EXCLUDED = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules", "exclude")
 _EXPERTS = "model.layers.999.mlp.experts"  # in a layer that no list names by its number
 
@@ -173,9 +174,7 @@ def _section(parent: Mapping[str, Any], name: str) -> Mapping[str, Any]:
 
 
 def _reads_no_config(weights: str) -> MoetuneError:
-    return MoetuneError(
-        f"its experts are {weights[:60]}, whose kernels read no config, so there is nothing to tune"
-    )
+    return MoetuneError(f"its experts are {weights[:60]}, {NOTHING_TO_TUNE}")
 
 
 def _unknown(what: str) -> MoetuneError:
