@@ -15,6 +15,7 @@ from kubernetes.dynamic.exceptions import DynamicApiError
 from prometheus_client import REGISTRY
 from urllib3.exceptions import HTTPError
 
+from moetune._cluster_names import OWNER_LABEL
 from moetune._schema import digest
 from moetune_operator import _certificate, _metrics
 from moetune_operator._api import API_VERSIONS, Api, plural
@@ -28,7 +29,6 @@ from moetune_operator._names import (
     DEVICE_LABEL,
     JOB_LABEL,
     KIND,
-    OWNER_LABEL,
     TASK_LABEL,
     Key,
     Manifest,

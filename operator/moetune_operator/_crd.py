@@ -4,8 +4,9 @@ from typing import Any
 
 import yaml
 
+from moetune._cluster_names import GROUP
 from moetune._schema import Resource
-from moetune_operator._names import GROUP, KIND, PLURAL, VERSION, Manifest
+from moetune_operator._names import KIND, PLURAL, VERSION, Manifest
 from moetune_operator._spec import Spec
 from moetune_operator._status import Status
 

@@ -7,8 +7,9 @@ grow with its square. A name too many here is harmless: it is dropped once it is
 import threading
 from collections.abc import Iterable
 
+from moetune._cluster_names import OWNER_LABEL
 from moetune_operator._api import Api
-from moetune_operator._names import OWNER_LABEL, TASK_LABEL, Key, Manifest
+from moetune_operator._names import TASK_LABEL, Key, Manifest
 
 _Shelf = tuple[str, str, str, str]  # kind, label, namespace and the label's value
 

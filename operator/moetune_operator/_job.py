@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from moetune_operator._names import API_VERSION, KIND, OWNER_LABEL, Key, Manifest
+from moetune._cluster_names import OWNER_LABEL
+from moetune_operator._names import API_VERSION, KIND, Key, Manifest
 from moetune_operator._status import Status
 
 

@@ -3,13 +3,13 @@
 import re
 from typing import Any, Literal, get_args
 
+from moetune._cluster_names import GROUP, PUBLISHED_SUFFIX
 from moetune._schema import digest
 
-GROUP, VERSION, KIND, PLURAL = "moetune.dev", "v1alpha1", "MoeTuningJob", "moetuningjobs"
+VERSION, KIND, PLURAL = "v1alpha1", "MoeTuningJob", "moetuningjobs"
 API_VERSION = f"{GROUP}/{VERSION}"
 
 JOB_LABEL = f"{GROUP}/job"  # users set it, on pods that want a job's files
-OWNER_LABEL = f"{GROUP}/owner"  # we set it, on everything made for a job
 DEVICE_LABEL = f"{GROUP}/device"
 TASK_LABEL = f"{GROUP}/task"
 ADDRESS_ANNOTATION = f"{GROUP}/address"
@@ -24,10 +24,6 @@ Manifest = dict[str, Any]
 Key = tuple[str, str]  # namespace and name
 
 
-def is_name(text: str) -> bool:
-    return re.fullmatch(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?", text) is not None
-
-
 def slug(text: str, length: int) -> str:
     return re.sub(r"[^a-z0-9]+", "-", text.lower())[:length].strip("-")
 
@@ -38,7 +34,7 @@ def child_name(job: str, role: str, *identity: object) -> str:
 
 
 def published_name(job: str) -> str:
-    return f"{job}-moetune"
+    return job + PUBLISHED_SUFFIX
 
 
 def variable_map_name(published: str) -> str:

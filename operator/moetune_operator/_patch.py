@@ -10,11 +10,12 @@ from kubernetes.dynamic.exceptions import DynamicApiError
 from urllib3.exceptions import HTTPError
 
 from moetune import _kubernetes
+from moetune._cluster_names import is_name
 from moetune._errors import MoetuneError, summary
 from moetune_operator._api import Api, plural, refusal
 from moetune_operator._inject import inject
 from moetune_operator._job import TuningJob
-from moetune_operator._names import JOB_LABEL, KIND, Manifest, WorkloadKind, is_name
+from moetune_operator._names import JOB_LABEL, KIND, Manifest, WorkloadKind
 from moetune_operator._workloads import templates
 
 _KINDS = {name: kind for kind in get_args(WorkloadKind) for name in (kind.lower(), plural(kind))}

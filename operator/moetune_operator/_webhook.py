@@ -6,9 +6,10 @@ from typing import Any, cast
 
 import kopf
 
+from moetune._cluster_names import GROUP
 from moetune_operator import _metrics
 from moetune_operator._inject import inject
-from moetune_operator._names import GROUP, JOB_LABEL, PLURAL, VERSION, Manifest
+from moetune_operator._names import JOB_LABEL, PLURAL, VERSION, Manifest
 from moetune_operator._settings import Settings
 from moetune_operator._status import Status
 

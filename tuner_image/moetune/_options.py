@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, Field, StrictInt, model_validator
 
 from moetune._bench import Routing
+from moetune._candidate import MAX_ENTRIES
 from moetune._config import KEYS
 from moetune._engines.catalogue import EngineName
 from moetune._errors import MoetuneError
@@ -130,7 +131,9 @@ class Options(Record):
     lora: Lora | None = None
     compare_backends: bool = False
     # An existing file's content, to beat.
-    candidate: Annotated[dict[Count, Launchable], Field(min_length=1, max_length=256)] | None = None
+    candidate: (
+        Annotated[dict[Count, Launchable], Field(min_length=1, max_length=MAX_ENTRIES)] | None
+    ) = None
 
     def check(self, shapes: Sequence[Shape]) -> None:
         self._check_engine(shapes)

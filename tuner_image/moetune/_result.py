@@ -225,6 +225,11 @@ class Result(Record):
             write_text(Path(folder, name), text)
 
 
+def result_path(path: Path) -> Path:
+    """Users name a result by its file, or by the folder that `tune` wrote."""
+    return path / RESULT_FILE if path.is_dir() else path
+
+
 def mean_speedup(rows: Iterable[Row]) -> float:
     return geometric_mean(row.speedup for row in rows)
 

@@ -57,6 +57,21 @@ class Shape:
     def input_bits(self) -> int:
         return 8 if self.dtype.endswith("a8") else 16
 
+    @property
+    def weight_sizes(self) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
+        """Of the up and down weights as engines store them, with two int4 values in a byte."""
+        packing = 2 if self.weight_bits == 4 else 1
+        return (
+            (self.experts, self.up_width, self.hidden // packing),
+            (self.experts, self.hidden, self.intermediate // packing),
+        )
+
+    @property
+    def scale_block(self) -> list[int] | None:
+        """The engines' `block_shape` argument, which also carries a group's size."""
+        block = (0, self.group_size) if self.group_size else self.block_shape
+        return list(block) if block else None
+
     def __str__(self) -> str:
         scales = " per channel" if self.per_channel else ""
         if self.block_shape:

@@ -67,7 +67,7 @@ def _shard(layer: Layer, way: Parallelism, engine: EngineName) -> list[Shape]:
 
 def _fused_shared(layer: Layer, way: Parallelism) -> int:
     divided = way.expert and way.ranks > 1
-    fuses = layer.shared_fusion == "always" or (layer.shared_fusion == "tensor" and not divided)
+    fuses = layer.shared_fusion == "always" or not divided
     return layer.shared_experts if fuses else 0
 
 

@@ -8,6 +8,7 @@ from functools import partial
 
 from kubernetes.dynamic.exceptions import DynamicApiError
 
+from moetune._cluster_names import OWNER_LABEL
 from moetune._errors import MoetuneError
 from moetune_operator import _metrics
 from moetune_operator._acting import Delete, carry_out
@@ -22,15 +23,7 @@ from moetune_operator._jobs.events import build_event, build_events
 from moetune_operator._jobs.publish import is_as_wanted
 from moetune_operator._jobs.servers import Server
 from moetune_operator._jobs.summary import timestamp
-from moetune_operator._names import (
-    ADDRESS_ANNOTATION,
-    JOB_LABEL,
-    KIND,
-    OWNER_LABEL,
-    TASK_LABEL,
-    Key,
-    Manifest,
-)
+from moetune_operator._names import ADDRESS_ANNOTATION, JOB_LABEL, KIND, TASK_LABEL, Key, Manifest
 from moetune_operator._queue import Outcome
 from moetune_operator._settings import Settings
 from moetune_operator._status import Status

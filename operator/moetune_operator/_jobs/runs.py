@@ -7,12 +7,11 @@ from typing import Literal
 
 from pydantic import Field, ValidationError
 
+from moetune._cluster_names import RUN_KEY, RUN_SUFFIX
 from moetune._result import Result
 from moetune._schema import Record
 from moetune_operator._job import TuningJob
 from moetune_operator._names import ADDRESS_ANNOTATION, DEVICE_LABEL, Manifest, child_name
-
-_KEY = "run.json"
 
 
 class Run(Record):
@@ -33,7 +32,7 @@ class Run(Record):
         identity: list[object] = [job.uid, self.device, self.request]
         identity += ["reused"] * self.reused + [self.serial] * bool(self.serial)
         # The dot keeps it apart from every report's name, whatever a device is called.
-        return child_name(job.name, "run", *identity) + ".run"
+        return child_name(job.name, "run", *identity) + RUN_SUFFIX
 
     @cached_property
     def id(self) -> str:
@@ -57,7 +56,7 @@ def build_record(job: TuningJob, run: Run, address: str | None) -> Manifest:
         "kind": "ConfigMap",
         "metadata": metadata | {"annotations": {ADDRESS_ANNOTATION: address} if address else {}},
         "immutable": True,
-        "data": {_KEY: run.model_dump_json()},
+        "data": {RUN_KEY: run.model_dump_json()},
     }
 
 
@@ -65,7 +64,7 @@ def read_records(job: TuningJob, config_maps: Iterable[Manifest]) -> list[KeptRu
     """The newest first. By name, the one part of a report that its pod cannot forge."""
     found = []
     for body in config_maps:
-        run, metadata = _parse(body.get("data", {}).get(_KEY, "")), body["metadata"]
+        run, metadata = _parse(body.get("data", {}).get(RUN_KEY, "")), body["metadata"]
         if run and metadata["name"] == run.name(job):
             found.append(KeptRun(run, metadata.get("annotations", {}).get(ADDRESS_ANNOTATION)))
     return sorted(found, key=lambda k: (-k.run.serial, -k.run.generation, k.run.device))

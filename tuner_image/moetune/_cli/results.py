@@ -14,7 +14,7 @@ from moetune._export.targets import Target
 from moetune._files import prepare_folder, write_text
 from moetune._option_files import read_engine_args
 from moetune._report import render_report
-from moetune._result import RESULT_FILE, Result
+from moetune._result import Result, result_path
 
 
 def report(
@@ -24,7 +24,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML page: time against tokens, before, after and at the hardware's floor."""
-    path = result / RESULT_FILE if result.is_dir() else result
+    path = result_path(result)
     page = out or path.with_name("report.html")
     text = render_report(Result.read(path))
     prepare_folder(page.parent)

@@ -18,7 +18,7 @@ from moetune._export.sources import kept_with_model
 from moetune._files import prepare_folder
 from moetune._option_files import read_candidate, read_expert_counts, read_search_space
 from moetune._options import MAX_LORA_SIZE, Effort, Options
-from moetune._result import RESULT_FILE, Result
+from moetune._result import Result, result_path
 from moetune._serving import Quantization, ServedDtype
 from moetune._shape import Shape
 from moetune._store.runs import open_store
@@ -123,7 +123,7 @@ def tune(
     serving["fuse_shared_experts"] = fuse_shared_experts
     means = _tune.Means(ray_address=ray_address)
     if replay is not None:
-        if model is not None or not serving.items() <= (_plan.plan.__kwdefaults__ or {}).items():
+        if model is not None or not _all_default(serving):
             raise MoetuneError("--replay takes no model or parallelism: a recording has its shape.")
         tape = _recording.read_recording(replay)
         _recording.refuse_to_replace_measurement(tape, out)
@@ -172,10 +172,9 @@ def compare(
         return
     if configs is None:
         raise MoetuneError("Name a model to tune and compare, or a tuning with --configs.")
-    usual = serving.items() <= (_plan.plan.__kwdefaults__ or {}).items()
-    if model or tokens or store or not usual or effort is not Effort.STANDARD:
+    if model or tokens or store or not _all_default(serving) or effort is not Effort.STANDARD:
         raise MoetuneError("--configs takes no model or tuning options: its result.json has them.")
-    tuned = Result.read(configs / RESULT_FILE if configs.is_dir() else configs)
+    tuned = Result.read(result_path(configs))
     if out:
         prepare_folder(out)
     with _console.showing_progress(replay=False) as listener:
@@ -228,6 +227,10 @@ def _finish(result: Result, out: Path | None, *, as_json: bool) -> None:
 def _check_extra() -> None:
     if missing := [name for name in ("ray", "numpy") if find_spec(name) is None]:
         raise MoetuneError(f"Tuning needs {missing[0]}: install moetune with the extra 'tuner'.")
+
+
+def _all_default(serving: dict[str, Any]) -> bool:
+    return serving.items() <= (_plan.plan.__kwdefaults__ or {}).items()
 
 
 def _serving(*values: object) -> dict[str, Any]:

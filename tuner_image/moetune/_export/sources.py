@@ -9,15 +9,15 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from moetune._cluster_names import OWNER_LABEL, PUBLISHED_SUFFIX, RUN_KEY, RUN_SUFFIX, is_name
 from moetune._errors import MoetuneError, summary
 from moetune._files import read_json_or_yaml
+from moetune._models.source import model_path
 from moetune._result import RESULT_FILE, Result
 from moetune._store.runs import open_store
 
 MODEL_FOLDER = "moe_kernel_tuned_configs"
 _CONFIG_MAP = re.compile(r"(?:cm|configmaps?)/(.*)", re.IGNORECASE)
-_NAME = re.compile(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?")
-_OWNER, _RECORD = "moetune.dev/owner", "run.json"
 
 
 class _Record(BaseModel):
@@ -42,7 +42,7 @@ def find_results(source: str, namespace: str | None = None) -> list[Result]:
 
 def kept_with_model(model: str) -> list[Result]:
     """A damaged one costs only the time that it would save."""
-    path, found = Path(model).expanduser() if model.startswith("~/") else Path(model), []
+    path, found = model_path(model), []
     with suppress(OSError):
         folder = (path.parent if path.is_file() else path) / MODEL_FOLDER
         for file in sorted(folder.glob("result*.json")):
@@ -70,15 +70,15 @@ def _in_config_maps(bodies: Iterable[Any], source: str) -> list[Result]:
     """The recorded runs. With a job's published files, only the runs that it serves."""
     results, published = [], set[str]()
     for name, data in _contents(bodies):
-        if name.endswith("-moetune"):
+        if name.endswith(PUBLISHED_SUFFIX):
             published.update(map(str, data.values()))
-        elif name.endswith(".run"):
+        elif name.endswith(RUN_SUFFIX):
             with suppress(ValidationError):
-                results.append(_Record.model_validate_json(str(data.get(_RECORD))).result)
+                results.append(_Record.model_validate_json(str(data.get(RUN_KEY))).result)
     if published and not results:
         raise MoetuneError(
             f"{source} has the files, but not what they were tuned on. Save the job's other "
-            f"ConfigMaps with it: kubectl get configmaps -l {_OWNER}=JOB -o json."
+            f"ConfigMaps with it: kubectl get configmaps -l {OWNER_LABEL}=JOB -o json."
         )
     return [each for each in results if not published or published >= {*each.files().values()}]
 
@@ -90,9 +90,7 @@ def _contents(bodies: Iterable[Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
 
 
 def _from_cluster(name: str, namespace: str | None) -> list[Any]:
-    if bad := [
-        text for text in (name, namespace) if text is not None and not _NAME.fullmatch(text)
-    ]:
+    if bad := [text for text in (name, namespace) if text is not None and not is_name(text)]:
         raise MoetuneError(f"{bad[0][:80]!r} is no name in Kubernetes.")
     if find_spec("kubernetes") is None:
         raise MoetuneError("Reading a cluster needs moetune with the extra 'operator'.")
@@ -102,10 +100,10 @@ def _from_cluster(name: str, namespace: str | None) -> list[Any]:
         client, namespace = _kubernetes.connect(), namespace or _kubernetes.current_namespace()
         path, seconds = f"/api/v1/namespaces/{namespace}/configmaps", _kubernetes.TIMEOUT_SECONDS
         body = client.request("get", f"{path}/{name}", _request_timeout=seconds).to_dict()
-        owner = body["metadata"].get("labels", {}).get(_OWNER)
-        if not (owner and name.endswith("-moetune")):
+        owner = body["metadata"].get("labels", {}).get(OWNER_LABEL)
+        if not (owner and name.endswith(PUBLISHED_SUFFIX)):
             return [body]
-        selector = f"{_OWNER}={owner}"
+        selector = f"{OWNER_LABEL}={owner}"
         listing = client.request("get", path, label_selector=selector, _request_timeout=seconds)
         return list(listing.to_dict()["items"])
     except Exception as error:  # The client raises its own errors and urllib3's.

@@ -20,8 +20,12 @@ class Description:
     quant_config: dict[str, Any] | None = None
 
 
+def model_path(model: str) -> Path:
+    return Path(model).expanduser() if model.startswith("~/") else Path(model)
+
+
 def describe(model: str, revision: str | None = None) -> Description:
-    path = Path(model).expanduser() if model.startswith("~/") else Path(model)
+    path = model_path(model)
     try:
         is_folder, exists = path.is_dir(), path.exists()
     except OSError as error:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from moetune._config import Config
 
 Trial = tuple[Config, int]  # with a token count
+AT_FLOOR = 1.02  # This near to the hardware's floor, a token count has nothing left to gain.
 
 
 @dataclass(frozen=True)

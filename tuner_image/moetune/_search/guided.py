@@ -15,14 +15,13 @@ from moetune._config import Config
 from moetune._search.apart import apart_trials
 from moetune._search.backlog import Backlog
 from moetune._search.down import STEPS, down_trials
-from moetune._search.findings import Findings, Trial
+from moetune._search.findings import AT_FLOOR, Findings, Trial
 from moetune._search.space import SEEDS, suitable_heights
 from moetune._search.surrogate import Forecast, Similarity
 from moetune._shape import Shape
 
 _BATCH, _AT_ONCE = 12, 2
 _BUILDS_PER_FAMILY = 0.15  # of the budget, for each but the first
-_AT_FLOOR = 1.02
 
 
 class Search:
@@ -152,7 +151,7 @@ class Search:
 
     def _forecast(self, row: int, count: int) -> Forecast:
         times = self._findings.times[count]
-        if min(times.values()) <= self._setup.floors.get(count, 0) * _AT_FLOOR:
+        if min(times.values()) <= self._setup.floors.get(count, 0) * AT_FLOOR:
             self._open[row] = False
         known = dict.fromkeys(self._findings.dropped, math.inf) | times
         forecast = Forecast(

@@ -8,7 +8,6 @@ from sglang.srt.layers.moe.moe_runner.triton_utils import fused_experts, overrid
 
 from moetune._bench import DownFile
 from moetune._config import Config
-from moetune._engines.sglang.lookup import block_of
 from moetune._gpu.matrix import Matrix, static_scales
 from moetune._gpu.reference import SITU_BETA
 from moetune._gpu.workload import Batch, Workload
@@ -72,6 +71,6 @@ def _quantisation(shape: Shape, up: Matrix, down: Matrix) -> dict[str, Any]:
         "per_channel_quant": shape.per_channel,
         "w1_zp": up.zeros,
         "w2_zp": down.zeros,
-        "block_shape": block_of(shape),
+        "block_shape": shape.scale_block,
         "w2_block_shape": list(shape.down_block_shape) if shape.down_block_shape else None,
     }

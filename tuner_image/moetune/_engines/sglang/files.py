@@ -19,8 +19,9 @@ def dtype_tag(shape: Shape) -> str | None:
 
 
 def stored_width(shape: Shape) -> int:
-    """The server takes N from the weights, which hold two int4 values in a byte."""
-    return shape.intermediate // 2 if shape.weight_bits == 4 else shape.intermediate
+    """The server takes N from the down weights, packed as they are."""
+    _, down = shape.weight_sizes
+    return down[-1]
 
 
 def file_name(shape: Shape, device_name: str) -> str:

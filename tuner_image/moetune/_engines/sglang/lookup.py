@@ -18,7 +18,7 @@ _FLAG = "--moe-runner-backend triton"
 def check_file_name(shape: Shape, device_name: str) -> None:
     """A file of another name would be ignored without a word."""
     sizes = shape.experts, stored_width(shape), dtype_tag(shape)
-    theirs = loader.get_config_file_name(*sizes, block_of(shape), shape.per_channel)
+    theirs = loader.get_config_file_name(*sizes, shape.scale_block, shape.per_channel)
     if theirs != (ours := file_name(shape, device_name)):
         raise MoetuneError(
             f"This SGLang looks for {theirs}, but moetune would write {ours}. "
@@ -27,13 +27,10 @@ def check_file_name(shape: Shape, device_name: str) -> None:
 
 
 def baseline(shape: Shape) -> tuple[Schedule, BaselineSource]:
-    packing = 2 if shape.weight_bits == 4 else 1
-    up = (shape.experts, shape.up_width, shape.hidden // packing)
-    down = (shape.experts, shape.hidden, stored_width(shape))
     choose = partial(
         loader.try_get_optimal_moe_config,
-        *(up, down, shape.top_k, dtype_tag(shape)),
-        block_shape=block_of(shape),
+        *(*shape.weight_sizes, shape.top_k, dtype_tag(shape)),
+        block_shape=shape.scale_block,
         per_channel_quant=shape.per_channel,
     )
     source: BaselineSource = "bundled file" if _bundled(shape, down=False) else "heuristic"
@@ -65,14 +62,9 @@ def serving_backend(shape: Shape, pinned: str) -> Backend:
     return Backend(name="the model's own choice", reads_files=None, flag=_FLAG)
 
 
-def block_of(shape: Shape) -> list[int] | None:
-    block = (0, shape.group_size) if shape.group_size else shape.block_shape
-    return list(block) if block else None
-
-
 def _bundled(shape: Shape, *, down: bool) -> Mapping[int, Settings] | None:
     table: Mapping[int, Settings] | None = loader.get_moe_configs(
-        *(shape.experts, stored_width(shape), dtype_tag(shape), *(block_of(shape) or (0, 0))),
+        *(shape.experts, stored_width(shape), dtype_tag(shape), *(shape.scale_block or (0, 0))),
         per_channel_quant=shape.per_channel,
         down_moe=down,
         reuse_up_config=False,

@@ -50,9 +50,7 @@ def down_baseline(shape: Shape) -> Schedule | None:
 
 
 def chosen_config(shape: Shape, tokens: int) -> Config:
-    packing = 2 if shape.weight_bits == 4 else 1
-    up = (shape.experts, shape.up_width, shape.hidden // packing)
-    down = (shape.experts, shape.hidden, shape.intermediate // packing)
+    up, down = shape.weight_sizes
     tag, block = _tags(shape)
     settings = _vllm.try_get_optimal_moe_config(up, down, shape.top_k, tag, tokens, block)
     plain = {key: value for key, value in settings.items() if key != "SPLIT_K"}
@@ -101,5 +99,4 @@ def _one_entry(settings: Settings, *args: object, **kwargs: object) -> dict[int,
 
 
 def _tags(shape: Shape) -> tuple[str | None, list[int] | None]:
-    block = (0, shape.group_size) if shape.group_size else shape.block_shape
-    return dtype_tag(shape), list(block) if block else None
+    return dtype_tag(shape), shape.scale_block

@@ -67,7 +67,7 @@ class LoraKernels:
     def apply(self, batch: Batch, *, use_files: bool) -> tuple[torch.Tensor, ...]:
         shape, weights, tokens = self._shape, self._weights, len(batch.inputs)
         up, down = self._up[:tokens], self._down[:tokens]
-        w1, w2 = (torch.empty(size, device="meta") for size in self._base_sizes())
+        w1, w2 = (torch.empty(size, device="meta") for size in shape.weight_sizes)
         common = {
             "w1": w1,
             "w2": w2,
@@ -106,7 +106,7 @@ class LoraKernels:
 
     def baseline(self) -> Schedule:
         """Without the folder variable, vLLM derives the four from the experts' own config."""
-        sizes, top_k = self._base_sizes(), self._shape.top_k
+        sizes, top_k = self._shape.weight_sizes, self._shape.top_k
 
         def derived(tokens: int) -> Config:
             return _config_of(
@@ -142,13 +142,6 @@ class LoraKernels:
             ]
             self(config, self._weights.uneven.head(tokens))
         return bool(shrink.called)
-
-    def _base_sizes(self) -> tuple[tuple[int, ...], ...]:
-        shape, packing = self._shape, 2 if self._shape.weight_bits == 4 else 1
-        return (
-            (shape.experts, shape.up_width, shape.hidden // packing),
-            (shape.experts, shape.hidden, shape.intermediate // packing),
-        )
 
 
 def _entry(config: LoraConfig, op_type: str, **_: object) -> dict[str, int]:

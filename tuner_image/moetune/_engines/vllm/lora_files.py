@@ -18,6 +18,8 @@ def lora_file_name(kernel: str, device_name: str) -> str:
 
 
 def lora_files(tuned: Sequence[Tuned], tokens: Iterable[int], device_name: str) -> dict[str, str]:
+    if not tuned:
+        return {}
     # Token counts nest above rank and shape, so all need the same keys.
     keys = exact_keys(tokens, {start for *_, schedule in tuned for start in schedule.starts})
     return {
@@ -25,7 +27,7 @@ def lora_files(tuned: Sequence[Tuned], tokens: Iterable[int], device_name: str) 
             _nested(kernel, tuned, keys), separators=(",", ":"), sort_keys=True
         )
         + "\n"
-        for kernel in (KERNELS if tuned else ())
+        for kernel in KERNELS
     }
 
 
