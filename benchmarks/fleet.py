@@ -54,7 +54,7 @@ def run(jobs: int) -> dict[str, Any]:
         started, shapes = time.monotonic(), math.ceil(jobs / _JOBS_PER_SHAPE)
         with ThreadPoolExecutor(1) as pool:
             applying = pool.submit(_apply, cluster, jobs, shapes)
-            _play_until_ready(cluster, jobs)
+            _play_until_ready(cluster, jobs, shapes * len(_GPUS))
             applying.result()
         figures = {"jobs": jobs, "seconds": round(time.monotonic() - started, 1), "shapes": shapes}
         _settle(cluster)
@@ -105,11 +105,12 @@ def _apply(cluster: LocalCluster, jobs: int, shapes: int) -> None:
         cluster.plane.api.create(job)
 
 
-def _play_until_ready(cluster: LocalCluster, jobs: int) -> None:
+def _play_until_ready(cluster: LocalCluster, jobs: int, runs: int) -> None:
     """Each pod returns its result as soon as it is on a node."""
     measured, api = Result.read(_MEASURED), cluster.plane.api
 
     waiting = "status.phase=Pending,spec.nodeName!="
+    ended = set[str]()
 
     def step() -> bool:
         for pod in api.select("Pod", NAMESPACE, TASK_LABEL, waiting, cached="0"):
@@ -119,7 +120,11 @@ def _play_until_ready(cluster: LocalCluster, jobs: int) -> None:
             result = _result(measured, task.work, pod["spec"]["nodeSelector"][GPU_LABELS[0]])
             api.patch("ConfigMap", NAMESPACE, task.report, {"data": {OUTPUT: result}})
             cluster.kubelet.end(pod, 0)
+            ended.add(pod["metadata"]["uid"])
         time.sleep(0.2)
+        # A scrape's cost grows with the jobs, so scraping all along would grow with their square.
+        if len(ended) < runs:
+            return False
         return cluster.metric("controller", "moetune_jobs", ready="True") == jobs
 
     wait_for("every job", step, 1200)
