@@ -10,7 +10,7 @@ from moetune._bench import Failure, Heat, Outcome, Timing
 from moetune._config import Config
 from moetune._errors import summary
 from moetune._gpu.stopwatch import Runner, Stopwatch
-from moetune._gpu.workload import BATCHES, Batch
+from moetune._gpu.workload import Batch, sample
 
 
 class Experts(Protocol):
@@ -62,10 +62,7 @@ class Racer:
 
     def batches(self, tokens: int, *, fresh: bool) -> list[list[Batch]]:
         """For each routing, those that one graph holds."""
-        # Few tokens reach few experts, so one batch would be too small a sample.
-        calls = 4 if tokens <= 256 else 2 if tokens <= 2048 else 1
-        first = BATCHES // 2 if fresh else 0
-        return [[b.head(tokens) for b in each[first:][:calls]] for each in self._routings]
+        return [sample(each, tokens, fresh=fresh) for each in self._routings]
 
     def _call(self, config: Config, batches: list[Batch]) -> None:
         for index, batch in enumerate(batches):
@@ -78,9 +75,13 @@ class Racer:
         except Exception as problem:
             torch.cuda.synchronize()  # Raises in turn if the CUDA context is lost.
             return Failure(f"failed to launch: {summary(problem)}")
-        if error > self._reference.tolerance:
-            return Failure(f"wrong output: off by {error:.0%} at {tokens} tokens")
-        return None
+        return wrong_output(self._reference, error, tokens)
+
+
+def wrong_output(truth: Truth, error: float, tokens: int) -> Failure | None:
+    if error > truth.tolerance:
+        return Failure(f"wrong output: off by {error:.0%} at {tokens} tokens")
+    return None
 
 
 def _route(slots: list[Batch], batches: list[Batch]) -> None:

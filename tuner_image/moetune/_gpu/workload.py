@@ -1,5 +1,6 @@
 """The weights, inputs and routings for a shape."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -32,6 +33,12 @@ class Batch:
         self.expert_ids.copy_(other.expert_ids)
         if self.adapters is not None:
             self.adapters.copy_(other.adapters)
+
+
+def sample(batches: Sequence[Batch], tokens: int, *, fresh: bool = False) -> list[Batch]:
+    """Of one routing. Few tokens reach few experts, so one batch would be too small a sample."""
+    calls = 4 if tokens <= 256 else 2 if tokens <= 2048 else 1
+    return [batch.head(tokens) for batch in batches[BATCHES // 2 if fresh else 0 :][:calls]]
 
 
 class Traffic:

@@ -16,13 +16,11 @@ from moetune._engines.vllm.lookup import as_if_in_file
 from moetune._engines.vllm.permute import Permuters
 from moetune._engines.vllm.rival import Rival
 from moetune._errors import MoetuneError, summary
+from moetune._gpu.racer import wrong_output
 from moetune._gpu.reference import Reference
 from moetune._gpu.stopwatch import Runner
 from moetune._gpu.timer import Gpu
-from moetune._gpu.workload import Workload
-
-_BATCHES = 4  # of each routing, where few tokens reach few experts
-_FEW_TOKENS = 256
+from moetune._gpu.workload import Workload, sample
 
 
 class Contest:
@@ -45,13 +43,13 @@ class Contest:
     def _ratio(
         self, rival: Rival, reference: Reference, tuned: Schedule, tokens: int, rounds: int
     ) -> float:
-        config, calls = tuned.at(tokens), _BATCHES if tokens <= _FEW_TOKENS else 1
-        batches = [b.head(tokens) for each in self._workload.routings for b in each[:calls]]
+        config = tuned.at(tokens)
+        batches = [batch for each in self._workload.routings for batch in sample(each, tokens)]
         self._experts.poison(tokens)
         with as_if_in_file(config):  # Some backends hand small batches to Triton.
             error = reference.error(rival.prepared(reference.batch.head(tokens))())
-            if error > reference.tolerance:
-                raise MoetuneError(f"wrong output: off by {error:.0%} at {tokens} tokens")
+            if failure := wrong_output(reference, error, tokens):
+                raise MoetuneError(failure.reason)
             ours = [partial(self._experts, config, batch) for batch in batches]
             ours[0]()  # Compiling cannot be captured.
             laps = self._race([*ours, *map(rival.prepared, batches)], rounds)
