@@ -1,9 +1,9 @@
 """Tunes ten shapes, one of them under steeper skews too, in one run. Needs a GPU and vLLM.
 
-    python -m benchmarks.shapes OUT [--only NAME ...]
+    python -m benchmarks.shapes OUT [--engine sglang] [--only NAME ...]
 
-It watches the memory and audits each file. OUT gets each shape's files and every audited point.
-A line of JSON is printed for each shape.
+For SGLang it tunes four. It watches the memory and audits each file. OUT gets each shape's files
+and every audited point. A line of JSON is printed for each shape.
 """
 
 import argparse
@@ -13,21 +13,20 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from statistics import geometric_mean
-from typing import Any
 
-from benchmarks.audit import Point, audit
+from benchmarks.audit import audit, figures
 from benchmarks.memory import MemoryWatch
-from moetune._bench import Routing
+from moetune._bench import Environment, Load, Routing
 from moetune._config import Config
-from moetune._engines.vllm.files import file_text
-from moetune._engines.vllm.workers import WORKERS
+from moetune._engines.catalogue import ENGINES, EngineName
+from moetune._engines.workers import WORKERS
 from moetune._measure.bench import open_bench
 from moetune._measure.process import START_SECONDS, EngineProcess
 from moetune._measure.protocol import Recipe
 from moetune._measure.runtime import local_host
-from moetune._options import Options
+from moetune._options import DEFAULT_TOKENS, Options
 from moetune._result import ShapeResult, mean_speedup
 from moetune._shape import Shape
 from moetune._tune_shape import Watch, tune_shape
@@ -57,34 +56,17 @@ SHAPES = {
 ALONE = "qwen3-skew-1.5-alone"  # with --routing skewed
 SKEWS = {"qwen3-skew-1": 1.0, "qwen3-skew-1.5": 1.5, ALONE: 1.5}
 SHAPES |= dict.fromkeys(SKEWS, SHAPES["qwen3"])
+SGLANG_SHAPES = {
+    "kimi-vl": SHAPES["kimi-vl"],
+    "kimi-vl-ep4": replace(SHAPES["kimi-vl"], remote_experts=48, ranks=4),
+    "qwen3-vl": SHAPES["qwen3"],
+    "qwen3-vl-ep4": replace(SHAPES["qwen3"], experts=32, remote_experts=96, ranks=4),
+}
 
 
 def _expert_counts(name: str) -> tuple[int, ...] | None:
-    ranks = range(1, SHAPES[name].routed_experts + 1)
+    ranks = range(1, SHAPES["qwen3"].routed_experts + 1)
     return tuple(round(1e6 / rank ** SKEWS[name]) for rank in ranks) if name in SKEWS else None
-
-
-def figures(part: ShapeResult, points: Sequence[Point]) -> dict[str, Any]:
-    """Means and bests are over the tuned token counts, and the worst is over all."""
-    tuned = [point for point in points if point.tokens in {row.tokens for row in part.rows}]
-
-    def by_routing(speedups: list[tuple[float, ...]]) -> dict[str, Any]:
-        return {
-            name: {"mean": round(geometric_mean(each), 3), "best": round(max(each), 3)}
-            for name, each in zip(("uniform", "skewed"), zip(*speedups, strict=True), strict=True)
-        }
-
-    worst = min(points, key=lambda point: min(point.over_vllm))
-    return {
-        "claimed": round(mean_speedup(part.rows), 3),
-        "baseline": part.baseline,
-        "over_vllm": by_routing([point.over_vllm for point in tuned]),
-        "over_heuristic": by_routing([point.over_heuristic for point in tuned]),
-        "audited": len(points),
-        "changed": sum(point.changed for point in points),
-        "worst": {"tokens": worst.tokens, "speedup": min(worst.over_vllm)},
-        "warnings": part.warnings,
-    }
 
 
 def _choices(
@@ -93,31 +75,47 @@ def _choices(
     return list(loader.call("at", shape, tokens, str(folder.resolve()), patience=START_SECONDS))
 
 
+def _write(part: ShapeResult, environment: Environment, folder: Path) -> None:
+    engine, version = ENGINES[environment.engine], environment.triton_version
+    files = folder / engine.subfolder(version)
+    files.mkdir(parents=True, exist_ok=True)
+    for name, table in part.tables.items():
+        (files / name).write_text(engine.file_text(table, version))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--only", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--engine", type=EngineName, choices=EngineName, default=EngineName.VLLM)
+    parser.add_argument("--only", nargs="+", choices=SHAPES | SGLANG_SHAPES)
     args = parser.parse_args()
+    names = args.only or (SHAPES if args.engine is EngineName.VLLM else SGLANG_SHAPES)
     memory, host = MemoryWatch(), local_host()
     path = ":".join(filter(None, [str(Path(__file__).parents[1]), host.env["PYTHONPATH"]]))
     host = replace(host, env={**host.env, "PYTHONPATH": path})
-    recipe = Recipe("benchmarks.vllm_choices", "Choices")
-    with closing(EngineProcess(host, recipe)) as loader, open_bench(WORKERS) as bench:
+    recipe = Recipe(f"benchmarks.{args.engine}_choices", "Choices")
+    with closing(EngineProcess(host, recipe)) as loader, open_bench(WORKERS[args.engine]) as bench:
         print(json.dumps(asdict(bench.environment)))
-        for name in args.only:
+        for name in names:
             started, folder = time.monotonic(), args.out / name
+            shape = (SHAPES | SGLANG_SHAPES)[name]
             counts = _expert_counts(name)
             routing = Routing.SKEWED if name == ALONE else Routing.BOTH
-            options = Options(expert_counts=counts, routing=routing)
-            part = tune_shape(bench, SHAPES[name], options, Watch())
-            cost = {"seconds": round(time.monotonic() - started), "memory_gib": memory.peak_gib()}
-            folder.mkdir(parents=True, exist_ok=True)
-            for file, table in part.tables.items():
-                (folder / file).write_text(file_text(table, bench.environment.triton_version))
-            points = audit(bench, part, partial(_choices, loader, part.shape, folder), counts)
+            options = Options(engine=args.engine, expert_counts=counts, routing=routing)
+            part = tune_shape(bench, shape, options, Watch())
+            facts = {
+                "shape": name,
+                "seconds": round(time.monotonic() - started),
+                "memory_gib": memory.peak_gib(),
+                "claimed": round(mean_speedup(part.rows), 3),
+            } | part.model_dump(include={"baseline", "configs_tried", "dropped", "warnings"})
+            _write(part, bench.environment, folder)
+            load = Load(shape, DEFAULT_TOKENS, expert_counts=counts)
+            keys = chain(*part.tables.values())
+            points = audit(bench, load, keys, partial(_choices, loader, shape, folder))
             record = {"result": part.model_dump(mode="json"), "points": list(map(asdict, points))}
             (folder / "audit.json").write_text(json.dumps(record))
-            print(json.dumps({"shape": name} | cost | figures(part, points)), flush=True)
+            print(json.dumps(facts | figures(DEFAULT_TOKENS, points)), flush=True)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from unittest.mock import patch
 
 from vllm.model_executor.layers.fused_moe import fused_moe
 
@@ -17,8 +16,7 @@ class Choices:
         """With the folder, without it, and with no bundled file either."""
         ours, our_downs = self._with(shape, tokens, folder)
         theirs, their_downs = self._with(shape, tokens, os.devnull)
-        with patch.object(fused_moe, "get_moe_configs", return_value=None):
-            heuristic = [lookup.chosen_config(shape, count) for count in tokens]
+        heuristic = map(lookup.heuristic(shape).at, tokens)
         for index, (down, their_down) in enumerate(zip(our_downs, their_downs, strict=True)):
             ours[index] = ours[index].with_down(None if down == their_down else down)
         return list(zip(ours, theirs, heuristic, strict=True))

@@ -10,6 +10,7 @@ import interpreted
 import real_sglang
 from real_sglang import loader
 
+from benchmarks.sglang_choices import Choices
 from moetune._bench import Heat, Load
 from moetune._config import Config
 from moetune._engines.sglang import files, lookup
@@ -77,8 +78,11 @@ def through_files(shape, winner):
             settings = {count: config.settings() for count, config in table.items()}
             (folder / path).write_text(files.file_text(settings, "3.6.0"))
     given = launches(shape, folder)
+    del os.environ[files.FOLDER_VARIABLE]
     changed = [count for count in TOKENS if given[count] != without[count]]
-    return {"changed": changed, "at 64": given[64], "down file": bool(downs)}
+    ((ours, theirs, _),) = Choices().at(shape, [64], str(folder))
+    audited = [str(ours), ours == theirs]
+    return {"changed": changed, "at 64": given[64], "down file": bool(downs), "audited": audited}
 
 
 def merged(folder):

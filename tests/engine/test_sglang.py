@@ -38,6 +38,7 @@ def test_the_loader_takes_both_winners_and_changes_nothing_else(answers, case):
     assert answer["changed"] == list(range(49, 81))
     up, down = answer["at 64"]
     assert (up.items() >= UP.items(), down.items() >= DOWN.items()) == (True, True)
+    assert answer["audited"] == ["32x64x64 g1 w4 s5, down 32x32x64 g8 w8 s2", False]
 
 
 def test_without_a_down_file_the_up_config_serves_both(answers):

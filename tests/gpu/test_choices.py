@@ -1,9 +1,6 @@
-"""Real Ray and a real GPU: LoRA, the other backends, and SGLang where that is installed."""
+"""Real Ray and a real GPU: LoRA and the other backends."""
 
 from dataclasses import replace
-from importlib.util import find_spec
-
-import pytest
 
 from moetune import Shape, tune
 
@@ -13,11 +10,6 @@ SPLIT = replace(SMALL, hidden=2048, remote_experts=32, ranks=2)
 HOW = {"tokens": [1, 48, 512], "effort": "quick"}
 
 
-def needs(engine):
-    return pytest.mark.skipif(find_spec(engine) is None, reason=f"needs {engine}")
-
-
-@needs("vllm")
 def test_lora_is_tuned_in_both_layouts_and_under_expert_parallelism():
     shapes = [replace(SMALL, joined_lora=True), SPLIT]
     whole, split = tune(shapes, max_loras=[4], lora_ranks=[8, 256], **HOW).shapes
@@ -28,26 +20,9 @@ def test_lora_is_tuned_in_both_layouts_and_under_expert_parallelism():
     assert not any(row.plugin_us for row in split.lora[0].rows)
 
 
-@needs("vllm")
 def test_cutlass_and_the_permute_kernels_are_timed():
     split = replace(FP8, experts=16, remote_experts=16, ranks=2)
     for part in tune([FP8, split], compare_backends=True, **HOW).shapes:
         print(part.standings)
         assert "cutlass" in part.standings.times
         assert list(part.standings.permutes) == HOW["tokens"]
-
-
-@needs("sglang")
-def test_each_kind_of_layer_is_tuned_in_sglang():
-    blocks = replace(SMALL, dtype="fp8_w8a8", block_shape=(128, 128))
-    shapes = [
-        replace(SMALL, experts=33, top_k=5, shared_experts=1),
-        SPLIT,
-        FP8,
-        blocks,
-        replace(blocks, intermediate=96, block_shape=(32, 128), down_block_shape=(128, 32)),
-    ]
-    for part in tune(shapes, engine="sglang", **HOW).shapes:
-        print(part.shape, part.dropped, part.rows)
-        assert "wrong output" not in part.dropped
-        assert all(row.floor_us < row.after_us <= row.before_us for row in part.rows)

@@ -1,9 +1,8 @@
 """The benchmark that says "never worse" must be able to say otherwise."""
 
-from benchmarks.audit import audit
-from benchmarks.shapes import figures
-from moetune._bench import Timing
-from tests.samples import FAST, SLOW, result
+from benchmarks.audit import audit, figures
+from moetune._bench import Load, Timing
+from tests.samples import FAST, SHAPE, SLOW
 
 
 class Bench:
@@ -21,10 +20,9 @@ class Bench:
 
 
 def test_a_loss_between_the_files_keys_is_found():
-    bench, (part,) = Bench(), result().shapes
-    points = audit(bench, part, lambda tokens: [(FAST, SLOW, SLOW)] * len(tokens))
-    found = figures(part, points)
+    bench = Bench()
+    points = audit(bench, Load(SHAPE, (8,)), [1], lambda ns: [(FAST, SLOW, SLOW)] * len(ns))
+    found = figures([8], points)["over_engine"]
     assert bench.seed != 0
-    assert found["over_vllm"]["skewed"] == {"mean": 1.25, "best": 1.25}
-    assert found["worst"]["speedup"] == 0.8
-    assert found["worst"]["tokens"] not in part.configs
+    assert found["skewed"] == {"mean": 1.25, "best": 1.25}
+    assert found["worst"] == {"tokens": 9, "speedups": (1.25, 0.8)}

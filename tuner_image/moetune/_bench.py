@@ -116,6 +116,7 @@ class Setup:
 
     baseline: Schedule
     baseline_source: BaselineSource
+    heuristic: Schedule | None = None  # where a bundled file keeps the engine from using it
     backend: Backend | None = None
     shared_memory: int | None = None
     needed_keys: Extra = ()  # in every config

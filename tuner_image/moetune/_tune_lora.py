@@ -10,9 +10,10 @@ from moetune._lora import NAIVE, LoraConfig
 from moetune._lora_result import LoraResult, LoraRow
 from moetune._options import Effort
 from moetune._search.backlog import Backlog
+from moetune._search.duel import round_speedups
 from moetune._search.findings import Findings
 from moetune._search.lora import LoraSearch
-from moetune._search.verdict import Judge, round_speedups
+from moetune._search.verdict import Judge
 
 _STEPS = {Effort.QUICK: 1, Effort.STANDARD: 4, Effort.EXHAUSTIVE: 16}
 _ROUNDS = 6

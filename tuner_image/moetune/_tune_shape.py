@@ -16,6 +16,7 @@ from moetune._result import Row, ShapeResult
 from moetune._schema import digest
 from moetune._search.findings import Findings
 from moetune._search.guided import Search
+from moetune._search.heuristic import spans, with_heuristic
 from moetune._search.space import candidates
 from moetune._search.verdict import Judge, Verdict
 from moetune._shape import Shape
@@ -54,6 +55,8 @@ def tune_shape(bench: ShapeBench, shape: Shape, options: Options, watch: Watch) 
     steps = setup.down.baseline.starts if setup.down else ()
     if options.portable:
         setup = replace(setup, optional_keys=(), down=None)
+    if options.search_space:
+        setup = replace(setup, heuristic=None)
     usual = setup.grid.tokens if setup.grid else DEFAULT_TOKENS
     tokens = options.tokens or usual
     keys = sorted({*usual, *tokens})
@@ -66,6 +69,10 @@ def tune_shape(bench: ShapeBench, shape: Shape, options: Options, watch: Watch) 
     judge = Judge(setup.baseline, keys, probe_edges=edges, other_steps=steps, guests=guests)
     verdicts = judge.decide(bench, findings)
     schedule = judge.schedule(verdicts)
+    if setup.heuristic:
+        among = spans(tokens, keys, (*schedule.starts, *setup.heuristic.starts, *steps))
+        schedule, shares = with_heuristic(bench, schedule, setup.heuristic, among)
+        verdicts = [replace(v, after_us=v.after_us * shares.get(v.tokens, 1)) for v in verdicts]
     downs = setup.down.table(schedule, keys) if setup.down else {}
     lora, lora_cut_short = _tune_loras(bench, load, keys, options, watch)
 

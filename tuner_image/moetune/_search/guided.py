@@ -41,9 +41,12 @@ class Search:
         `guests` are timed at their token counts, whether or not they are in the space.
         """
         self._findings, self._setup, self._size = findings, setup, len(space)
-        self._shape, self._guests = shape, guests or {}
+        self._shape = shape
         self._baseline = {count: setup.baseline.at(count) for count in findings.times}
-        others = [*self._baseline.values(), *self._guests.values()]
+        self._given = [*self._baseline.items(), *(guests or {}).items()]
+        if setup.heuristic:
+            self._given += [(count, setup.heuristic.at(count)) for count in findings.times]
+        others = [config for _, config in self._given]
         self._configs = list(dict.fromkeys([*space, *others]))
         self._index = {config: index for index, config in enumerate(self._configs)}
         self._similarity = Similarity(self._configs)
@@ -59,8 +62,7 @@ class Search:
     def run(self, budget: int, go_on: Callable[[], bool]) -> bool:
         """Asks `go_on` before each batch but the opening. False if that ended the search."""
         self._backlog.start(self._seeds())
-        given = (*self._baseline.items(), *self._guests.items())
-        self._backlog.start((config, count) for count, config in given)
+        self._backlog.start((config, count) for count, config in self._given)
         finished = True
         for batch in self._batches(budget):
             if not (finished := go_on()):

@@ -9,14 +9,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from moetune._bench import Bench, Failure, Heat, Outcome, Timing
+from moetune._bench import Bench, Failure, Heat, Timing
 from moetune._config import Config, Schedule, cell
+from moetune._search.duel import (
+    EDGE_ROUNDS,
+    FINAL_ROUNDS,
+    MIN_SPEEDUP,
+    NO_WORSE,
+    duel_of,
+    holds,
+    typical,
+    wins,
+)
 from moetune._search.findings import Findings
 
-MIN_SPEEDUP = 1.01
-_NO_WORSE = 0.995
 _FINALISTS, _WAVES = 3, 4
-_PLAYOFF_ROUNDS, _FINAL_ROUNDS, _EDGE_ROUNDS = 5, 10, 5
+_PLAYOFF_ROUNDS = 5
 
 
 @dataclass(frozen=True)
@@ -61,19 +69,19 @@ class Judge:
             (tokens, probe): Heat(
                 (self._baseline.at(probe), challenger),
                 probe,
-                _FINAL_ROUNDS if probe == tokens else _EDGE_ROUNDS,
+                FINAL_ROUNDS if probe == tokens else EDGE_ROUNDS,
                 fresh=True,
             )
             for tokens, challenger in challengers.items()
             for probe in (tokens, *self._probes(tokens, -1), *self._probes(tokens, 1))
             if self._baseline.at(probe) != challenger
         }
-        pairs = dict(zip(duels, map(_pair, bench.run(list(duels.values()))), strict=True))
+        pairs = dict(zip(duels, map(duel_of, bench.run(list(duels.values()))), strict=True))
         for tokens, challenger in challengers.items():
-            if (pair := pairs[tokens, tokens]) and _wins(*pair):
-                lost = {at for (key, at), p in pairs.items() if key == tokens and not _holds(p)}
+            if (pair := pairs[tokens, tokens]) and wins(*pair):
+                lost = {at for (key, at), p in pairs.items() if key == tokens and not holds(p)}
                 first, last = self._reach(tokens, lost)
-                before, after = map(_typical, pair)
+                before, after = map(typical, pair)
                 verdicts[tokens] = Verdict(
                     tokens, before, after, _noise(pair[0]), challenger, first, last
                 )
@@ -98,19 +106,19 @@ class Judge:
             for heat, outcome in zip(heats, bench.run(heats), strict=True):
                 old = outcome[heat.configs[0]]
                 rough = findings.times[heat.tokens][heat.configs[0]]
-                before = _typical(old) if isinstance(old, Timing) else rough
+                before = typical(old) if isinstance(old, Timing) else rough
                 verdicts.setdefault(heat.tokens, Verdict(heat.tokens, before, before, _noise(old)))
                 guest = (
                     outcome.get(self._guests[heat.tokens]) if heat.tokens in self._guests else None
                 )
                 if isinstance(guest, Timing):
-                    self.guest_shares.setdefault(heat.tokens, _typical(guest) / before)
+                    self.guest_shares.setdefault(heat.tokens, typical(guest) / before)
                 times = {
-                    config: _typical(new)
+                    config: typical(new)
                     for config, new in outcome.items()
-                    if isinstance(new, Timing) and isinstance(old, Timing) and _holds((old, new))
+                    if isinstance(new, Timing) and isinstance(old, Timing) and holds((old, new))
                 }
-                if times and min(times.values()) < before * _NO_WORSE:
+                if times and min(times.values()) < before * NO_WORSE:
                     challengers[heat.tokens] = min(times, key=times.__getitem__)
         return verdicts, challengers
 
@@ -150,36 +158,7 @@ class Judge:
         return outermost(-1), outermost(1)
 
 
-def _pair(outcome: Outcome) -> tuple[Timing, Timing] | None:
-    old, new = outcome.values()
-    return (old, new) if isinstance(old, Timing) and isinstance(new, Timing) else None
-
-
-def _typical(timing: Timing) -> float:
-    return median(timing.rounds[1:])
-
-
 def _noise(timing: Timing | Failure) -> float:
     if isinstance(timing, Failure):
         return 0
-    return median(abs(us / _typical(timing) - 1) for us in timing.rounds[1:])
-
-
-def round_speedups(old: Sequence[float], new: Sequence[float]) -> list[float]:
-    """Round by round, so that drift cancels. The first round only warms up."""
-    return [before / after for before, after in zip(old[1:], new[1:], strict=True)]
-
-
-def _holds(pair: tuple[Timing, Timing] | None) -> bool:
-    """No slower under any routing."""
-    return pair is not None and all(
-        median(round_speedups(old, new)) >= _NO_WORSE
-        for old, new in zip(pair[0].by_routing, pair[1].by_routing, strict=True)
-    )
-
-
-def _wins(old: Timing, new: Timing) -> bool:
-    """Clearly faster, in all rounds but one at most: by chance, that is 1 time in 50."""
-    speedups = round_speedups(old.rounds, new.rounds)
-    clear = min(median(speedups), _typical(old) / _typical(new)) >= MIN_SPEEDUP
-    return clear and sum(speedup <= 1 for speedup in speedups) <= 1 and _holds((old, new))
+    return median(abs(us / typical(timing) - 1) for us in timing.rounds[1:])

@@ -1,7 +1,7 @@
 """SGLang's choice of configs and backend without us."""
 
 from collections.abc import Mapping
-from functools import partial
+from typing import Any
 
 import torch
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe_triton_config as loader
@@ -27,14 +27,14 @@ def check_file_name(shape: Shape, device_name: str) -> None:
 
 
 def baseline(shape: Shape) -> tuple[Schedule, BaselineSource]:
-    choose = partial(
-        loader.try_get_optimal_moe_config,
-        *(*shape.weight_sizes, shape.top_k, dtype_tag(shape)),
-        block_shape=shape.scale_block,
-        per_channel_quant=shape.per_channel,
-    )
     source: BaselineSource = "bundled file" if _bundled(shape, down=False) else "heuristic"
-    return Schedule.probed(lambda tokens: _whole(choose(tokens))), source
+    return Schedule.probed(lambda tokens: _whole(_chosen(shape, tokens))), source
+
+
+def chosen_pair(shape: Shape, tokens: int) -> tuple[Config, Config]:
+    """For the up and the down projection."""
+    up, (down, _) = _chosen(shape, tokens, return_down_config=True)
+    return _whole(up), _whole(down or up)
 
 
 def down_file(shape: Shape, tokens: tuple[int, ...]) -> DownFile:
@@ -60,6 +60,15 @@ def serving_backend(shape: Shape, pinned: str) -> Backend:
     if usual and not torch.version.hip and _capability() < 10:
         return Backend(name="triton", reads_files=True)
     return Backend(name="the model's own choice", reads_files=None, flag=_FLAG)
+
+
+def _chosen(shape: Shape, tokens: int, *, return_down_config: bool = False) -> Any:
+    return loader.try_get_optimal_moe_config(
+        *(*shape.weight_sizes, shape.top_k, dtype_tag(shape), tokens),
+        block_shape=shape.scale_block,
+        per_channel_quant=shape.per_channel,
+        return_down_config=return_down_config,
+    )
 
 
 def _bundled(shape: Shape, *, down: bool) -> Mapping[int, Settings] | None:

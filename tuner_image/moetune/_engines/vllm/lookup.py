@@ -39,6 +39,11 @@ def baseline(shape: Shape) -> tuple[Schedule, BaselineSource]:
     return schedule, "bundled file" if bundled else "heuristic"
 
 
+def heuristic(shape: Shape) -> Schedule:
+    with patch.object(_vllm, "get_moe_configs", lambda *args, **kwargs: None):
+        return Schedule.probed(partial(chosen_config, shape))
+
+
 def down_baseline(shape: Shape) -> Schedule | None:
     """None if this vLLM has no `_down` files for such weights."""
     loader = _vllm.get_moe_configs

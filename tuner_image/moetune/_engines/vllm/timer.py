@@ -80,6 +80,7 @@ class VllmTimer(GpuTimer):
         self._loaded = load, workload, experts
         return replace(
             self._setup(load, baseline, source),
+            heuristic=None if source == "heuristic" else lookup.heuristic(shape),
             backend=backend,
             needed_keys=lookup.needed_keys(shape),
             optional_keys=lookup.optional_keys(shape),

@@ -1,0 +1,80 @@
+"""Beside a bundled file, the engine's unused heuristic gets the token counts that it wins."""
+
+import random
+
+import pytest
+
+from moetune import _bench
+from moetune._bench import Failure, Setup, Timing
+from moetune._config import Config, Schedule
+from moetune._options import Options, SearchSpace
+from moetune._tune_shape import Watch, tune_shape
+from tests.samples import FAST, SHAPE, SLOW, environment
+
+GUESS = Config(16, 64, 64, 3, 4, 3)  # outside the search's space
+
+
+class Bench(_bench.Bench):
+    environment = environment()
+
+    def __init__(self, guess_us, fast_us=lambda tokens: 200):
+        self.guess_us, self.fast_us = guess_us, fast_us
+
+    def load(self, load):
+        bundled, heuristic = Schedule.of([(1, SLOW)]), Schedule.of([(1, SLOW), (200, GUESS)])
+        return Setup(baseline=bundled, baseline_source="bundled file", heuristic=heuristic)
+
+    def run(self, heats):
+        return [{config: self.timing(config, heat) for config in heat.configs} for heat in heats]
+
+    def timing(self, config, heat):
+        if config == GUESS:
+            laps = [[self.guess_us(heat, way) for _ in range(heat.rounds)] for way in (0, 1)]
+            return Failure("crashed") if None in laps[0] else Timing(laps)
+        us = {SLOW: 100, FAST: self.fast_us(heat.tokens)}.get(config, 200)
+        return Timing([[us] * heat.rounds] * 2)
+
+
+def tuned(bench, **options):
+    part = tune_shape(bench, SHAPE, Options(tokens=[256], effort="quick", **options), Watch())
+    return part.schedule.steps, part.rows[0]
+
+
+def test_it_serves_between_the_tuned_counts_and_no_further_than_their_cells():
+    steps, row = tuned(Bench(lambda heat, skewed: 88 if skewed and heat.tokens > 256 else 100))
+    assert steps == ((1, SLOW), (257, GUESS), (385, SLOW))
+    assert (row.won, row.after_us) == (False, 100)
+
+
+def test_at_a_tuned_count_the_row_has_its_time():
+    # Only the last races see the gain, as when the search has ranked it too low.
+    steps, row = tuned(Bench(lambda heat, skewed: 90 if heat.rounds in (3, 10) else 100))
+    assert steps == ((1, SLOW), (200, GUESS), (385, SLOW))
+    assert (row.after, row.before_us, row.after_us) == (GUESS.settings(), 100, 90)
+
+
+@pytest.mark.parametrize(
+    "guess_us",
+    [
+        lambda heat, skewed: 70 if skewed else 103,
+        lambda heat, skewed: 99.4,
+        lambda heat, skewed: 101 if heat.fresh else 80,
+        lambda heat, skewed: 80 if 256 < heat.tokens < 384 else 110,
+        lambda heat, skewed: None,
+    ],
+    ids=["slower-under-one-routing", "slight", "not-again", "loses-at-an-end", "fails"],
+)
+def test_the_bundled_choice_stays(guess_us):
+    assert tuned(Bench(guess_us))[0] == ((1, SLOW),)
+
+
+def test_noise_alone_almost_never_moves_it():
+    draw = random.Random(0)
+    bench = Bench(lambda heat, skewed: draw.gauss(100, 2))
+    assert sum(len(tuned(bench)[0]) > 1 for _ in range(20)) <= 2
+
+
+def test_a_search_space_of_ones_own_keeps_it_out():
+    space = SearchSpace(configs=[FAST.settings()])
+    steps, _ = tuned(Bench(lambda *_: 50, lambda tokens: 90), search_space=space)
+    assert {config for _, config in steps} == {SLOW, FAST}
