@@ -57,6 +57,8 @@ class Rivals(Timer):
     def kernels(self, heat):
         return {}
 
+    stall = 1000  # spoils the first timing of the permute kernels
+
     def load(self, load):
         self.tokens = load.tokens
         return super().load(load)
@@ -75,7 +77,8 @@ class Rivals(Timer):
         return {count: 1.25 if count < 100 else 0.5 for count in self.tokens}
 
     def permutes(self, rounds):
-        cuda = {"cuda_permute": 10, "cuda_unpermute": 5}
+        stall, self.stall = self.stall, 0
+        cuda = {"cuda_permute": 10 + stall, "cuda_unpermute": 5 + stall}
         return {n: cuda | {"triton_permute": n, "triton_unpermute": 9} for n in self.tokens}
 
 

@@ -120,6 +120,7 @@ real_sglang.pretend(DEVICE)
 real_sglang.run_on_cpu()
 timer = SglangTimer(interpreted.gpu())
 answers = {"runs": {name: outcomes(timer, changes) for name, changes in RUN.items()}}
+answers["TMA"] = [name for name, s in LOADED.items() if lookup.down_file(s, (1,)).toggles]
 answers["apart"] = {name: through_files(s, UP.with_down(DOWN)) for name, s in LOADED.items()}
 answers["alone"] = {name: through_files(LOADED[name], UP) for name in ("no file", "bundled down")}
 print(json.dumps(answers | {"merged": merged(sys.argv[1]), "blocks": finer_blocks()}))

@@ -70,6 +70,10 @@ def test_its_kernels_agree_with_the_reference_unless_k_passes_the_block(answers)
     assert [case for case, ran in answers["runs"].items() if "apart" not in ran] == ["int4"]
 
 
+def test_tma_is_not_tried_where_scales_go_by_token(answers):
+    assert answers["TMA"] == ["no file", "bundled", "bundled down"]
+
+
 def test_the_plan_refines_fp8_blocks_as_sglang_does(answers, tmp_path):
     model = write_json(tmp_path / "config.json", QWEN_FP8)
     for tp, theirs in answers["blocks"].items():

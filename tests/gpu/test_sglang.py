@@ -38,8 +38,7 @@ def test_the_projections_run_apart_in_each_kind_of_layer(bench, kind):
     extras = ((), *setup.down.toggles)
     pairs = [UP._replace(extra=a).with_down(DOWN._replace(extra=b)) for a in extras for b in extras]
     outcomes = bench.run([Heat((setup.baseline.at(n), *pairs), n, 2) for n in TOKENS])
-    failures = {str(c): o for each in outcomes for c, o in each.items() if type(o) is not Timing}
-    assert failures == {}
+    assert [(c, o) for each in outcomes for c, o in each.items() if type(o) is not Timing] == []
 
 
 def test_a_tile_deeper_than_the_fp8_block_is_caught(bench):

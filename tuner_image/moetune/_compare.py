@@ -9,7 +9,7 @@ from moetune._options import Options
 from moetune._result import ShapeResult
 from moetune._standings import MAX_REASON, TRITON, Permutes, Standings
 
-_ROUNDS = 8
+_ROUNDS, _PASSES = 8, 3
 
 
 def compare_shape(
@@ -38,8 +38,20 @@ def compare_shape(
         else:
             times[name] = {count: round(us * ratios[count], 2) for count, us in ours.items()}
     report("timing the permute kernels")
-    if isinstance(permutes := bench.ask("permutes", _ROUNDS), Failure):
+    if isinstance(permutes := _permutes(bench), Failure):
         reason = permutes.reason[:MAX_REASON]
         return Standings(times=times, not_run=not_run, permutes={}, permutes_not_run=reason)
-    rows = {count: Permutes(**each) for count, each in permutes.items()}
-    return Standings(times=times, not_run=not_run, permutes=rows)
+    return Standings(times=times, not_run=not_run, permutes=permutes)
+
+
+def _permutes(bench: AskingBench) -> dict[int, Permutes] | Failure:
+    """A race of such short kernels takes milliseconds, so one stall would spoil all its rounds."""
+    passes = []
+    for _ in range(_PASSES):
+        if isinstance(answer := bench.ask("permutes", _ROUNDS), Failure):
+            return answer
+        passes.append(answer)
+    return {
+        count: Permutes(**{name: median(each[count][name] for each in passes) for name in names})
+        for count, names in passes[0].items()
+    }

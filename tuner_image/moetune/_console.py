@@ -91,9 +91,8 @@ def print_verification(comparisons: Sequence[Comparison]) -> None:
 def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for heading in columns:
-        table.add_column(
-            heading, justify="left" if heading == columns[-1] else "right", no_wrap=True
-        )
+        is_text = heading in ("config", "fastest", "verdict")
+        table.add_column(heading, justify="left" if is_text else "right", no_wrap=True)
     for row in rows:
         table.add_row(*row)
     return table

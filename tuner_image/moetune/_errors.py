@@ -7,6 +7,10 @@ class MoetuneError(Exception):
     exit_code = 2
 
 
+class NothingToTuneError(MoetuneError):
+    """The experts' kernels read no config."""
+
+
 class UnreachableError(MoetuneError):
     """A server did not answer, which may pass."""
 

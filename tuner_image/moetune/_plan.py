@@ -5,10 +5,9 @@ import os
 from pydantic import ValidationError
 
 from moetune._engines.catalogue import EngineName
-from moetune._errors import MoetuneError
+from moetune._errors import MoetuneError, NothingToTuneError
 from moetune._layer import Parallelism
 from moetune._models.layers import load_layers
-from moetune._models.weights import NOTHING_TO_TUNE
 from moetune._schema import explain
 from moetune._serving import Overrides
 from moetune._shape import Shape
@@ -42,8 +41,8 @@ def plan(
         raise MoetuneError(f"Bad option {explain(error)}.") from None
     try:
         layers = load_layers(os.fspath(model), revision, overrides)
-    except MoetuneError as error:
-        if lora and NOTHING_TO_TUNE in str(error):
+    except NothingToTuneError as error:
+        if lora:
             raise MoetuneError(f"{error} For its LoRA kernels, add --quantization none.") from None
         raise
     return shard(layers, [way], EngineName(engine), lora=lora)

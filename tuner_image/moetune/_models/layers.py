@@ -61,10 +61,10 @@ def load_layers(
             raise _dense()
         return list(dict.fromkeys(found))
     except ValidationError as error:
-        problem = f"its config is not usable: {explain(error)}"
+        problem = MoetuneError(f"its config is not usable: {explain(error)}")
     except MoetuneError as error:
-        problem = str(error)
-    raise MoetuneError(f"Cannot tune {name or model}: {problem}.")
+        problem = error
+    raise type(problem)(f"Cannot tune {name or model}: {problem}.")
 
 
 def _blocks(fields: Fields) -> list[Fields]:

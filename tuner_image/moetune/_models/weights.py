@@ -5,12 +5,11 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from moetune._errors import MoetuneError
+from moetune._errors import MoetuneError, NothingToTuneError
 from moetune._layer import Weights
 from moetune._models.fields import Fields
 from moetune._serving import QUANTIZED, Overrides, Quantization, ServedDtype
 
-NOTHING_TO_TUNE = "whose kernels read no config, so there is nothing to tune"
 _EXCLUDED = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules", "exclude")
 _EXPERTS = "model.layers.999.mlp.experts"  # in a layer that no list names by its number
 
@@ -174,7 +173,8 @@ def _section(parent: Mapping[str, Any], name: str) -> Mapping[str, Any]:
 
 
 def _reads_no_config(weights: str) -> MoetuneError:
-    return MoetuneError(f"its experts are {weights[:60]}, {NOTHING_TO_TUNE}")
+    why = "whose kernels read no config, so there is nothing to tune"
+    return NothingToTuneError(f"its experts are {weights[:60]}, {why}")
 
 
 def _unknown(what: str) -> MoetuneError:

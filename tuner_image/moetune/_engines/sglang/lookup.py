@@ -42,9 +42,8 @@ def down_file(shape: Shape, tokens: tuple[int, ...]) -> DownFile:
     schedule = Schedule.of([(1, off)])
     if table := _bundled(shape, down=True):
         schedule = Schedule.probed(lambda n: _whole(table[min(table, key=lambda k: abs(k - n))]))
-    # TMA leaves rows unwritten, which would reach a scale that is taken over the whole tensor.
-    has_own_scales = shape.block_shape or shape.per_channel or shape.static_inputs
-    is_safe = not shape.group_size and (shape.input_bits == 16 or has_own_scales)
+    # TMA reads the down projection's rows in sorted order, which only block scales follow.
+    is_safe = not shape.group_size and (shape.input_bits == 16 or shape.block_shape)
     has_tma = not torch.version.hip and _capability() >= 9
     toggles = ((("USE_TMA", True),),) if has_tma and is_safe else ()
     return DownFile(baseline=schedule, tokens=tokens, off=off, apart=True, toggles=toggles)

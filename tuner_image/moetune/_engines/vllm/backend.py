@@ -51,7 +51,8 @@ def refusal(shape: Shape, moe_backend: str, *, with_lora: bool) -> str | None:
         why = " ".join(str(error).split()).rpartition(" configuration since ")[2]
         if why.startswith("kernel does not support current device"):  # It says so of both.
             return "not installed, or not for this GPU"
-        return "not for these weights" if "Expected one of" in why else why
+        unfit = "Expected one of" in why or "does not support quantization scheme" in why
+        return "not for these weights" if unfit else why
     if name.startswith("BATCHED"):
         return "needs all-to-all communication between GPUs"
     if issubclass(experts, TritonExperts):
