@@ -75,6 +75,7 @@ def test_a_tuning_is_reused_without_its_comparison(compared):
 def test_a_slight_lead_changes_neither_the_lead_nor_the_flag():
     close = standings(triton=[100, 100, 100], marlin=[99.5, 97, 100.5])
     assert close.leads == {1: "triton", 2: "marlin"}
+    assert standings(triton=[6], marlin=[5.5]).leads == {1: "triton"}
     assert str(advise([close])) == (
         "Recommended: --moe-backend triton (the best other, marlin, is 1.01x as fast)."
     )

@@ -14,7 +14,7 @@ from moetune._schema import Record
 TRITON = "triton"
 MAX_REASON = 400
 _WORTH_A_FLAG = 1.02  # on the mean
-_TAKES_THE_LEAD = 1.01
+_TAKES_THE_LEAD, _NOTICEABLE_US = 1.01, 1  # A GPU's events resolve half a microsecond.
 _Reason = Annotated[str, Field(max_length=MAX_REASON)]
 _Times = Annotated[dict[Count, Microseconds], Field(min_length=1, max_length=64)]
 
@@ -90,7 +90,8 @@ def leads(times: Mapping[str, Mapping[int, float]]) -> dict[int, str]:
     leader = next(iter(times))
     for count in sorted(times[leader]):
         fastest = min(times, key=lambda name: times[name][count])
-        beaten = times[leader][count] / times[fastest][count] >= _TAKES_THE_LEAD
+        best = times[fastest][count]
+        beaten = times[leader][count] >= max(best * _TAKES_THE_LEAD, best + _NOTICEABLE_US)
         if beaten or not changes:
             changes[count] = leader = fastest if beaten else leader
     return changes
