@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from moetune import Result
 from moetune._options import Options
 from moetune._tune_shape import fingerprint
@@ -28,14 +30,17 @@ def test_a_jobs_record_of_format_1_is_served():
     assert stored.items() <= json.loads(world.served()[IMAGE][H100_FILE]).items()
 
 
-def test_a_measured_result_of_format_1():
-    path = STORED / "result-1.json"
+@pytest.mark.parametrize(
+    ("name", "files", "speedup"),
+    [("1", 1, 1.063), ("1-lora", 5, 1.087), ("1-sglang", 1, 1.258), ("1-compared", 1, 1.139)],
+)
+def test_a_measured_result_of_format_1(name, files, speedup):
+    path = STORED / f"result-{name}.json"
     result = Result.read(path)
     assert dict(leaves(json.loads(path.read_text()))).items() <= (
         dict(leaves(result.model_dump(mode="json"))).items()
     )
-    assert list(result.files()) == [result.shapes[0].file]
-    assert round(result.speedup, 3) == 1.063
+    assert (len(result.files()), round(result.speedup, 3)) == (files, speedup)
 
 
 def test_new_fields_make_no_earlier_run_unfindable():

@@ -18,6 +18,7 @@ from moetune._measure.process import Host, engine_python, short_temp_folder
 
 # A variable of this prefix holds the engine's value of one that differs for us.
 ENGINE_PREFIX = "MOETUNE_ENGINE_ENV_"
+_LEAST_OBJECT_STORE = 80 * 2**20  # that Ray takes. Only timings pass through.
 
 
 def local_host() -> Host:
@@ -59,8 +60,7 @@ def local_ray() -> Iterator[Any]:
         settings = {
             "num_cpus": usable_cpus(),
             "include_dashboard": False,
-            "object_store_memory": 80
-            * 2**20,  # the least that Ray takes; only timings pass through
+            "object_store_memory": _LEAST_OBJECT_STORE,
             "_temp_dir": str(scratch),
         }
         with _running("local", env, settings) as ray:
