@@ -13,8 +13,9 @@ demo: $(VENV)
 
 # All that the tests download is fetched first, so the tests themselves stay on loopback.
 # In their own order, the files that share a cluster run together, and it starts only once.
+# Those mostly wait, so three processes fit on two cores.
 test: prepare
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 prepare: $(VENV)
 	$(BIN)/python -m hack.prepare cluster engines wheels sandbox
