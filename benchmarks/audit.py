@@ -3,12 +3,12 @@
 import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 from typing import Any
 
 from moetune._bench import Failure, Heat, Load, ShapeBench
 from moetune._config import Config
-from moetune._search.duel import round_speedups
+from moetune._search.duel import median_speedup
 
 _ROUNDS, _RANDOM_COUNTS = 16, 48
 # For each token count: the config with the file, without it, and the heuristic's.
@@ -68,4 +68,4 @@ def figures(tuned: Sequence[int], points: Sequence[Point]) -> dict[str, Any]:
 
 
 def _speedup(old: Sequence[float], new: Sequence[float]) -> float:
-    return round(median(round_speedups(old, new)), 4)
+    return round(median_speedup(old, new), 4)

@@ -54,10 +54,10 @@ class Timer:
 class Rivals(Timer):
     """Each config takes as many microseconds as there are experts."""
 
+    stall = 1000  # spoils the first timing of the permute kernels
+
     def kernels(self, heat):
         return {}
-
-    stall = 1000  # spoils the first timing of the permute kernels
 
     def load(self, load):
         self.tokens = load.tokens

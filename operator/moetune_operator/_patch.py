@@ -10,7 +10,7 @@ from kubernetes.dynamic.exceptions import DynamicApiError
 from urllib3.exceptions import HTTPError
 
 from moetune import _kubernetes
-from moetune._cluster_names import is_name
+from moetune._cluster_names import check_names
 from moetune._errors import MoetuneError, summary
 from moetune_operator._api import Api, plural, refusal
 from moetune_operator._inject import inject
@@ -33,8 +33,7 @@ def patch_for(target: str, job: str | None, namespace: str | None) -> list[Manif
     if (kind := _KINDS.get(word.lower().partition(".")[0])) is None or not name:
         kinds = ", ".join(get_args(WorkloadKind))
         raise MoetuneError(f"Name a workload as KIND/NAME. The kinds are {kinds}.")
-    if bad := [text for text in (name, job, namespace) if text is not None and not is_name(text)]:
-        raise MoetuneError(f"{bad[0][:80]!r} is no name in Kubernetes.")
+    check_names(name, job, namespace)
     try:
         api, namespace = Api(), namespace or _kubernetes.current_namespace()
         if (workload := api.get(kind, namespace, name)) is None:

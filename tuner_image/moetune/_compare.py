@@ -7,6 +7,7 @@ from moetune._bench import AskingBench, Failure, Heat, Load
 from moetune._errors import EngineError
 from moetune._options import Options
 from moetune._result import ShapeResult
+from moetune._search.duel import typical
 from moetune._standings import MAX_REASON, TRITON, Permutes, Standings
 
 _ROUNDS, _PASSES = 8, 3
@@ -25,7 +26,7 @@ def compare_shape(
     for heat, outcome in zip(heats, bench.run(heats), strict=True):
         if isinstance(timing := outcome[heat.configs[0]], Failure):
             raise EngineError(f"The tuned config fails at {heat.tokens} tokens: {timing.reason}")
-        ours[heat.tokens] = round(median(timing.rounds[1:]), 2)
+        ours[heat.tokens] = round(typical(timing), 2)
     if isinstance(names := bench.ask("rivals"), Failure):
         raise EngineError(f"The engine cannot list its backends: {names.reason}")
 

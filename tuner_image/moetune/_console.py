@@ -1,7 +1,7 @@
 """What a person sees: progress while the tuner runs, and tables when it is done."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from rich import box, progress
@@ -69,7 +69,7 @@ def print_result(result: Result) -> None:
         for index, section in enumerate(_wording.sections(result, part)):
             console.print("\n" * bool(index) + "\n".join(section.lines))
             if section.rows:
-                console.print(_table(section.columns, section.rows))
+                console.print(_table(section))
     if closing := _wording.closing(result):
         console.print("", *closing, sep="\n", style="bold")
 
@@ -85,14 +85,15 @@ def print_verification(comparisons: Sequence[Comparison]) -> None:
     console = _console()
     console.print("vLLM loaded the files. Milliseconds for one step: median (quartiles).")
     console.print("Wall is the whole step, and GPU the model's pass in it.")
-    console.print(_table(("step", "without", "with", "speed-up", "verdict"), map(row, comparisons)))
+    columns, rows = ("step", "without", "with", "speed-up", "verdict"), list(map(row, comparisons))
+    console.print(_table(_wording.Section((), columns, rows, ends_in_text=True)))
 
 
-def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+def _table(section: _wording.Section) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
-    for heading in columns:
-        is_text = heading in ("config", "fastest", "verdict")
+    for heading in section.columns:
+        is_text = section.ends_in_text and heading == section.columns[-1]
         table.add_column(heading, justify="left" if is_text else "right", no_wrap=True)
-    for row in rows:
+    for row in section.rows:
         table.add_row(*row)
     return table

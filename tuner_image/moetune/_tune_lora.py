@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from statistics import median
 
 from moetune._bench import Bench, Heat, Load, LoraSetup, Outcome, ShapeBench, Timing
 from moetune._config import Config, Schedule
@@ -10,7 +9,7 @@ from moetune._lora import NAIVE, LoraConfig
 from moetune._lora_result import LoraResult, LoraRow
 from moetune._options import Effort
 from moetune._search.backlog import Backlog
-from moetune._search.duel import round_speedups
+from moetune._search.duel import median_speedup
 from moetune._search.findings import Findings
 from moetune._search.lora import LoraSearch
 from moetune._search.verdict import Judge
@@ -107,5 +106,5 @@ def _unfiled(bench: Bench, baseline: dict[int, Config], unfiled: Config) -> dict
     for heat, outcome in zip(heats, bench.run(heats), strict=True):
         old, new = outcome[heat.configs[0]], outcome[unfiled]
         if isinstance(old, Timing) and isinstance(new, Timing):
-            losses[heat.tokens] = median(round_speedups(new.rounds, old.rounds))
+            losses[heat.tokens] = median_speedup(new.rounds, old.rounds)
     return losses

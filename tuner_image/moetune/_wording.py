@@ -27,6 +27,7 @@ class Section:
     lines: Sequence[str]
     columns: Sequence[str] = ()
     rows: Sequence[Sequence[str]] = ()
+    ends_in_text: bool = False  # The last column holds words, and not numbers.
 
 
 def opening(result: Result) -> Iterator[str]:
@@ -93,7 +94,7 @@ def _experts(result: Result, part: ShapeResult) -> Section:
     elif guest:
         lines.append("None of the candidate's configs could be run here.")
     columns = ("tokens", "before (us)", *guest, "after (us)", "speed-up", "config")
-    return Section(lines, columns, [cells(result, row) for row in part.rows])
+    return Section(lines, columns, [cells(result, row) for row in part.rows], ends_in_text=True)
 
 
 def _lora(lora: LoraResult) -> Section:
@@ -125,7 +126,8 @@ def _backends(standings: Standings) -> Section:
         (str(n), *(_us(each[n]) for each in times.values()), min(times, key=lambda b: times[b][n]))
         for n in next(iter(times.values()))
     ]
-    return Section(lines, ("tokens", *(f"{name} (us)" for name in times), "fastest"), rows)
+    columns = ("tokens", *(f"{name} (us)" for name in times), "fastest")
+    return Section(lines, columns, rows, ends_in_text=True)
 
 
 def _permutes(standings: Standings) -> Section:

@@ -21,10 +21,9 @@ from moetune_operator._spec import Device, Spec
 from moetune_operator._tasks import pods
 from moetune_operator._tasks.attempt import is_usable
 from moetune_operator._tasks.manifests import TASK_KEY_LENGTH, task_of
-from moetune_operator._tasks.state import Blueprint, TaskState, Wish
+from moetune_operator._tasks.state import SUCCEEDED, Blueprint, TaskState, Wish
 
 _UNANSWERED = TaskState("Pending", "Starting", "Asking for a run.")
-_DONE = TaskState("Succeeded", "Succeeded", "", 100)
 
 
 @dataclass(frozen=True)
@@ -189,7 +188,7 @@ class Tuning:
                 return _UNANSWERED
         for each in self._seen.stored.get(request, ()):
             if each.result.run.startswith(pin) and is_usable(each.result, work):
-                found = replace(_DONE, result=each.result, address=each.address, reused=True)
+                found = replace(SUCCEEDED, result=each.result, address=each.address, reused=True)
                 return self._keep(found, device, request, shared=False, newest=False)
         message = f"There is no run {pin} to pin. {fault or 'See earlierRuns in the status.'}"
         return TaskState("Failed", "PinRefused", message)
@@ -230,7 +229,7 @@ class Tuning:
         return TaskState("Running", "Publishing", "publishing", 99, state.job)
 
     def _finished(self, kept: KeptRun) -> DeviceOutcome:
-        run, state = kept.run, replace(_DONE, job=kept.run.job)
+        run, state = kept.run, replace(SUCCEEDED, job=kept.run.job)
         self.keep(run.job, shared=run.shared)
         if self._settings.s3.bucket and kept.address is None:
             state = TaskState("Running", "Publishing", "uploading", 99, run.job)

@@ -16,7 +16,7 @@ from moetune_operator._images import digest_of
 from moetune_operator._names import Manifest
 from moetune_operator._tasks import trouble
 from moetune_operator._tasks.manifests import BAD_INPUT, NOTES_ANNOTATION, Notes
-from moetune_operator._tasks.state import STARTING, TaskState
+from moetune_operator._tasks.state import STARTING, SUCCEEDED, TaskState
 
 MAX_RESULT_KIB = 512
 _MAX_LORA_ENTRIES = 1024
@@ -121,13 +121,13 @@ def is_usable(result: Result, work: TuneWork) -> bool:
 
 
 def _outcome(job: Manifest, pods: Sequence[Manifest], output: str) -> TaskState:
-    state = TaskState("Succeeded", "Succeeded", "", 100)
     try:
         work = _work_of(job)
         if isinstance(work, PlanWork):
-            return replace(state, output=output)
+            return replace(SUCCEEDED, output=output)
         statuses = live_pod(pods).get("status", {}).get("containerStatuses") or [{}]
-        return replace(state, result=validate(output, work), image_digest=digest_of(statuses[0]))
+        result = validate(output, work)
+        return replace(SUCCEEDED, result=result, image_digest=digest_of(statuses[0]))
     except MoetuneError as error:
         return TaskState("Failed", "ResultRefused", f"The result was refused: {error}.")
 

@@ -12,7 +12,7 @@ from moetune_operator._names import Key, Manifest
 from moetune_operator._settings import Settings
 from moetune_operator._tasks.attempt import Attempt, is_usable, retrying
 from moetune_operator._tasks.manifests import Notes, build_job, build_report, owners_among
-from moetune_operator._tasks.state import STARTING, Blueprint, TaskState, Wish
+from moetune_operator._tasks.state import STARTING, SUCCEEDED, Blueprint, TaskState, Wish
 from moetune_operator._tasks.turns import Ticket
 
 # After a Job whose three pods all crashed. Nearly six hours in all, and then it has failed.
@@ -261,8 +261,7 @@ def _first_usable(stored: Sequence[Stored], blueprint: Blueprint) -> TaskState |
     work = blueprint.work
     for each in stored:
         if isinstance(work, TuneWork) and is_usable(each.result, work):
-            state = TaskState("Succeeded", "Succeeded", "", 100, reused=True)
-            return replace(state, result=each.result, address=each.address)
+            return replace(SUCCEEDED, result=each.result, address=each.address, reused=True)
     return None
 
 

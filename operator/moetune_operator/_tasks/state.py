@@ -58,3 +58,4 @@ class TaskState:
 
 
 STARTING = TaskState("Pending", "Starting", "Waiting for the pod to start.")
+SUCCEEDED = TaskState("Succeeded", "Succeeded", "", 100)

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from moetune._cluster_names import OWNER_LABEL, PUBLISHED_SUFFIX, RUN_KEY, RUN_SUFFIX, is_name
+from moetune._cluster_names import OWNER_LABEL, PUBLISHED_SUFFIX, RUN_KEY, RUN_SUFFIX, check_names
 from moetune._errors import MoetuneError, summary
 from moetune._files import read_json_or_yaml
 from moetune._models.source import model_path
@@ -90,8 +90,7 @@ def _contents(bodies: Iterable[Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
 
 
 def _from_cluster(name: str, namespace: str | None) -> list[Any]:
-    if bad := [text for text in (name, namespace) if text is not None and not is_name(text)]:
-        raise MoetuneError(f"{bad[0][:80]!r} is no name in Kubernetes.")
+    check_names(name, namespace)
     if find_spec("kubernetes") is None:
         raise MoetuneError("Reading a cluster needs moetune with the extra 'operator'.")
     from moetune import _kubernetes

@@ -21,7 +21,11 @@ def typical(timing: Timing) -> float:
     return median(timing.rounds[1:])
 
 
-def round_speedups(old: Sequence[float], new: Sequence[float]) -> list[float]:
+def median_speedup(old: Sequence[float], new: Sequence[float]) -> float:
+    return median(_round_speedups(old, new))
+
+
+def _round_speedups(old: Sequence[float], new: Sequence[float]) -> list[float]:
     """Round by round, so that drift cancels. The first round only warms up."""
     return [before / after for before, after in zip(old[1:], new[1:], strict=True)]
 
@@ -29,13 +33,13 @@ def round_speedups(old: Sequence[float], new: Sequence[float]) -> list[float]:
 def holds(duel: Duel | None) -> bool:
     """No slower under any routing."""
     return duel is not None and all(
-        median(round_speedups(old, new)) >= NO_WORSE
+        median_speedup(old, new) >= NO_WORSE
         for old, new in zip(duel[0].by_routing, duel[1].by_routing, strict=True)
     )
 
 
 def wins(old: Timing, new: Timing) -> bool:
     """Clearly faster, in all rounds but one at most: by chance, that is 1 time in 50."""
-    speedups = round_speedups(old.rounds, new.rounds)
+    speedups = _round_speedups(old.rounds, new.rounds)
     clear = min(median(speedups), typical(old) / typical(new)) >= MIN_SPEEDUP
     return clear and sum(speedup <= 1 for speedup in speedups) <= 1 and holds((old, new))

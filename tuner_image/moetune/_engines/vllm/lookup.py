@@ -24,7 +24,8 @@ KERNELS = (_vllm.fused_moe_kernel, _vllm.fused_moe_kernel_gptq_awq)
 
 def check_file_name(shape: Shape, device_name: str) -> None:
     """A file of another name would be ignored without a word."""
-    theirs = _vllm.get_config_file_name(shape.experts, shape.intermediate, *_tags(shape))
+    sizes = shape.experts, shape.intermediate, dtype_tag(shape)
+    theirs = _vllm.get_config_file_name(*sizes, shape.scale_block)
     if theirs != (ours := file_name(shape, device_name)):
         raise MoetuneError(
             f"This vLLM looks for {theirs}, but moetune would write {ours}. "
@@ -34,7 +35,7 @@ def check_file_name(shape: Shape, device_name: str) -> None:
 
 def baseline(shape: Shape) -> tuple[Schedule, BaselineSource]:
     schedule = Schedule.probed(partial(chosen_config, shape))
-    tag, block = _tags(shape)
+    tag, block = dtype_tag(shape), shape.scale_block
     bundled = _vllm.get_moe_configs(shape.experts, shape.intermediate, tag, *(block or (0, 0)))
     return schedule, "bundled file" if bundled else "heuristic"
 
@@ -56,7 +57,7 @@ def down_baseline(shape: Shape) -> Schedule | None:
 
 def chosen_config(shape: Shape, tokens: int) -> Config:
     up, down = shape.weight_sizes
-    tag, block = _tags(shape)
+    tag, block = dtype_tag(shape), shape.scale_block
     settings = _vllm.try_get_optimal_moe_config(up, down, shape.top_k, tag, tokens, block)
     plain = {key: value for key, value in settings.items() if key != "SPLIT_K"}
     return Config.from_settings(plain | dict(needed_keys(shape)))
@@ -101,7 +102,3 @@ def as_if_in_file(config: Config) -> Iterator[None]:
 
 def _one_entry(settings: Settings, *args: object, **kwargs: object) -> dict[int, Settings]:
     return {1: settings}
-
-
-def _tags(shape: Shape) -> tuple[str | None, list[int] | None]:
-    return dtype_tag(shape), shape.scale_block
