@@ -1,12 +1,12 @@
 """Times a finished file against the engine's choices again, on data that the tuning never saw."""
 
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import geometric_mean
 from typing import Any
 
-from moetune._bench import Failure, Heat, Load, ShapeBench
+from moetune._bench import Failure, Heat, Load, ShapeBench, Timing
 from moetune._config import Config
 from moetune._search.duel import median_speedup
 
@@ -25,27 +25,35 @@ class Point:
     over_heuristic: tuple[float, ...]
 
 
+@dataclass(frozen=True)
+class Match:
+    """One race of our file and a rival's winner, with the engine's choices beside them."""
+
+    ours: Point
+    rival: Point
+    over_rival: tuple[float, ...]
+
+
 def audit(bench: ShapeBench, load: Load, keys: Iterable[int], choose: Choose) -> list[Point]:
     """At each key of the files, and at random token counts between and beyond them."""
-    bench.load(replace(load, seed=1))
     draw = random.Random(1)
     between = (round(load.max_tokens ** draw.random()) for _ in range(_RANDOM_COUNTS))
     tokens = sorted(count for count in {*load.tokens, *keys, *between} if count <= load.max_tokens)
-    choices = choose(tokens)
-    heats = [
-        Heat(tuple(dict.fromkeys(configs)), count, _ROUNDS)
-        for count, configs in zip(tokens, choices, strict=True)
-    ]
-    points = []
-    for count, configs, outcome in zip(tokens, choices, bench.run(heats), strict=True):
-        laps = []
-        for config in configs:
-            if isinstance(timing := outcome[config], Failure):
-                raise RuntimeError(f"{config} at {count} tokens: {timing.reason}")
-            laps.append(timing.by_routing)
-        over_engine, over_heuristic = (tuple(map(_speedup, old, laps[0])) for old in laps[1:])
-        points.append(Point(count, configs[0] != configs[1], over_engine, over_heuristic))
-    return points
+    entrants = dict(zip(tokens, choose(tokens), strict=True))
+    return [_point(n, laps, *entrants[n]) for n, laps in _race(bench, load, entrants).items()]
+
+
+def matches(
+    bench: ShapeBench, load: Load, rivals: Mapping[int, Config], choose: Choose
+) -> list[Match]:
+    choices = zip(rivals.items(), choose(list(rivals)), strict=True)
+    entrants = {count: (rival, *others) for (count, rival), others in choices}
+    raced = []
+    for count, laps in _race(bench, load, entrants).items():
+        rival, ours, *theirs = entrants[count]
+        our_point, its_point = (_point(count, laps, config, *theirs) for config in (ours, rival))
+        raced.append(Match(our_point, its_point, _speedups(laps[rival], laps[ours])))
+    return raced
 
 
 def figures(tuned: Sequence[int], points: Sequence[Point]) -> dict[str, Any]:
@@ -67,5 +75,47 @@ def figures(tuned: Sequence[int], points: Sequence[Point]) -> dict[str, Any]:
     }
 
 
-def _speedup(old: Sequence[float], new: Sequence[float]) -> float:
-    return round(median_speedup(old, new), 4)
+def match_figures(raced: Sequence[Match]) -> dict[str, Any]:
+    """Under uniform and under skewed routing."""
+
+    def of(speedups: Iterable[tuple[float, ...]]) -> dict[str, list[float]]:
+        by_routing = list(zip(*speedups, strict=True))
+        return {
+            "mean": [round(geometric_mean(each), 3) for each in by_routing],
+            "best": [round(max(each), 3) for each in by_routing],
+            "worst": [round(min(each), 3) for each in by_routing],
+        }
+
+    sides = {"ours": [match.ours for match in raced], "rival": [match.rival for match in raced]}
+    return {"over_rival": of(match.over_rival for match in raced)} | {
+        side: {
+            "over_engine": of(point.over_engine for point in points),
+            "over_heuristic": of(point.over_heuristic for point in points),
+        }
+        for side, points in sides.items()
+    }
+
+
+def _race(
+    bench: ShapeBench, load: Load, entrants: Mapping[int, Sequence[Config]]
+) -> dict[int, dict[Config, Timing]]:
+    bench.load(replace(load, seed=1))
+    heats = [Heat(tuple(dict.fromkeys(each)), count, _ROUNDS) for count, each in entrants.items()]
+    laps: dict[int, dict[Config, Timing]] = {count: {} for count in entrants}
+    for count, outcome in zip(entrants, bench.run(heats), strict=True):
+        for config, timing in outcome.items():
+            if isinstance(timing, Failure):
+                raise RuntimeError(f"{config} at {count} tokens: {timing.reason}")
+            laps[count][config] = timing
+    return laps
+
+
+def _point(tokens: int, laps: Mapping[Config, Timing], *configs: Config) -> Point:
+    new, engine, heuristic = configs
+    over_engine, over_heuristic = (_speedups(laps[old], laps[new]) for old in (engine, heuristic))
+    return Point(tokens, new != engine, over_engine, over_heuristic)
+
+
+def _speedups(old: Timing, new: Timing) -> tuple[float, ...]:
+    pairs = zip(old.by_routing, new.by_routing, strict=True)
+    return tuple(round(median_speedup(*pair), 4) for pair in pairs)

@@ -1,9 +1,10 @@
 """Tunes ten shapes, one of them under steeper skews too, in one run. Needs a GPU and vLLM.
 
-    python -m benchmarks.shapes OUT [--engine sglang] [--only NAME ...]
+    python -m benchmarks.shapes OUT [--engine sglang] [--only NAME ...] [--rivals FILE]
 
 For SGLang it tunes four. It watches the memory and audits each file. OUT gets each shape's files
-and every audited point. A line of JSON is printed for each shape.
+and every audited point. A line of JSON is printed for each shape. With the file that
+benchmarks.neighbours writes, it also races each of our files against those winners.
 """
 
 import argparse
@@ -16,8 +17,10 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from benchmarks.audit import audit, figures
+from benchmarks.audit import audit, figures, match_figures, matches
 from benchmarks.memory import MemoryWatch
+from benchmarks.neighbours import read_winners
+from benchmarks.suite import ALONE, SGLANG_SHAPES, SHAPES, expert_counts
 from moetune._bench import Environment, Load, Routing
 from moetune._config import Config
 from moetune._engines.catalogue import ENGINES, EngineName
@@ -30,43 +33,6 @@ from moetune._options import DEFAULT_TOKENS, Options
 from moetune._result import ShapeResult, mean_speedup
 from moetune._shape import Shape
 from moetune._tune_shape import Watch, tune_shape
-
-
-def _shape(experts: int, width: int, hidden: int, top_k: int, ranks: int = 1) -> Shape:
-    return Shape(experts=experts, intermediate=width, hidden=hidden, top_k=top_k, ranks=ranks)
-
-
-def _fp8(shape: Shape, block: int) -> Shape:
-    return replace(shape, dtype="fp8_w8a8", block_shape=(block, block))
-
-
-SHAPES = {
-    "qwen3": _shape(128, 768, 2048, 8),
-    "qwen3-tp2": _shape(128, 384, 2048, 8, 2),
-    "qwen3-tp4": _shape(128, 192, 2048, 8, 4),
-    "qwen3-fp8": _fp8(_shape(128, 768, 2048, 8), 128),
-    "qwen3-fp8-tp4": _fp8(_shape(128, 192, 2048, 8, 4), 64),
-    "qwen3-fp8-tp8": _fp8(_shape(128, 96, 2048, 8, 8), 32),
-    "kimi-vl": _shape(16, 1408, 2048, 6),
-    "mixtral-tp2": _shape(8, 7168, 4096, 2, 2),
-    "glm-air-fp8-tp4": replace(_shape(128, 352, 4096, 8, 4), dtype="fp8_w8a8", per_channel=True),
-    "deepseek-fp8-tp8": _fp8(_shape(256, 256, 7168, 8, 8), 128),
-}
-# As a user's expert counts would give them: popularity falls as rank to this power.
-ALONE = "qwen3-skew-1.5-alone"  # with --routing skewed
-SKEWS = {"qwen3-skew-1": 1.0, "qwen3-skew-1.5": 1.5, ALONE: 1.5}
-SHAPES |= dict.fromkeys(SKEWS, SHAPES["qwen3"])
-SGLANG_SHAPES = {
-    "kimi-vl": SHAPES["kimi-vl"],
-    "kimi-vl-ep4": replace(SHAPES["kimi-vl"], remote_experts=48, ranks=4),
-    "qwen3-vl": SHAPES["qwen3"],
-    "qwen3-vl-ep4": replace(SHAPES["qwen3"], experts=32, remote_experts=96, ranks=4),
-}
-
-
-def _expert_counts(name: str) -> tuple[int, ...] | None:
-    ranks = range(1, SHAPES["qwen3"].routed_experts + 1)
-    return tuple(round(1e6 / rank ** SKEWS[name]) for rank in ranks) if name in SKEWS else None
 
 
 def _choices(
@@ -88,6 +54,7 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--engine", type=EngineName, choices=EngineName, default=EngineName.VLLM)
     parser.add_argument("--only", nargs="+", choices=SHAPES | SGLANG_SHAPES)
+    parser.add_argument("--rivals", type=read_winners, default={})
     args = parser.parse_args()
     names = args.only or (SHAPES if args.engine is EngineName.VLLM else SGLANG_SHAPES)
     memory, host = MemoryWatch(), local_host()
@@ -99,7 +66,7 @@ def main() -> None:
         for name in names:
             started, folder = time.monotonic(), args.out / name
             shape = (SHAPES | SGLANG_SHAPES)[name]
-            counts = _expert_counts(name)
+            counts = expert_counts(name)
             routing = Routing.SKEWED if name == ALONE else Routing.BOTH
             options = Options(engine=args.engine, expert_counts=counts, routing=routing)
             part = tune_shape(bench, shape, options, Watch())
@@ -112,8 +79,13 @@ def main() -> None:
             _write(part, bench.environment, folder)
             load = Load(shape, DEFAULT_TOKENS, expert_counts=counts)
             keys = chain(*part.tables.values())
-            points = audit(bench, load, keys, partial(_choices, loader, shape, folder))
+            choose = partial(_choices, loader, shape, folder)
+            points = audit(bench, load, keys, choose)
             record = {"result": part.model_dump(mode="json"), "points": list(map(asdict, points))}
+            if name in args.rivals:
+                raced = matches(bench, load, args.rivals[name], choose)
+                record["matches"] = list(map(asdict, raced))
+                facts["rival"] = match_figures(raced)
             (folder / "audit.json").write_text(json.dumps(record))
             print(json.dumps(facts | figures(DEFAULT_TOKENS, points)), flush=True)
 

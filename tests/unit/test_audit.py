@@ -1,6 +1,6 @@
 """The benchmark that says "never worse" must be able to say otherwise."""
 
-from benchmarks.audit import audit, figures
+from benchmarks.audit import audit, figures, match_figures, matches
 from moetune._bench import Load, Timing
 from tests.samples import FAST, SHAPE, SLOW
 
@@ -26,3 +26,13 @@ def test_a_loss_between_the_files_keys_is_found():
     assert bench.seed != 0
     assert found["skewed"] == {"mean": 1.25, "best": 1.25}
     assert found["worst"] == {"tokens": 9, "speedups": (1.25, 0.8)}
+
+
+def test_a_rival_that_wins_under_one_routing_is_seen():
+    raced = matches(
+        Bench(), Load(SHAPE, (64,)), {8: SLOW, 64: SLOW}, lambda ns: [(FAST, SLOW, SLOW)] * len(ns)
+    )
+    found = match_figures(raced)
+    assert found["over_rival"] == {"mean": [1.25, 1], "best": [1.25, 1.25], "worst": [1.25, 0.8]}
+    assert found["rival"]["over_engine"]["mean"] == [1, 1]
+    assert found["ours"]["over_heuristic"] == found["over_rival"]

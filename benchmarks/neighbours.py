@@ -1,0 +1,104 @@
+"""A second opinion on the search: a plain hill climb. Needs a GPU and vLLM.
+
+    python -m benchmarks.neighbours WINNERS.json [--only NAME ...]
+
+It has one goal, the shortest time at each token count under one routing. It owes no margin and
+no promise for other routings or token counts. `benchmarks.shapes --rivals` races its winners.
+"""
+
+import argparse
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.suite import SHAPES, expert_counts
+from moetune._bench import Heat, Load, Routing, ShapeBench, Timing
+from moetune._config import KEYS, Config, neighbours_on
+from moetune._engines.vllm.workers import WORKERS
+from moetune._measure.bench import open_bench
+from moetune._search.backlog import Backlog
+from moetune._search.duel import FINAL_ROUNDS, typical
+from moetune._search.findings import Findings
+from moetune._search.space import SEEDS, candidates, depths
+
+TOKENS = tuple(2**power for power in range(14))
+_STEPS, _FINALISTS = 3, 3
+_TILES = (16, 32, 64, 128, 256)
+_M, _N, _K, _GROUP, _WARPS, _STAGES = range(6)
+# Each is a step on one axis or two, and is also taken backwards.
+_MOVES = (
+    *({axis: 1} for axis in range(6)),
+    {_N: 1, _K: -1},
+    {_N: 1, _WARPS: 1},
+    {_M: 1, _N: -1},
+    {_K: 1, _STAGES: -1},
+)
+Axes = tuple[tuple[int, ...], ...]
+
+
+def neighbours(config: Config, axes: Axes) -> Iterator[Config]:
+    for move in _MOVES:
+        for sign in (1, -1):
+            steps = {
+                KEYS[axis]: value
+                for axis, way in move.items()
+                for value in neighbours_on(axes[axis], config[:6][axis])
+                if (value - config[:6][axis]) * way * sign > 0
+            }
+            if len(steps) == len(move):
+                yield Config.from_settings(config.settings() | steps)
+
+
+def climb(bench: ShapeBench, load: Load) -> dict[int, Config]:
+    """From the engine's choices and our own seeds, through the leader's neighbours."""
+    setup, block = bench.load(load), load.shape.block_shape
+    ks = depths(min(block) if block else None)
+    axes = (_TILES, _TILES, ks, (1, 4, 8, 16, 32, 64), (2, 4, 8), (2, 3, 4, 5, 6, 7, 8))
+    space = candidates(load.shape, setup.shared_memory, dict(zip(KEYS, axes, strict=True)))
+    allowed = {config[:6] for config in (setup.grid.configs if setup.grid else space)}
+    seeds = [c._replace(block_k=min(c.block_k, ks[-1]), extra=setup.needed_keys) for c in SEEDS]
+
+    findings = Findings.empty(load.tokens)
+    backlog = Backlog(bench, findings, {count: setup.baseline.at(count) for count in load.tokens})
+    for schedule in filter(None, (setup.baseline, setup.heuristic)):
+        backlog.start((schedule.at(count), count) for count in load.tokens)
+    trials = [(seed, count) for seed in seeds for count in load.tokens]
+    for _ in range(1 + _STEPS):
+        backlog.start((config, count) for config, count in trials if config[:6] in allowed)
+        backlog.settle()
+        trials = [(c, n) for n in load.tokens for c in neighbours(findings.ranking(n)[0], axes)]
+
+    finals = [Heat(tuple(findings.ranking(n)[:_FINALISTS]), n, FINAL_ROUNDS) for n in load.tokens]
+    winners = {}
+    for count, outcome in zip(load.tokens, bench.run(finals), strict=True):
+        times = {c: typical(timing) for c, timing in outcome.items() if isinstance(timing, Timing)}
+        winners[count] = min(times, key=times.__getitem__)
+    return winners
+
+
+def read_winners(path: str) -> dict[str, dict[int, Config]]:
+    return {
+        name: {int(count): Config.from_settings(settings) for count, settings in table.items()}
+        for name, table in json.loads(Path(path).read_text()).items()
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--only", nargs="+", choices=SHAPES)
+    args = parser.parse_args()
+    tables = {}
+    with open_bench(WORKERS) as bench:
+        for name in args.only or SHAPES:
+            started, counts = time.monotonic(), expert_counts(name)
+            routing = Routing.SKEWED if counts else Routing.UNIFORM
+            winners = climb(bench, Load(SHAPES[name], TOKENS, "auto", counts, routing=routing))
+            tables[name] = {count: config.settings() for count, config in winners.items()}
+            args.out.write_text(json.dumps(tables))
+            print(f"{name}: {time.monotonic() - started:.0f} s", flush=True)
+
+
+if __name__ == "__main__":
+    main()
