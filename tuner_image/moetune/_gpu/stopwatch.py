@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 import torch
 
+# About 125 µs. A GPU that catches up with a busy host would count its wait for the graph's launch.
+_HEAD_START_CYCLES = 250_000
+
 
 class Runner(NamedTuple):
     graph: torch.cuda.CUDAGraph
@@ -38,8 +41,8 @@ class Stopwatch:
             for index in order:
                 start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
                 runners[index].prepare()
-                # Empties L2, and keeps the GPU busy while the graph is launched.
-                self._filler.sum()
+                torch.cuda._sleep(_HEAD_START_CYCLES)
+                self._filler.sum()  # Empties L2.
                 start.record()
                 runners[index].graph.replay()
                 end.record()
