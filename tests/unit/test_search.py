@@ -1,17 +1,19 @@
 from dataclasses import replace
+from math import log2
 from statistics import geometric_mean
 
 import pytest
 
 from benchmarks.search_quality import TapeBench, disturbed, losses
 from hack.paths import RECORDINGS
-from moetune import MoetuneError
-from moetune._bench import Failure
+from moetune import MoetuneError, _bench
+from moetune._bench import Failure, Setup, Timing
+from moetune._config import Config, Schedule
 from moetune._options import Options
 from moetune._recording import read_recording
 from moetune._search.space import candidates
 from moetune._tune_shape import Watch, tune_shape
-from tests.samples import FAST, H100_RECORDING, SHAPE
+from tests.samples import FAST, H100_RECORDING, SHAPE, environment
 
 
 def search(tape, **options):
@@ -106,3 +108,27 @@ def test_the_space_has_lower_tiles_only_where_the_engine_uses_them_itself():
         return min(config.block_m for config in candidates(SHAPE, 232_448, theirs=theirs))
 
     assert (lowest(FAST), lowest(FAST, FAST._replace(block_m=8))) == (16, 8)
+
+
+def test_a_leader_is_tried_at_the_other_token_counts():
+    """At 4 tokens the times slope towards it. At 64 they slope away, and it alone stands out."""
+    gem, decoy = Config(16, 32, 32, 1, 2, 5), Config(16, 256, 128, 64, 8, 2)
+
+    def us(config, tokens):
+        goal = gem if tokens == 4 else decoy
+        steps = sum(abs(log2(a / b)) for a, b in zip(config[:6], goal[:6], strict=True))
+        return 90 if config == gem else 100 + 5 * steps
+
+    class Bench(_bench.Bench):
+        environment = environment()
+
+        def load(self, load):
+            baseline = Schedule.of([(1, FAST)])
+            return Setup(baseline=baseline, baseline_source="heuristic", families={4: 0, 64: 1})
+
+        def run(self, heats):
+            return [{c: Timing(((us(c, h.tokens),) * h.rounds,)) for c in h.configs} for h in heats]
+
+    result = tune_shape(Bench(), SHAPE, Options(tokens=[4, 64]), Watch())
+    assert [row.after for row in result.rows] == [gem.settings()] * 2
+    assert result.configs_tried <= 144

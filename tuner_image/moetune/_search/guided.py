@@ -84,6 +84,9 @@ class Search:
                 break
             yield batch
         self._backlog.settle()
+        if borrowed := self._borrowed():
+            yield borrowed
+            self._backlog.settle()
         if variants := self._variants():
             yield variants
         if down := self._setup.down:
@@ -106,6 +109,17 @@ class Search:
     def _trials(self, indices: Sequence[int]) -> list[Trial]:
         rows = list(enumerate(self._baseline))
         return [(self._configs[i], n) for i in indices for row, n in rows if self._open[row, i]]
+
+    def _borrowed(self) -> list[Trial]:
+        """Each leader, wherever a tile as high leads. A forecast knows only its own token count."""
+        self._close_done()
+        leaders = {n: c for n in self._baseline for c in self._findings.ranking(n)[:1]}
+        indices = [self._index[c] for c in dict.fromkeys(leaders.values()) if c in self._index]
+        return [
+            (config, count)
+            for config, count in self._trials(indices)
+            if count in leaders and config.block_m == leaders[count].block_m
+        ]
 
     def _variants(self) -> list[Trial]:
         leaders = [(self._findings.ranking(count)[:1], count) for count in self._baseline]
