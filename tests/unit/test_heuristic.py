@@ -46,6 +46,14 @@ def test_it_serves_between_the_tuned_counts_and_no_further_than_their_cells():
     assert (row.won, row.after_us) == (False, 100)
 
 
+@pytest.mark.parametrize(
+    ("ahead", "first", "last"), [(range(257, 350), 257, 320), (range(290, 385), 320, 384)]
+)
+def test_where_it_loses_at_one_end_it_serves_the_other_half(ahead, first, last):
+    steps, _ = tuned(Bench(lambda heat, skewed: 80 if heat.tokens in ahead else 110))
+    assert steps == ((1, SLOW), (first, GUESS), (last + 1, SLOW))
+
+
 def test_at_a_tuned_count_the_row_has_its_time():
     # Only the last races see the gain, as when the search has ranked it too low.
     steps, row = tuned(Bench(lambda heat, skewed: 90 if heat.rounds in (3, 10) else 100))
@@ -59,10 +67,10 @@ def test_at_a_tuned_count_the_row_has_its_time():
         lambda heat, skewed: 70 if skewed else 103,
         lambda heat, skewed: 99.4,
         lambda heat, skewed: 101 if heat.fresh else 80,
-        lambda heat, skewed: 80 if 256 < heat.tokens < 384 else 110,
+        lambda heat, skewed: 80 if 257 < heat.tokens < 384 else 110,
         lambda heat, skewed: None,
     ],
-    ids=["slower-under-one-routing", "slight", "not-again", "loses-at-an-end", "fails"],
+    ids=["slower-under-one-routing", "slight", "not-again", "loses-at-both-ends", "fails"],
 )
 def test_the_bundled_choice_stays(guess_us):
     assert tuned(Bench(guess_us))[0] == ((1, SLOW),)

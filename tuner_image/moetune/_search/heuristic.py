@@ -62,8 +62,10 @@ def with_heuristic(
 
     schedule, shares = tuned, {}
     for span in hopeful:
-        if (duel := duels[span.middle]) and wins(*duel) and all(holds(duels[n]) for n in span):
-            schedule = schedule.replace(*span, heuristic.at(span.first))
+        held = [end for end in span if holds(duels[end])]
+        if held and (duel := duels[span.middle]) and wins(*duel):
+            reach = (span.middle, *held)
+            schedule = schedule.replace(min(reach), max(reach), heuristic.at(span.first))
             shares[span.middle] = _share(duel)
     return schedule, shares
 
