@@ -9,7 +9,9 @@ from moetune._bench import Failure, Setup, Timing
 from moetune._config import Config, Schedule
 from moetune._options import Options, SearchSpace
 from moetune._tune_shape import Watch, tune_shape
-from tests.samples import FAST, SHAPE, SLOW, environment
+from moetune._wording import sections
+from tests.samples import FAST, H100_FILE, IMAGE, SHAPE, SLOW, environment, result
+from tests.unit.world import World
 
 GUESS = Config(16, 64, 64, 3, 4, 3)  # outside the search's space
 
@@ -44,6 +46,22 @@ def test_it_serves_between_the_tuned_counts_and_no_further_than_their_cells():
     steps, row = tuned(Bench(lambda heat, skewed: 88 if skewed and heat.tokens > 256 else 100))
     assert steps == ((1, SLOW), (257, GUESS), (385, SLOW))
     assert (row.won, row.after_us) == (False, 100)
+
+
+@pytest.mark.parametrize(
+    ("guess_us", "words", "mounted"),
+    [
+        (88, "Between them vLLM's heuristic did", [H100_FILE]),
+        (100, "so the file holds its choices", []),
+    ],
+)
+def test_a_win_between_the_tuned_counts_alone_is_told_and_mounted(guess_us, words, mounted):
+    bench = Bench(lambda heat, skewed: guess_us if heat.tokens > 256 else 100)
+    part = tune_shape(bench, SHAPE, Options(tokens=[256], effort="quick"), Watch())
+    done, world = result().model_copy(update={"shapes": (part,)}), World()
+    assert words in next(sections(done, part)).lines[0]
+    world.end(output=done.model_dump_json())
+    assert (world.status.speedup, list(world.served()[IMAGE])) == ("1.00x", mounted)
 
 
 @pytest.mark.parametrize(

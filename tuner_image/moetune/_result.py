@@ -71,6 +71,8 @@ class ShapeResult(Record):
     warnings: Annotated[tuple[str, ...], Field(max_length=8)] = ()
     reused: bool = False
     rows: Annotated[tuple[Row, ...], Field(min_length=1)]
+    # The engine's heuristic took token counts between those of the rows.
+    won_between: bool = False
     # The file's content, by token count.
     configs: Annotated[dict[Count, Launchable], Field(min_length=1, max_length=1024)]
     # That of the `_down` file. Empty where the engine reads none.
@@ -98,7 +100,7 @@ class ShapeResult(Record):
 
     @property
     def won(self) -> bool:
-        return any(row.won for row in self.rows)
+        return self.won_between or any(row.won for row in self.rows)
 
     def as_reused(self) -> "ShapeResult":
         """Without the comparison, since a fingerprint does not cover the other backends."""

@@ -69,6 +69,7 @@ def tune_shape(bench: ShapeBench, shape: Shape, options: Options, watch: Watch) 
     judge = Judge(setup.baseline, keys, probe_edges=edges, other_steps=steps, guests=guests)
     verdicts = judge.decide(bench, findings)
     schedule = judge.schedule(verdicts)
+    shares: dict[int, float] = {}
     if setup.heuristic:
         among = spans(tokens, keys, (*schedule.starts, *setup.heuristic.starts, *steps))
         schedule, shares = with_heuristic(bench, schedule, setup.heuristic, among)
@@ -100,6 +101,7 @@ def tune_shape(bench: ShapeBench, shape: Shape, options: Options, watch: Watch) 
             )
             for verdict in verdicts
         ),
+        won_between=bool(shares.keys() - set(tokens)),
         configs={count: config.settings() for count, config in schedule.table(keys).items()},
         down_configs={count: config.settings() for count, config in downs.items()},
         lora=lora,

@@ -80,10 +80,15 @@ def cells(result: Result, row: Row) -> tuple[str, ...]:
 def _experts(result: Result, part: ShapeResult) -> Section:
     theirs = f"{result.engine.title}'s {part.baseline}"
     lines = [f"Nothing repeatably beat {theirs}, so the file holds its choices."]
-    if part.won:
+    if any(row.won for row in part.rows):
         lines = [
             f"Speed-up of the MoE layer over {theirs}: {mean_speedup(part.rows):.3f}x "
             f"on geometric mean, {max(row.speedup for row in part.rows):.3f}x at best."
+        ]
+    elif part.won_between:
+        lines = [
+            f"Nothing repeatably beat {theirs} at these token counts. Between them "
+            f"{result.engine.title}'s heuristic did, and the file holds it there."
         ]
     guest = ["candidate (us)"] if result.options.candidate else []
     if ratios := [row.candidate_us / row.after_us for row in part.rows if row.candidate_us]:
