@@ -3,7 +3,8 @@
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from statistics import geometric_mean
+from itertools import product
+from statistics import geometric_mean, mean, stdev
 from typing import Any
 
 from moetune._bench import Failure, Heat, Load, ShapeBench, Timing
@@ -11,6 +12,8 @@ from moetune._config import Config
 from moetune._search.duel import median_speedup
 
 _ROUNDS, _RANDOM_COUNTS = 16, 48
+_ROUTINGS = ("uniform", "skewed")
+_SEED = 1  # The tuning chose its winners on 0.
 # For each token count: the config with the file, without it, and the heuristic's.
 Choose = Callable[[Sequence[int]], Sequence[tuple[Config, ...]]]
 
@@ -43,6 +46,13 @@ def audit(bench: ShapeBench, load: Load, keys: Iterable[int], choose: Choose) ->
     return [_point(n, laps, *entrants[n]) for n, laps in _race(bench, load, entrants).items()]
 
 
+def redraws(bench: ShapeBench, load: Load, choose: Choose, times: int) -> list[list[Point]]:
+    """At the tuned token counts, each time on other weights and routings."""
+    entrants = dict(zip(load.tokens, choose(load.tokens), strict=True))
+    raced = (_race(bench, load, entrants, _SEED + 1 + draw) for draw in range(times))
+    return [[_point(n, laps, *entrants[n]) for n, laps in each.items()] for each in raced]
+
+
 def matches(
     bench: ShapeBench, load: Load, rivals: Mapping[int, Config], choose: Choose
 ) -> list[Match]:
@@ -64,7 +74,7 @@ def figures(tuned: Sequence[int], points: Sequence[Point]) -> dict[str, Any]:
         worst = min(points, key=lambda point: min(speedups(point)))
         return {
             name: {"mean": round(geometric_mean(each), 3), "best": round(max(each), 3)}
-            for name, each in zip(("uniform", "skewed"), at_tuned, strict=True)
+            for name, each in zip(_ROUTINGS, at_tuned, strict=True)
         } | {"worst": {"tokens": worst.tokens, "speedups": speedups(worst)}}
 
     return {
@@ -73,6 +83,19 @@ def figures(tuned: Sequence[int], points: Sequence[Point]) -> dict[str, Any]:
         "audited": len(points),
         "changed": sum(point.changed for point in points),
     }
+
+
+def spread(tuned: Sequence[int], draws: Sequence[Sequence[Point]]) -> dict[str, Any]:
+    """How far each mean and best moves from one draw to the next."""
+    found = [figures(tuned, points) for points in draws]
+
+    def of(*path: str) -> dict[str, float]:
+        over, routing, figure = path
+        values = [each[over][routing][figure] for each in found]
+        return {"average": round(mean(values), 4), "deviation": round(stdev(values), 4)}
+
+    paths = product(("over_engine", "over_heuristic"), _ROUTINGS, ("mean", "best"))
+    return {".".join(path): of(*path) for path in paths}
 
 
 def match_figures(raced: Sequence[Match]) -> dict[str, Any]:
@@ -97,9 +120,9 @@ def match_figures(raced: Sequence[Match]) -> dict[str, Any]:
 
 
 def _race(
-    bench: ShapeBench, load: Load, entrants: Mapping[int, Sequence[Config]]
+    bench: ShapeBench, load: Load, entrants: Mapping[int, Sequence[Config]], seed: int = _SEED
 ) -> dict[int, dict[Config, Timing]]:
-    bench.load(replace(load, seed=1))
+    bench.load(replace(load, seed=seed))
     heats = [Heat(tuple(dict.fromkeys(each)), count, _ROUNDS) for count, each in entrants.items()]
     laps: dict[int, dict[Config, Timing]] = {count: {} for count in entrants}
     for count, outcome in zip(entrants, bench.run(heats), strict=True):

@@ -1,10 +1,12 @@
 """Tunes ten shapes, one of them under steeper skews too, in one run. Needs a GPU and vLLM.
 
     python -m benchmarks.shapes OUT [--engine sglang] [--only NAME ...] [--rivals FILE]
+        [--redraws N]
 
 For SGLang it tunes four. It watches the memory and audits each file. OUT gets each shape's files
 and every audited point. A line of JSON is printed for each shape. With the file that
-benchmarks.neighbours writes, it also races each of our files against those winners.
+benchmarks.neighbours writes, it also races each of our files against those winners. With
+--redraws it times the tuned token counts on N more draws of routings, and gives the spread.
 """
 
 import argparse
@@ -17,7 +19,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from benchmarks.audit import audit, figures, match_figures, matches
+from benchmarks.audit import audit, figures, match_figures, matches, redraws, spread
 from benchmarks.memory import MemoryWatch
 from benchmarks.neighbours import read_winners
 from benchmarks.suite import ALONE, SGLANG_SHAPES, SHAPES, expert_counts
@@ -55,6 +57,7 @@ def main() -> None:
     parser.add_argument("--engine", type=EngineName, choices=EngineName, default=EngineName.VLLM)
     parser.add_argument("--only", nargs="+", choices=SHAPES | SGLANG_SHAPES)
     parser.add_argument("--rivals", type=read_winners, default={})
+    parser.add_argument("--redraws", type=int, choices=range(2, 101), metavar="2..100")
     args = parser.parse_args()
     names = args.only or (SHAPES if args.engine is EngineName.VLLM else SGLANG_SHAPES)
     memory, host = MemoryWatch(), local_host()
@@ -81,11 +84,16 @@ def main() -> None:
             keys = chain(*part.tables.values())
             choose = partial(_choices, loader, shape, folder)
             points = audit(bench, load, keys, choose)
-            record = {"result": part.model_dump(mode="json"), "points": list(map(asdict, points))}
+            record: dict[str, object] = {"result": part.model_dump(mode="json")}
+            record["points"] = list(map(asdict, points))
             if name in args.rivals:
                 raced = matches(bench, load, args.rivals[name], choose)
                 record["matches"] = list(map(asdict, raced))
                 facts["rival"] = match_figures(raced)
+            if args.redraws:
+                draws = redraws(bench, load, choose, args.redraws)
+                record["redraws"] = [[asdict(point) for point in each] for each in draws]
+                facts["spread"] = spread(DEFAULT_TOKENS, draws)
             (folder / "audit.json").write_text(json.dumps(record))
             print(json.dumps(facts | figures(DEFAULT_TOKENS, points)), flush=True)
 

@@ -1,6 +1,6 @@
 """The benchmark that says "never worse" must be able to say otherwise."""
 
-from benchmarks.audit import audit, figures, match_figures, matches
+from benchmarks.audit import audit, figures, match_figures, matches, redraws, spread
 from moetune._bench import Load, Timing
 from tests.samples import FAST, SHAPE, SLOW
 
@@ -36,3 +36,15 @@ def test_a_rival_that_wins_under_one_routing_is_seen():
     assert found["over_rival"] == {"mean": [1.25, 1], "best": [1.25, 1.25], "worst": [1.25, 0.8]}
     assert found["rival"]["over_engine"]["mean"] == [1, 1]
     assert found["ours"]["over_heuristic"] == found["over_rival"]
+
+
+def test_a_gain_that_depends_on_the_draw_of_routings_shows_as_spread():
+    class Drawn(Bench):
+        def timing(self, config, heat):
+            times = (100, 100) if config == FAST else (125, 100 + 10 * self.seed)
+            return Timing([[us] * heat.rounds for us in times])
+
+    draws = redraws(Drawn(), Load(SHAPE, (8, 64)), lambda ns: [(FAST, SLOW, SLOW)] * len(ns), 3)
+    found = spread([8, 64], draws)
+    assert found["over_engine.uniform.mean"] == {"average": 1.25, "deviation": 0}
+    assert found["over_engine.skewed.mean"] == {"average": 1.3, "deviation": 0.1}
