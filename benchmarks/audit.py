@@ -42,15 +42,13 @@ def audit(bench: ShapeBench, load: Load, keys: Iterable[int], choose: Choose) ->
     draw = random.Random(1)
     between = (round(load.max_tokens ** draw.random()) for _ in range(_RANDOM_COUNTS))
     tokens = sorted(count for count in {*load.tokens, *keys, *between} if count <= load.max_tokens)
-    entrants = dict(zip(tokens, choose(tokens), strict=True))
-    return [_point(n, laps, *entrants[n]) for n, laps in _race(bench, load, entrants).items()]
+    return _points(bench, load, dict(zip(tokens, choose(tokens), strict=True)), _SEED)
 
 
 def redraws(bench: ShapeBench, load: Load, choose: Choose, times: int) -> list[list[Point]]:
     """At the tuned token counts, each time on other weights and routings."""
     entrants = dict(zip(load.tokens, choose(load.tokens), strict=True))
-    raced = (_race(bench, load, entrants, _SEED + 1 + draw) for draw in range(times))
-    return [[_point(n, laps, *entrants[n]) for n, laps in each.items()] for each in raced]
+    return [_points(bench, load, entrants, _SEED + 1 + draw) for draw in range(times)]
 
 
 def matches(
@@ -59,7 +57,7 @@ def matches(
     choices = zip(rivals.items(), choose(list(rivals)), strict=True)
     entrants = {count: (rival, *others) for (count, rival), others in choices}
     raced = []
-    for count, laps in _race(bench, load, entrants).items():
+    for count, laps in _race(bench, load, entrants, _SEED).items():
         rival, ours, *theirs = entrants[count]
         our_point, its_point = (_point(count, laps, config, *theirs) for config in (ours, rival))
         raced.append(Match(our_point, its_point, _speedups(laps[rival], laps[ours])))
@@ -89,8 +87,7 @@ def spread(tuned: Sequence[int], draws: Sequence[Sequence[Point]]) -> dict[str, 
     """How far each mean and best moves from one draw to the next."""
     found = [figures(tuned, points) for points in draws]
 
-    def of(*path: str) -> dict[str, float]:
-        over, routing, figure = path
+    def of(over: str, routing: str, figure: str) -> dict[str, float]:
         values = [each[over][routing][figure] for each in found]
         return {"average": round(mean(values), 4), "deviation": round(stdev(values), 4)}
 
@@ -120,7 +117,7 @@ def match_figures(raced: Sequence[Match]) -> dict[str, Any]:
 
 
 def _race(
-    bench: ShapeBench, load: Load, entrants: Mapping[int, Sequence[Config]], seed: int = _SEED
+    bench: ShapeBench, load: Load, entrants: Mapping[int, Sequence[Config]], seed: int
 ) -> dict[int, dict[Config, Timing]]:
     bench.load(replace(load, seed=seed))
     heats = [Heat(tuple(dict.fromkeys(each)), count, _ROUNDS) for count, each in entrants.items()]
@@ -131,6 +128,12 @@ def _race(
                 raise RuntimeError(f"{config} at {count} tokens: {timing.reason}")
             laps[count][config] = timing
     return laps
+
+
+def _points(
+    bench: ShapeBench, load: Load, entrants: Mapping[int, Sequence[Config]], seed: int
+) -> list[Point]:
+    return [_point(n, laps, *entrants[n]) for n, laps in _race(bench, load, entrants, seed).items()]
 
 
 def _point(tokens: int, laps: Mapping[Config, Timing], *configs: Config) -> Point:
