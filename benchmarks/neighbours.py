@@ -18,12 +18,12 @@ from moetune._config import KEYS, Config, neighbours_on
 from moetune._engines.vllm.workers import WORKERS
 from moetune._measure.bench import open_bench
 from moetune._search.backlog import Backlog
-from moetune._search.duel import FINAL_ROUNDS, typical
+from moetune._search.duel import typical
 from moetune._search.findings import Findings
 from moetune._search.space import SEEDS, candidates, depths
 
 TOKENS = tuple(2**power for power in range(14))
-_STEPS, _FINALISTS = 3, 3
+_STEPS, _FINALISTS, _FINAL_ROUNDS = 3, 3, 10
 _TILES = (16, 32, 64, 128, 256)
 _M, _N, _K, _GROUP, _WARPS, _STAGES = range(6)
 # Each is a step on one axis or two, and is also taken backwards.
@@ -69,7 +69,7 @@ def climb(bench: ShapeBench, load: Load) -> dict[int, Config]:
         backlog.settle()
         trials = [(c, n) for n in load.tokens for c in neighbours(findings.ranking(n)[0], axes)]
 
-    finals = [Heat(tuple(findings.ranking(n)[:_FINALISTS]), n, FINAL_ROUNDS) for n in load.tokens]
+    finals = [Heat(tuple(findings.ranking(n)[:_FINALISTS]), n, _FINAL_ROUNDS) for n in load.tokens]
     winners = {}
     for count, outcome in zip(load.tokens, bench.run(finals), strict=True):
         times = {c: typical(timing) for c, timing in outcome.items() if isinstance(timing, Timing)}

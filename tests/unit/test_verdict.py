@@ -49,10 +49,14 @@ def test_a_real_win_serves_its_cell_and_no_more():
         lambda heat, routing, lap: 103 if heat.fresh else 80,
         lambda heat, routing, lap: 102 if lap % 3 == 2 else 90,
         lambda heat, routing, lap: 103 if routing else 70,
+        lambda heat, routing, lap: 70 if routing else 103 if heat.fresh and lap > 7 else 95,
         lambda heat, routing, lap: None,
         lambda heat, routing, lap: None if heat.fresh else 80,
     ],
-    ids=["luck", "slight", "not-again", "unsteady", "slow-under-skew", "fails", "fails-later"],
+    ids=[
+        *("luck", "slight", "not-again", "unsteady", "slow-under-skew", "slow-on-some-draws"),
+        *("fails", "fails-later"),
+    ],
 )
 def test_the_engines_choice_stays(time):
     verdict, schedule = judge(only_challenger(time))
@@ -72,6 +76,22 @@ def test_behind_leaders_that_lose_under_one_routing_a_steady_gain_is_found():
 def test_a_winner_ends_where_it_loses():
     _, schedule = judge(only_challenger(lambda heat, *_: 80 if heat.tokens <= 64 else 110))
     assert schedule.steps == ((1, SLOW), (49, FAST), (65, SLOW))
+
+
+@pytest.mark.parametrize(("slow_laps", "end"), [({4}, 97), ({4, 8}, 65)])
+def test_at_an_edge_one_slow_round_is_forgiven_and_two_are_not(slow_laps, end):
+    def time(heat, routing, lap):
+        return 103 if heat.tokens > 64 and lap in slow_laps else 80
+
+    assert judge(only_challenger(time))[1].steps == ((1, SLOW), (49, FAST), (end, SLOW))
+
+
+def test_draws_that_differ_in_their_work_are_neither_noise_nor_gain():
+    def time(config, heat, routing, lap):
+        return (80 if config == FAST else 100) * (1 + lap / 5 if heat.fresh else 1)
+
+    verdict, _ = judge(time)
+    assert (verdict.before_us, verdict.after_us, verdict.noise) == (100, pytest.approx(80), 0)
 
 
 def test_a_winner_must_also_beat_the_engines_next_choice():

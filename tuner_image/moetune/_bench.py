@@ -131,6 +131,9 @@ class Setup:
     grid: Grid | None = None
 
 
+FRESH_ROUNDS = 10  # A timer draws routings for so many. Further rounds repeat them.
+
+
 @dataclass(frozen=True)
 class Heat:
     """Configs to check and then time in turns, at one token count."""
@@ -138,7 +141,7 @@ class Heat:
     configs: tuple[Config, ...]
     tokens: int
     rounds: int
-    fresh: bool = False  # on routings that no choice has been made on
+    fresh: bool = False  # each round on other routings, on which no choice has been made
 
 
 @dataclass(frozen=True)

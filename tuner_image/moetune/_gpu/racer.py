@@ -1,12 +1,13 @@
 """Runs a heat on an engine's kernel: checks each config's output, then times them in turns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import cycle
 from typing import Any, Protocol
 
 import torch
 
-from moetune._bench import Failure, Heat, Outcome, Timing
+from moetune._bench import FRESH_ROUNDS, Failure, Heat, Outcome, Timing
 from moetune._config import Config
 from moetune._errors import summary
 from moetune._gpu.stopwatch import Runner, Stopwatch
@@ -47,11 +48,16 @@ class Racer:
         checks = {config: self._check(config, heat.tokens) for config in heat.configs}
         outcome: Outcome = {config: failure for config, failure in checks.items() if failure}
         runners = [config for config in heat.configs if config not in outcome]
-        routings = self.batches(heat.tokens, fresh=heat.fresh)
+        draws = range(1, 1 + FRESH_ROUNDS) if heat.fresh else [0]
+        routings = [[sample(each, heat.tokens, draw) for draw in draws] for each in self._routings]
         # As in a server, one graph serves every routing. Capturing is most of a heat's cost.
-        slots = [batch.slot() for batch in routings[0]]
+        slots = [batch.slot() for batch in routings[0][0]]
         graphs = [self._stopwatch.capture(partial(self._call, config, slots)) for config in runners]
-        entrants = [Runner(graph, partial(_route, slots, r)) for r in routings for graph in graphs]
+        entrants = [
+            Runner(graph, partial(_route, slots, cycle(samples)))
+            for samples in routings
+            for graph in graphs
+        ]
         laps = [
             tuple(us / len(slots) for us in lap)
             for lap in self._stopwatch.race(entrants, heat.rounds)
@@ -60,9 +66,9 @@ class Racer:
             outcome[config] = Timing(tuple(laps[index :: len(runners)]))
         return outcome
 
-    def batches(self, tokens: int, *, fresh: bool) -> list[list[Batch]]:
-        """For each routing, those that one graph holds."""
-        return [sample(each, tokens, fresh=fresh) for each in self._routings]
+    def batches(self, tokens: int) -> list[Batch]:
+        """All that a heat runs on, unless it is fresh."""
+        return [batch for each in self._routings for batch in sample(each, tokens)]
 
     def _call(self, config: Config, batches: list[Batch]) -> None:
         for index, batch in enumerate(batches):
@@ -84,6 +90,6 @@ def wrong_output(truth: Truth, error: float, tokens: int) -> Failure | None:
     return None
 
 
-def _route(slots: list[Batch], batches: list[Batch]) -> None:
-    for slot, batch in zip(slots, batches, strict=True):
+def _route(slots: list[Batch], samples: Iterator[list[Batch]]) -> None:
+    for slot, batch in zip(slots, next(samples), strict=True):
         slot.follow(batch)

@@ -4,7 +4,6 @@ import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import torch
@@ -71,7 +70,7 @@ class GpuTimer:
 
     def _setup(self, load: Load, baseline: Schedule, source: BaselineSource) -> Setup:
         assert self._racer is not None
-        batches = {n: list(chain(*self._racer.batches(n, fresh=False))) for n in load.tokens}
+        batches = {n: self._racer.batches(n) for n in load.tokens}
         return Setup(
             baseline=baseline,
             baseline_source=source,

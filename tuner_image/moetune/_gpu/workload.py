@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from moetune._bench import Load, Routing
+from moetune._bench import FRESH_ROUNDS, Load, Routing
 from moetune._gpu.matrix import input_dtype, random_matrix
 
-BATCHES = 8
+_CALLS = 4  # in a graph, at most
+BATCHES = _CALLS * (1 + FRESH_ROUNDS)
 # Popularity falls as rank to this power: of 128 experts, the busiest gets ten times its share.
 _SKEW = 0.7
 _COPIES_BYTES = 2**30
@@ -35,10 +36,10 @@ class Batch:
             self.adapters.copy_(other.adapters)
 
 
-def sample(batches: Sequence[Batch], tokens: int, *, fresh: bool = False) -> list[Batch]:
+def sample(batches: Sequence[Batch], tokens: int, draw: int = 0) -> list[Batch]:
     """Of one routing. Few tokens reach few experts, so one batch would be too small a sample."""
-    calls = 4 if tokens <= 256 else 2 if tokens <= 2048 else 1
-    return [batch.head(tokens) for batch in batches[BATCHES // 2 if fresh else 0 :][:calls]]
+    calls = _CALLS if tokens <= 256 else 2 if tokens <= 2048 else 1
+    return [batch.head(tokens) for batch in batches[_CALLS * draw :][:calls]]
 
 
 class Traffic:

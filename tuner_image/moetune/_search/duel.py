@@ -7,7 +7,7 @@ from moetune._bench import Outcome, Timing
 
 MIN_SPEEDUP = 1.01
 NO_WORSE = 0.995
-FINAL_ROUNDS, EDGE_ROUNDS = 10, 5
+_CLEAR_LOSS = 0.98
 
 Duel = tuple[Timing, Timing]  # the old and the new
 
@@ -30,16 +30,24 @@ def _round_speedups(old: Sequence[float], new: Sequence[float]) -> list[float]:
     return [before / after for before, after in zip(old[1:], new[1:], strict=True)]
 
 
+def share(duel: Duel | None) -> float:
+    """The new time, as a share of the old."""
+    return 1 / median_speedup(duel[0].rounds, duel[1].rounds) if duel else 1
+
+
 def holds(duel: Duel | None) -> bool:
     """No slower under any routing."""
-    return duel is not None and all(
-        median_speedup(old, new) >= NO_WORSE
-        for old, new in zip(duel[0].by_routing, duel[1].by_routing, strict=True)
-    )
+    return duel is not None and all(map(_holds, duel[0].by_routing, duel[1].by_routing))
+
+
+def _holds(old: Sequence[float], new: Sequence[float]) -> bool:
+    """A median can hide losses in nearly half of the draws. One loss may be the timer's."""
+    speedups = _round_speedups(old, new)
+    return median(speedups) >= NO_WORSE and sum(each < _CLEAR_LOSS for each in speedups) <= 1
 
 
 def wins(old: Timing, new: Timing) -> bool:
     """Clearly faster, in all rounds but one at most: by chance, that is 1 time in 50."""
     speedups = _round_speedups(old.rounds, new.rounds)
-    clear = min(median(speedups), typical(old) / typical(new)) >= MIN_SPEEDUP
+    clear = median(speedups) >= MIN_SPEEDUP
     return clear and sum(speedup <= 1 for speedup in speedups) <= 1 and holds((old, new))

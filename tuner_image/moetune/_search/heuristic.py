@@ -8,18 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from moetune._bench import Bench, Heat
+from moetune._bench import FRESH_ROUNDS, Bench, Heat
 from moetune._config import Schedule, cell
-from moetune._search.duel import (
-    EDGE_ROUNDS,
-    FINAL_ROUNDS,
-    MIN_SPEEDUP,
-    Duel,
-    duel_of,
-    holds,
-    typical,
-    wins,
-)
+from moetune._search.duel import MIN_SPEEDUP, Duel, duel_of, holds, share, wins
 
 _SCREENING_ROUNDS = 3
 
@@ -50,15 +41,15 @@ def with_heuristic(
 ) -> tuple[Schedule, dict[int, float]]:
     """With the share of the time that is left, in the middle of each span that it took."""
 
-    def race(rounds: dict[int, int], *, fresh: bool) -> dict[int, Duel | None]:
-        heats = [Heat((tuned.at(n), heuristic.at(n)), n, r, fresh) for n, r in rounds.items()]
-        return dict(zip(rounds, map(duel_of, bench.run(heats)), strict=True))
+    def race(counts: Iterable[int], rounds: int, *, fresh: bool) -> dict[int, Duel | None]:
+        heats = {n: Heat((tuned.at(n), heuristic.at(n)), n, rounds, fresh) for n in counts}
+        return dict(zip(heats, map(duel_of, bench.run(list(heats.values()))), strict=True))
 
     apart = [span for span in among if tuned.at(span.first) != heuristic.at(span.first)]
-    screened = race({span.middle: _SCREENING_ROUNDS for span in apart}, fresh=False)
-    hopeful = [span for span in apart if _share(screened[span.middle]) * MIN_SPEEDUP <= 1]
-    ends = {count: EDGE_ROUNDS for span in hopeful for count in span}
-    duels = race(ends | {span.middle: FINAL_ROUNDS for span in hopeful}, fresh=True)
+    screened = race((span.middle for span in apart), _SCREENING_ROUNDS, fresh=False)
+    hopeful = [span for span in apart if share(screened[span.middle]) * MIN_SPEEDUP <= 1]
+    points = (count for span in hopeful for count in (*span, span.middle))
+    duels = race(points, FRESH_ROUNDS, fresh=True)
 
     schedule, shares = tuned, {}
     for span in hopeful:
@@ -66,9 +57,5 @@ def with_heuristic(
         if held and (duel := duels[span.middle]) and wins(*duel):
             reach = (span.middle, *held)
             schedule = schedule.replace(min(reach), max(reach), heuristic.at(span.first))
-            shares[span.middle] = _share(duel)
+            shares[span.middle] = share(duel)
     return schedule, shares
-
-
-def _share(duel: Duel | None) -> float:
-    return typical(duel[1]) / typical(duel[0]) if duel else 1

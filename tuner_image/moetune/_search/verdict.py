@@ -6,21 +6,12 @@ The engine also uses a file's config at nearby token counts, so those are raced 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
-from moetune._bench import Bench, Failure, Heat, Timing
+from moetune._bench import FRESH_ROUNDS, Bench, Failure, Heat, Timing
 from moetune._config import Config, Schedule, cell
-from moetune._search.duel import (
-    EDGE_ROUNDS,
-    FINAL_ROUNDS,
-    MIN_SPEEDUP,
-    NO_WORSE,
-    duel_of,
-    holds,
-    typical,
-    wins,
-)
+from moetune._search.duel import MIN_SPEEDUP, NO_WORSE, duel_of, holds, share, typical, wins
 from moetune._search.findings import Findings
 
 _FINALISTS, _WAVES = 3, 4
@@ -67,10 +58,7 @@ class Judge:
         verdicts, challengers = self._playoffs(bench, findings)
         duels = {
             (tokens, probe): Heat(
-                (self._baseline.at(probe), challenger),
-                probe,
-                FINAL_ROUNDS if probe == tokens else EDGE_ROUNDS,
-                fresh=True,
+                (self._baseline.at(probe), challenger), probe, FRESH_ROUNDS, fresh=True
             )
             for tokens, challenger in challengers.items()
             for probe in (tokens, *self._probes(tokens, -1), *self._probes(tokens, 1))
@@ -81,9 +69,10 @@ class Judge:
             if (pair := pairs[tokens, tokens]) and wins(*pair):
                 lost = {at for (key, at), p in pairs.items() if key == tokens and not holds(p)}
                 first, last = self._reach(tokens, lost)
-                before, after = map(typical, pair)
-                verdicts[tokens] = Verdict(
-                    tokens, before, after, _noise(pair[0]), challenger, first, last
+                # Time and noise stay the playoff's, since fresh rounds differ in their work.
+                after = verdicts[tokens].before_us * share(pair)
+                verdicts[tokens] = replace(
+                    verdicts[tokens], after_us=after, winner=challenger, first=first, last=last
                 )
         return list(verdicts.values())
 
