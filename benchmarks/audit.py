@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
 from statistics import geometric_mean, mean, stdev
 from typing import Any
 
@@ -84,7 +84,7 @@ def figures(tuned: Sequence[int], points: Sequence[Point]) -> dict[str, Any]:
 
 
 def spread(tuned: Sequence[int], draws: Sequence[Sequence[Point]]) -> dict[str, Any]:
-    """How far each mean and best moves from one draw to the next."""
+    """How far each mean and best moves from one draw to the next, and the worst of all draws."""
     found = [figures(tuned, points) for points in draws]
 
     def of(over: str, routing: str, figure: str) -> dict[str, float]:
@@ -92,7 +92,8 @@ def spread(tuned: Sequence[int], draws: Sequence[Sequence[Point]]) -> dict[str, 
         return {"average": round(mean(values), 4), "deviation": round(stdev(values), 4)}
 
     paths = product(("over_engine", "over_heuristic"), _ROUTINGS, ("mean", "best"))
-    return {".".join(path): of(*path) for path in paths}
+    worst = figures(tuned, list(chain(*draws)))["over_engine"]["worst"]
+    return {".".join(path): of(*path) for path in paths} | {"worst": worst}
 
 
 def match_figures(raced: Sequence[Match]) -> dict[str, Any]:

@@ -48,3 +48,4 @@ def test_a_gain_that_depends_on_the_draw_of_routings_shows_as_spread():
     found = spread([8, 64], draws)
     assert found["over_engine.uniform.mean"] == {"average": 1.25, "deviation": 0}
     assert found["over_engine.skewed.mean"] == {"average": 1.3, "deviation": 0.1}
+    assert found["worst"] == {"tokens": 8, "speedups": (1.25, 1.2)}

@@ -65,9 +65,10 @@ def test_a_win_between_the_tuned_counts_alone_is_told_and_mounted(guess_us, word
 
 
 @pytest.mark.parametrize(
-    ("ahead", "first", "last"), [(range(257, 350), 257, 320), (range(290, 385), 320, 384)]
+    ("ahead", "first", "last"),
+    [(range(257, 350), 257, 344), (range(290, 385), 296, 384), (range(258, 384), 264, 376)],
 )
-def test_where_it_loses_at_one_end_it_serves_the_other_half(ahead, first, last):
+def test_where_it_loses_at_an_end_it_stops_just_short_of_the_crossing(ahead, first, last):
     steps, _ = tuned(Bench(lambda heat, skewed: 80 if heat.tokens in ahead else 110))
     assert steps == ((1, SLOW), (first, GUESS), (last + 1, SLOW))
 
@@ -85,10 +86,9 @@ def test_at_a_tuned_count_the_row_has_its_time():
         lambda heat, skewed: 70 if skewed else 103,
         lambda heat, skewed: 99.4,
         lambda heat, skewed: 101 if heat.fresh else 80,
-        lambda heat, skewed: 80 if 257 < heat.tokens < 384 else 110,
         lambda heat, skewed: None,
     ],
-    ids=["slower-under-one-routing", "slight", "not-again", "loses-at-both-ends", "fails"],
+    ids=["slower-under-one-routing", "slight", "not-again", "fails"],
 )
 def test_the_bundled_choice_stays(guess_us):
     assert tuned(Bench(guess_us))[0] == ((1, SLOW),)

@@ -12,7 +12,7 @@ from moetune._bench import FRESH_ROUNDS, Bench, Heat
 from moetune._config import Schedule, cell
 from moetune._search.duel import MIN_SPEEDUP, Duel, duel_of, holds, share, wins
 
-_SCREENING_ROUNDS = 3
+_SCREENING_ROUNDS, _HALVINGS = 3, 3
 
 
 class Span(NamedTuple):
@@ -51,11 +51,21 @@ def with_heuristic(
     points = (count for span in hopeful for count in (*span, span.middle))
     duels = race(points, FRESH_ROUNDS, fresh=True)
 
+    def reach(held: int, end: int) -> int:
+        """Closes in on where the two cross, if that is before `end`."""
+        if holds(duels[end]):
+            return end
+        for _ in range(_HALVINGS):
+            if abs(end - held) > 1:
+                probe = (held + end) // 2
+                ahead = holds(race([probe], FRESH_ROUNDS, fresh=True)[probe])
+                held, end = (probe, end) if ahead else (held, probe)
+        return held
+
     schedule, shares = tuned, {}
     for span in hopeful:
-        held = [end for end in span if holds(duels[end])]
-        if held and (duel := duels[span.middle]) and wins(*duel):
-            reach = (span.middle, *held)
-            schedule = schedule.replace(min(reach), max(reach), heuristic.at(span.first))
+        if (duel := duels[span.middle]) and wins(*duel):
+            first, last = (reach(span.middle, end) for end in span)
+            schedule = schedule.replace(first, last, heuristic.at(span.first))
             shares[span.middle] = share(duel)
     return schedule, shares
