@@ -11,7 +11,7 @@ from moetune._bench import Failure, Heat, Load, ShapeBench, Timing
 from moetune._config import Config
 from moetune._search.duel import median_speedup
 
-_ROUNDS, _RANDOM_COUNTS = 16, 48
+_ROUNDS, RANDOM_COUNTS = 16, 48
 _ROUTINGS = ("uniform", "skewed")
 _SEED = 1  # The tuning chose its winners on 0.
 # For each token count: the config with the file, without it, and the heuristic's.
@@ -37,10 +37,12 @@ class Match:
     over_rival: tuple[float, ...]
 
 
-def audit(bench: ShapeBench, load: Load, keys: Iterable[int], choose: Choose) -> list[Point]:
-    """At each key of the files, and at random token counts between and beyond them."""
+def audit(
+    bench: ShapeBench, load: Load, keys: Iterable[int], choose: Choose, counts: int = RANDOM_COUNTS
+) -> list[Point]:
+    """At each key of the files, and at `counts` random token counts between and beyond them."""
     draw = random.Random(1)
-    between = (round(load.max_tokens ** draw.random()) for _ in range(_RANDOM_COUNTS))
+    between = (round(load.max_tokens ** draw.random()) for _ in range(counts))
     tokens = sorted(count for count in {*load.tokens, *keys, *between} if count <= load.max_tokens)
     return _points(bench, load, dict(zip(tokens, choose(tokens), strict=True)), _SEED)
 

@@ -1,7 +1,7 @@
 """Tunes ten shapes, one of them under steeper skews too, in one run. Needs a GPU and vLLM.
 
     python -m benchmarks.shapes OUT [--engine sglang] [--only NAME ...] [--rivals FILE]
-        [--redraws N]
+        [--redraws N] [--counts N]
 
 For SGLang it tunes four. It watches the memory and audits each file. OUT gets each shape's files
 and every audited point. A line of JSON is printed for each shape. With the file that
@@ -19,7 +19,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from benchmarks.audit import audit, figures, match_figures, matches, redraws, spread
+from benchmarks.audit import RANDOM_COUNTS, audit, figures, match_figures, matches, redraws, spread
 from benchmarks.memory import MemoryWatch
 from benchmarks.neighbours import read_winners
 from benchmarks.suite import ALONE, SGLANG_SHAPES, SHAPES, expert_counts
@@ -58,6 +58,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=SHAPES | SGLANG_SHAPES)
     parser.add_argument("--rivals", type=read_winners, default={})
     parser.add_argument("--redraws", type=int, choices=range(2, 101), metavar="2..100")
+    parser.add_argument("--counts", type=int, default=RANDOM_COUNTS, help="random ones to audit")
     args = parser.parse_args()
     names = args.only or (SHAPES if args.engine is EngineName.VLLM else SGLANG_SHAPES)
     memory, host = MemoryWatch(), local_host()
@@ -83,7 +84,7 @@ def main() -> None:
             load = Load(shape, DEFAULT_TOKENS, expert_counts=counts)
             keys = chain(*part.tables.values())
             choose = partial(_choices, loader, shape, folder)
-            points = audit(bench, load, keys, choose)
+            points = audit(bench, load, keys, choose, args.counts)
             record: dict[str, object] = {"result": part.model_dump(mode="json")}
             record["points"] = list(map(asdict, points))
             if name in args.rivals:

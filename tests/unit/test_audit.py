@@ -28,6 +28,14 @@ def test_a_loss_between_the_files_keys_is_found():
     assert found["worst"] == {"tokens": 9, "speedups": (1.25, 0.8)}
 
 
+def test_more_counts_close_the_gaps_between_the_usual_ones():
+    load, choose = Load(SHAPE, (8192,)), lambda ns: [(FAST, SLOW, SLOW)] * len(ns)
+    usual = {point.tokens for point in audit(Bench(), load, [], choose)}
+    dense = {point.tokens for point in audit(Bench(), load, [], choose, 400)}
+    assert usual < dense
+    assert len(dense) > 4 * len(usual)
+
+
 def test_a_rival_that_wins_under_one_routing_is_seen():
     raced = matches(
         Bench(), Load(SHAPE, (64,)), {8: SLOW, 64: SLOW}, lambda ns: [(FAST, SLOW, SLOW)] * len(ns)
