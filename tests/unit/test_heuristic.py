@@ -66,9 +66,14 @@ def test_a_win_between_the_tuned_counts_alone_is_told_and_mounted(guess_us, word
 
 @pytest.mark.parametrize(
     ("ahead", "first", "last"),
-    [(range(257, 350), 257, 344), (range(290, 385), 296, 384), (range(258, 384), 264, 376)],
+    [
+        (range(257, 350), 257, 340),
+        (range(290, 385), 290, 384),
+        (range(258, 384), 273, 383),
+        ({*range(257, 385)} - {*range(345, 370)}, 257, 340),
+    ],
 )
-def test_where_it_loses_at_an_end_it_stops_just_short_of_the_crossing(ahead, first, last):
+def test_it_stops_at_the_last_probe_before_a_loss(ahead, first, last):
     steps, _ = tuned(Bench(lambda heat, skewed: 80 if heat.tokens in ahead else 110))
     assert steps == ((1, SLOW), (first, GUESS), (last + 1, SLOW))
 

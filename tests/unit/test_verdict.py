@@ -1,11 +1,13 @@
 """A challenger that looked 20% faster in the search, on benches where the truth differs."""
 
 import random
+from itertools import pairwise
 
 import pytest
 
 from moetune._bench import Failure, Timing
 from moetune._config import Config, Schedule
+from moetune._options import DEFAULT_TOKENS
 from moetune._search.findings import Findings
 from moetune._search.verdict import Judge
 from tests.samples import FAST, SLOW
@@ -76,6 +78,43 @@ def test_behind_leaders_that_lose_under_one_routing_a_steady_gain_is_found():
 def test_a_winner_ends_where_it_loses():
     _, schedule = judge(only_challenger(lambda heat, *_: 80 if heat.tokens <= 64 else 110))
     assert schedule.steps == ((1, SLOW), (49, FAST), (65, SLOW))
+
+
+@pytest.mark.parametrize(
+    ("behind", "first", "last"),
+    [(range(552, 640), 385, 544), (range(440, 470), 489, 768), (range(700, 800), 385, 692)],
+)
+def test_a_winner_stops_short_of_a_dip_within_its_cell(behind, first, last):
+    bench = Bench(only_challenger(lambda heat, *_: 102 if heat.tokens in behind else 96))
+    judge = Judge(Schedule.of([(1, SLOW)]), [256, 512, 1024], probe_edges=True)
+    (verdict,) = judge.decide(bench, Findings({512: {SLOW: 100, FAST: 96}}, {}))
+    assert (verdict.first, verdict.last) == (first, last)
+
+
+def test_served_counts_are_raced_a_sixteenth_apart_and_a_losers_cell_not_at_all():
+    raced = set()
+
+    def time(heat, routing, lap):
+        raced.add(heat.tokens)
+        return 103 if heat.fresh and heat.tokens == 16384 else 80
+
+    judge = Judge(Schedule.of([(1, SLOW)]), DEFAULT_TOKENS, probe_edges=True)
+    findings = Findings({count: {SLOW: 100, FAST: 80} for count in DEFAULT_TOKENS}, {})
+    schedule = judge.schedule(judge.decide(Bench(only_challenger(time)), findings))
+    assert schedule.steps == ((1, FAST), (12289, SLOW))
+    *served, loser = sorted(raced)
+    assert (served[:32], served[-1], loser) == (list(range(1, 33)), 12288, 16384)
+    assert all(high - low <= max(1, low / 16) for low, high in pairwise(served))
+
+
+def test_a_winner_that_crashes_beside_its_count_does_so_once_on_each_side():
+    crashes = set()
+
+    def time(heat, routing, lap):
+        return 80 if heat.tokens == 64 else crashes.add(heat.tokens)
+
+    assert judge(only_challenger(time))[1].steps == ((1, SLOW), (64, FAST), (65, SLOW))
+    assert crashes == {61, 68}
 
 
 @pytest.mark.parametrize(("slow_laps", "end"), [({4}, 97), ({4, 8}, 65)])

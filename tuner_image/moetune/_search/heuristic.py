@@ -8,11 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from moetune._bench import FRESH_ROUNDS, Bench, Heat
+from moetune._bench import Bench, Heat
 from moetune._config import Schedule, cell
-from moetune._search.duel import MIN_SPEEDUP, Duel, duel_of, holds, share, wins
+from moetune._search.claims import Claim, settle
+from moetune._search.duel import MIN_SPEEDUP, duel_of, share
 
-_SCREENING_ROUNDS, _HALVINGS = 3, 3
+_SCREENING_ROUNDS = 3
 
 
 class Span(NamedTuple):
@@ -40,32 +41,14 @@ def with_heuristic(
     bench: Bench, tuned: Schedule, heuristic: Schedule, among: Iterable[Span]
 ) -> tuple[Schedule, dict[int, float]]:
     """With the share of the time that is left, in the middle of each span that it took."""
-
-    def race(counts: Iterable[int], rounds: int, *, fresh: bool) -> dict[int, Duel | None]:
-        heats = {n: Heat((tuned.at(n), heuristic.at(n)), n, rounds, fresh) for n in counts}
-        return dict(zip(heats, map(duel_of, bench.run(list(heats.values()))), strict=True))
-
-    apart = [span for span in among if tuned.at(span.first) != heuristic.at(span.first)]
-    screened = race((span.middle for span in apart), _SCREENING_ROUNDS, fresh=False)
-    hopeful = [span for span in apart if share(screened[span.middle]) * MIN_SPEEDUP <= 1]
-    points = (count for span in hopeful for count in (*span, span.middle))
-    duels = race(points, FRESH_ROUNDS, fresh=True)
-
-    def reach(held: int, end: int) -> int:
-        """Closes in on where the two cross, if that is before `end`."""
-        if holds(duels[end]):
-            return end
-        for _ in range(_HALVINGS):
-            if abs(end - held) > 1:
-                probe = (held + end) // 2
-                ahead = holds(race([probe], FRESH_ROUNDS, fresh=True)[probe])
-                held, end = (probe, end) if ahead else (held, probe)
-        return held
+    claims = [Claim(heuristic.at(span.first), span.middle, *span) for span in among]
+    apart = [claim for claim in claims if tuned.at(claim.tokens) != claim.config]
+    heats = [Heat((tuned.at(c.tokens), c.config), c.tokens, _SCREENING_ROUNDS) for c in apart]
+    screened = zip(apart, map(duel_of, bench.run(heats)), strict=True)
+    hopeful = [claim for claim, duel in screened if share(duel) * MIN_SPEEDUP <= 1]
 
     schedule, shares = tuned, {}
-    for span in hopeful:
-        if (duel := duels[span.middle]) and wins(*duel):
-            first, last = (reach(span.middle, end) for end in span)
-            schedule = schedule.replace(first, last, heuristic.at(span.first))
-            shares[span.middle] = share(duel)
+    for claim, left in settle(bench, tuned, hopeful):
+        schedule = schedule.replace(claim.first, claim.last, claim.config)
+        shares[claim.tokens] = left
     return schedule, shares

@@ -9,9 +9,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
-from moetune._bench import FRESH_ROUNDS, Bench, Failure, Heat, Timing
+from moetune._bench import Bench, Failure, Heat, Timing
 from moetune._config import Config, Schedule, cell
-from moetune._search.duel import MIN_SPEEDUP, NO_WORSE, duel_of, holds, share, typical, wins
+from moetune._search.claims import Claim, settle
+from moetune._search.duel import MIN_SPEEDUP, NO_WORSE, holds, typical
 from moetune._search.findings import Findings
 
 _FINALISTS, _WAVES = 3, 4
@@ -47,7 +48,7 @@ class Judge:
         finalists in any case.
         """
         self._baseline = baseline
-        self._steps = {*baseline.starts, *other_steps}
+        self._steps = other_steps
         self._keys = sorted(keys)
         self._probe_edges = probe_edges
         self._guests = guests or {}
@@ -56,24 +57,17 @@ class Judge:
 
     def decide(self, bench: Bench, findings: Findings) -> list[Verdict]:
         verdicts, challengers = self._playoffs(bench, findings)
-        duels = {
-            (tokens, probe): Heat(
-                (self._baseline.at(probe), challenger), probe, FRESH_ROUNDS, fresh=True
+        claims = [self._claim(config, tokens) for tokens, config in challengers.items()]
+        for claim, share in settle(bench, self._baseline, claims, self._steps):
+            config, tokens = claim.config, claim.tokens
+            first, last = (
+                (claim.first, claim.last) if self._probe_edges else cell(tokens, self._keys)
             )
-            for tokens, challenger in challengers.items()
-            for probe in (tokens, *self._probes(tokens, -1), *self._probes(tokens, 1))
-            if self._baseline.at(probe) != challenger
-        }
-        pairs = dict(zip(duels, map(duel_of, bench.run(list(duels.values()))), strict=True))
-        for tokens, challenger in challengers.items():
-            if (pair := pairs[tokens, tokens]) and wins(*pair):
-                lost = {at for (key, at), p in pairs.items() if key == tokens and not holds(p)}
-                first, last = self._reach(tokens, lost)
-                # Time and noise stay the playoff's, since fresh rounds differ in their work.
-                after = verdicts[tokens].before_us * share(pair)
-                verdicts[tokens] = replace(
-                    verdicts[tokens], after_us=after, winner=challenger, first=first, last=last
-                )
+            # Time and noise stay the playoff's, since fresh rounds differ in their work.
+            after = verdicts[tokens].before_us * share
+            verdicts[tokens] = replace(
+                verdicts[tokens], after_us=after, winner=config, first=first, last=last
+            )
         return list(verdicts.values())
 
     def schedule(self, verdicts: Sequence[Verdict]) -> Schedule:
@@ -122,29 +116,9 @@ class Judge:
             rivals.append(self._guests[tokens])
         return Heat((incumbent, *rivals), tokens, _PLAYOFF_ROUNDS)
 
-    def _probes(self, tokens: int, direction: int) -> list[int]:
-        """Outwards from `tokens` to its cell's edge, with both sides of each baseline step."""
-        if not self._probe_edges:
-            return []
-        first, last = cell(tokens, self._keys)
-        edge = first if direction < 0 else last or tokens
-        points = {edge, *(n for start in self._steps for n in (start - 1, start))}
-        inside = (n for n in points if 0 < (n - tokens) * direction <= abs(edge - tokens))
-        return sorted(inside, reverse=direction < 0)
-
-    def _reach(self, tokens: int, lost: set[int]) -> tuple[int, int | None]:
-        if not self._probe_edges:
-            return cell(tokens, self._keys)
-
-        def outermost(direction: int) -> int:
-            reached = tokens
-            for probe in self._probes(tokens, direction):
-                if probe in lost:
-                    break
-                reached = probe
-            return reached
-
-        return outermost(-1), outermost(1)
+    def _claim(self, config: Config, tokens: int) -> Claim:
+        first, last = cell(tokens, self._keys) if self._probe_edges else (tokens, tokens)
+        return Claim(config, tokens, first, last or tokens)
 
 
 def _noise(timing: Timing | Failure) -> float:
