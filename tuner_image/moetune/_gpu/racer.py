@@ -11,7 +11,7 @@ from moetune._bench import FRESH_ROUNDS, Failure, Heat, Outcome, Timing
 from moetune._config import Config
 from moetune._errors import summary
 from moetune._gpu.stopwatch import Runner, Stopwatch
-from moetune._gpu.workload import Batch, sample
+from moetune._gpu.workload import Batch, sample, sample_all
 
 
 class Experts(Protocol):
@@ -68,7 +68,7 @@ class Racer:
 
     def batches(self, tokens: int) -> list[Batch]:
         """All that a heat runs on, unless it is fresh."""
-        return [batch for each in self._routings for batch in sample(each, tokens)]
+        return sample_all(self._routings, tokens)
 
     def _call(self, config: Config, batches: list[Batch]) -> None:
         for index, batch in enumerate(batches):

@@ -42,6 +42,11 @@ def sample(batches: Sequence[Batch], tokens: int, draw: int = 0) -> list[Batch]:
     return [batch.head(tokens) for batch in batches[_CALLS * draw :][:calls]]
 
 
+def sample_all(routings: Sequence[Sequence[Batch]], tokens: int) -> list[Batch]:
+    """The first draw of every routing."""
+    return [batch for each in routings for batch in sample(each, tokens)]
+
+
 class Traffic:
     def __init__(self, load: Load, device: str) -> None:
         torch.manual_seed(load.seed)

@@ -20,7 +20,7 @@ from moetune._gpu.racer import wrong_output
 from moetune._gpu.reference import Reference
 from moetune._gpu.stopwatch import Runner
 from moetune._gpu.timer import Gpu
-from moetune._gpu.workload import Workload, sample
+from moetune._gpu.workload import Workload, sample_all
 
 
 class Contest:
@@ -44,7 +44,7 @@ class Contest:
         self, rival: Rival, reference: Reference, tuned: Schedule, tokens: int, rounds: int
     ) -> float:
         config = tuned.at(tokens)
-        batches = [batch for each in self._workload.routings for batch in sample(each, tokens)]
+        batches = sample_all(self._workload.routings, tokens)
         self._experts.poison(tokens)
         with as_if_in_file(config):  # Some backends hand small batches to Triton.
             error = reference.error(rival.prepared(reference.batch.head(tokens))())
