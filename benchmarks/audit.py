@@ -43,13 +43,14 @@ def audit(
     """At each key of the files, and at `counts` random token counts between and beyond them."""
     draw = random.Random(1)
     between = (round(load.max_tokens ** draw.random()) for _ in range(counts))
-    tokens = sorted(count for count in {*load.tokens, *keys, *between} if count <= load.max_tokens)
-    return _points(bench, load, dict(zip(tokens, choose(tokens), strict=True)), _SEED)
+    return _points(bench, load, _entrants(load, chain(keys, between), choose), _SEED)
 
 
-def redraws(bench: ShapeBench, load: Load, choose: Choose, times: int) -> list[list[Point]]:
-    """At the tuned token counts, each time on other weights and routings."""
-    entrants = dict(zip(load.tokens, choose(load.tokens), strict=True))
+def redraws(
+    bench: ShapeBench, load: Load, choose: Choose, times: int, also: Iterable[int] = ()
+) -> list[list[Point]]:
+    """At the tuned token counts and `also`, each time on other weights and routings."""
+    entrants = _entrants(load, also, choose)
     return [_points(bench, load, entrants, _SEED + 1 + draw) for draw in range(times)]
 
 
@@ -117,6 +118,11 @@ def match_figures(raced: Sequence[Match]) -> dict[str, Any]:
         }
         for side, points in sides.items()
     }
+
+
+def _entrants(load: Load, also: Iterable[int], choose: Choose) -> dict[int, tuple[Config, ...]]:
+    tokens = sorted(count for count in {*load.tokens, *also} if 1 <= count <= load.max_tokens)
+    return dict(zip(tokens, choose(tokens), strict=True))
 
 
 def _race(

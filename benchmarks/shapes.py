@@ -1,12 +1,13 @@
 """Tunes ten shapes, one of them under steeper skews too, in one run. Needs a GPU and vLLM.
 
     python -m benchmarks.shapes OUT [--engine sglang] [--only NAME ...] [--rivals FILE]
-        [--redraws N] [--counts N]
+        [--redraws N] [--counts N] [--also TOKENS ...]
 
 For SGLang it tunes four. It watches the memory and audits each file. OUT gets each shape's files
 and every audited point. A line of JSON is printed for each shape. With the file that
 benchmarks.neighbours writes, it also races each of our files against those winners. With
 --redraws it times the tuned token counts on N more draws of routings, and gives the spread.
+The token counts of --also are audited, and redrawn, besides the others.
 """
 
 import argparse
@@ -59,6 +60,7 @@ def main() -> None:
     parser.add_argument("--rivals", type=read_winners, default={})
     parser.add_argument("--redraws", type=int, choices=range(2, 101), metavar="2..100")
     parser.add_argument("--counts", type=int, default=RANDOM_COUNTS, help="random ones to audit")
+    parser.add_argument("--also", type=int, nargs="+", default=(), metavar="TOKENS")
     args = parser.parse_args()
     names = args.only or (SHAPES if args.engine is EngineName.VLLM else SGLANG_SHAPES)
     memory, host = MemoryWatch(), local_host()
@@ -82,7 +84,7 @@ def main() -> None:
             } | part.model_dump(include={"baseline", "configs_tried", "dropped", "warnings"})
             _write(part, bench.environment, folder)
             load = Load(shape, DEFAULT_TOKENS, expert_counts=counts)
-            keys = chain(*part.tables.values())
+            keys = chain(*part.tables.values(), args.also)
             choose = partial(_choices, loader, shape, folder)
             points = audit(bench, load, keys, choose, args.counts)
             record: dict[str, object] = {"result": part.model_dump(mode="json")}
@@ -92,7 +94,7 @@ def main() -> None:
                 record["matches"] = list(map(asdict, raced))
                 facts["rival"] = match_figures(raced)
             if args.redraws:
-                draws = redraws(bench, load, choose, args.redraws)
+                draws = redraws(bench, load, choose, args.redraws, args.also)
                 record["redraws"] = [[asdict(point) for point in each] for each in draws]
                 facts["spread"] = spread(DEFAULT_TOKENS, draws)
             (folder / "audit.json").write_text(json.dumps(record))

@@ -36,6 +36,13 @@ def test_more_counts_close_the_gaps_between_the_usual_ones():
     assert len(dense) > 4 * len(usual)
 
 
+def test_chosen_counts_are_redrawn_too_if_the_load_has_room_for_them():
+    load, choose = Load(SHAPE, (8,)), lambda ns: [(FAST, SLOW, SLOW)] * len(ns)
+    draws = redraws(Bench(), load, choose, 2, also=[9, 0, 3, load.max_tokens + 1])
+    assert [[point.tokens for point in points] for points in draws] == [[3, 8, 9]] * 2
+    assert spread([8], draws)["worst"] == {"tokens": 9, "speedups": (1.25, 0.8)}
+
+
 def test_a_rival_that_wins_under_one_routing_is_seen():
     raced = matches(
         Bench(), Load(SHAPE, (64,)), {8: SLOW, 64: SLOW}, lambda ns: [(FAST, SLOW, SLOW)] * len(ns)
