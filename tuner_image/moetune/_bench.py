@@ -131,7 +131,8 @@ class Setup:
     grid: Grid | None = None
 
 
-FRESH_ROUNDS = 10  # A timer draws routings for so many. Further rounds repeat them.
+FRESH_ROUNDS = 10
+DRAWS = 64  # of routings that a timer keeps for fresh heats
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,14 @@ class Heat:
     tokens: int
     rounds: int
     fresh: bool = False  # each round on other routings, on which no choice has been made
+    draws: tuple[int, ...] = ()  # for a fresh heat's rounds, from 1. By default they count up.
+
+    @property
+    def draw_by_round(self) -> tuple[int, ...]:
+        """Draw 0 is the search's."""
+        if not self.fresh:
+            return (0,) * self.rounds
+        return self.draws or tuple(1 + lap % DRAWS for lap in range(self.rounds))
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ class AdapterLoad:
         self.inner = torch.randn(rows, shape.intermediate, dtype=dtype, device=device)
 
         def served(batch: Batch, *, mixed: bool) -> Batch:
-            draws = torch.randint(count, (load.max_tokens,), dtype=torch.int32, device=device)
+            draws = torch.randint(count, batch.inputs.shape[:1], dtype=torch.int32, device=device)
             return replace(batch, adapters=draws if mixed else draws[:1].repeat(len(draws)))
 
         # The extremes: tokens spread over all experts and adapters, and crowded on a few and one.

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import cycle
 from typing import Any, Protocol
 
 import torch
 
-from moetune._bench import FRESH_ROUNDS, Failure, Heat, Outcome, Timing
+from moetune._bench import Failure, Heat, Outcome, Timing
 from moetune._config import Config
 from moetune._errors import summary
 from moetune._gpu.stopwatch import Runner, Stopwatch
@@ -48,13 +47,13 @@ class Racer:
         checks = {config: self._check(config, heat.tokens) for config in heat.configs}
         outcome: Outcome = {config: failure for config, failure in checks.items() if failure}
         runners = [config for config in heat.configs if config not in outcome]
-        draws = range(1, 1 + FRESH_ROUNDS) if heat.fresh else [0]
+        draws = heat.draw_by_round
         routings = [[sample(each, heat.tokens, draw) for draw in draws] for each in self._routings]
         # As in a server, one graph serves every routing. Capturing is most of a heat's cost.
         slots = [batch.slot() for batch in routings[0][0]]
         graphs = [self._stopwatch.capture(partial(self._call, config, slots)) for config in runners]
         entrants = [
-            Runner(graph, partial(_route, slots, cycle(samples)))
+            Runner(graph, partial(_route, slots, iter(samples)))
             for samples in routings
             for graph in graphs
         ]

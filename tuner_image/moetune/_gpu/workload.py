@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from moetune._bench import FRESH_ROUNDS, Load, Routing
+from moetune._bench import DRAWS, Load, Routing
 from moetune._gpu.matrix import input_dtype, random_matrix
 
-_CALLS = 4  # in a graph, at most
-BATCHES = _CALLS * (1 + FRESH_ROUNDS)
+# The most tokens at which each batch of a draw is used. Few tokens reach few experts, so one batch
+# would be too small a sample.
+_USED_UP_TO = (None, 2048, 256, 256)
 # Popularity falls as rank to this power: of 128 experts, the busiest gets ten times its share.
 _SKEW = 0.7
 _COPIES_BYTES = 2**30
@@ -37,9 +38,9 @@ class Batch:
 
 
 def sample(batches: Sequence[Batch], tokens: int, draw: int = 0) -> list[Batch]:
-    """Of one routing. Few tokens reach few experts, so one batch would be too small a sample."""
-    calls = _CALLS if tokens <= 256 else 2 if tokens <= 2048 else 1
-    return [batch.head(tokens) for batch in batches[_CALLS * draw :][:calls]]
+    """Of one routing."""
+    drawn = batches[len(_USED_UP_TO) * draw :][: len(_USED_UP_TO)]
+    return [batch.head(tokens) for batch in drawn if tokens <= len(batch.inputs)]
 
 
 def sample_all(routings: Sequence[Sequence[Batch]], tokens: int) -> list[Batch]:
@@ -58,7 +59,8 @@ class Traffic:
         if load.expert_counts:
             # An idle expert keeps a slight chance, since each token needs top-k of them.
             skewed = torch.tensor(load.expert_counts, device=device).float().clamp_min(1e-3)
-        flat, steep = ([self._route(inputs, p) for _ in range(BATCHES)] for p in (even, skewed))
+        sizes = _USED_UP_TO * (1 + DRAWS)
+        flat, steep = ([self._route(inputs[:n], p) for n in sizes] for p in (even, skewed))
         choices = {Routing.BOTH: [flat, steep], Routing.UNIFORM: [flat], Routing.SKEWED: [steep]}
         self.routings = choices[load.routing]
         # For checking outputs: it has both experts with many tiles and experts with part of one.
