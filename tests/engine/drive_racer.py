@@ -5,7 +5,7 @@ import json
 import interpreted
 import torch
 
-from moetune._bench import FRESH_ROUNDS, Heat, Load
+from moetune._bench import DRAWS, Heat, Load
 from moetune._gpu.racer import Racer
 from moetune._gpu.workload import Traffic
 from moetune._shape import Shape
@@ -45,11 +45,16 @@ class Spy:
         return [[100.0] * rounds for _ in runners]
 
 
-def laps(tokens, fresh):
+def laps(tokens, rounds, **how):
     """By routing and then config, by round, the batches of one replay."""
     spy = Spy()
-    Racer(traffic.routings, spy, spy, spy).run(Heat(("old", "new"), tokens, FRESH_ROUNDS, fresh))
+    Racer(traffic.routings, spy, spy, spy).run(Heat(("old", "new"), tokens, rounds, **how))
     return spy.laps
 
 
-print(json.dumps([[laps(tokens, False), laps(tokens, True)] for tokens in (36, 1024, 4096)]))
+def heats(tokens):
+    named = laps(tokens, 3, fresh=True, draws=(DRAWS, 2, 2))
+    return laps(tokens, 10), laps(tokens, DRAWS, fresh=True), named
+
+
+print(json.dumps([heats(tokens) for tokens in (256, 2048, 2049)]))

@@ -4,6 +4,8 @@ from itertools import chain
 
 import pytest
 
+from moetune._bench import DRAWS
+
 
 @pytest.fixture(scope="module")
 def heats(in_vllm):
@@ -16,10 +18,15 @@ def test_rivals_meet_the_same_routing_in_each_round(heats):
 
 
 def test_a_plain_heat_repeats_its_batches(heats):
-    assert all(laps == laps[:1] * 10 for plain, _ in heats for laps in plain)
+    assert all(laps == laps[:1] * 10 for plain, *_ in heats for laps in plain)
 
 
 def test_no_batch_of_a_fresh_heat_has_been_seen_before(heats):
-    for (plain, fresh), calls in zip(heats, (4, 2, 1), strict=True):
+    for (plain, fresh, _), calls in zip(heats, (4, 2, 1), strict=True):
         seen = {*chain(*plain[0], *plain[2])}
-        assert len({*chain(*fresh[0], *fresh[2])} - seen) == 2 * 10 * calls
+        assert len({*chain(*fresh[0], *fresh[2])} - seen) == 2 * DRAWS * calls
+
+
+def test_a_draw_can_be_timed_again(heats):
+    for _, fresh, named in heats:
+        assert named == [[laps[-1], laps[1], laps[1]] for laps in fresh]

@@ -4,13 +4,14 @@ Time grows in jumps, as tiles overflow and the GPU needs another wave of them, a
 elsewhere. So a config that is ahead at both ends of a range can be behind within it.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from moetune._bench import FRESH_ROUNDS, Bench, Heat
 from moetune._config import Config, Schedule
 from moetune._search.duel import Duel, duel_of, holds, share, wins
 from moetune._search.findings import Trial
+from moetune._search.worst_draws import behind_on_a_draw
 
 _STRIDE = 16  # Probes lie at most a sixteenth of the token count apart.
 
@@ -33,15 +34,15 @@ def settle(
     bench: Bench, old: Schedule, claims: Sequence[Claim], steps: Collection[int] = ()
 ) -> list[Win]:
     """At `steps` the engine changes something that `old` does not show."""
-    duels = _race(bench, old, [(claim.config, claim.tokens) for claim in claims])
-    won = {c: duel for c in claims if (duel := duels.get((c.config, c.tokens))) and wins(*duel)}
+    duels = _race(bench, old, [(c.config, c.tokens) for c in claims], lambda duel: wins(*duel))
+    won = {c: duel for c in claims if (duel := duels.get((c.config, c.tokens)))}
     starts = {*old.starts, *steps}
     walks = [(c, _probes(c.tokens, end, starts)) for c in won for end in (c.first, c.last)]
     held = {claim: [claim.tokens] for claim in won}
     # One probe at a time on each side, since a loss may be a crash, and each of those is a restart.
     while walks := [(claim, ahead) for claim, ahead in walks if ahead]:
-        duels = _race(bench, old, [(claim.config, ahead[0]) for claim, ahead in walks])
-        lost = {trial for trial, duel in duels.items() if not holds(duel)}
+        duels = _race(bench, old, [(claim.config, ahead[0]) for claim, ahead in walks], holds)
+        lost = {trial for trial, duel in duels.items() if not duel}
         walks = [(claim, ahead) for claim, ahead in walks if (claim.config, ahead[0]) not in lost]
         for claim, ahead in walks:
             held[claim].append(ahead.pop(0))
@@ -51,14 +52,19 @@ def settle(
     ]
 
 
-def _race(bench: Bench, old: Schedule, trials: Iterable[Trial]) -> dict[Trial, Duel | None]:
-    """Leaves out those in which the config is already the one in place."""
+def _race(
+    bench: Bench, old: Schedule, trials: Iterable[Trial], passes: Callable[[Duel], bool]
+) -> dict[Trial, Duel | None]:
+    """None for a loss. Leaves out those in which the config is already the one in place."""
     heats = {
         (config, n): Heat((old.at(n), config), n, FRESH_ROUNDS, fresh=True)
         for config, n in trials
         if old.at(n) != config
     }
-    return dict(zip(heats, map(duel_of, bench.run(list(heats.values()))), strict=True))
+    duels = zip(heats.values(), map(duel_of, bench.run(list(heats.values()))), strict=True)
+    passed = {heat: duel for heat, duel in duels if duel and passes(duel)}
+    behind = behind_on_a_draw(bench, passed)
+    return {trial: None if heat in behind else passed.get(heat) for trial, heat in heats.items()}
 
 
 def _probes(tokens: int, end: int, starts: Iterable[int]) -> list[int]:

@@ -7,7 +7,7 @@ from moetune._bench import Outcome, Timing
 
 MIN_SPEEDUP = 1.01
 NO_WORSE = 0.995
-_CLEAR_LOSS = 0.98
+CLEAR_LOSS = 0.98
 
 Duel = tuple[Timing, Timing]  # the old and the new
 
@@ -30,6 +30,10 @@ def _round_speedups(old: Sequence[float], new: Sequence[float]) -> list[float]:
     return [before / after for before, after in zip(old[1:], new[1:], strict=True)]
 
 
+def speedups_by_routing(duel: Duel) -> list[list[float]]:
+    return list(map(_round_speedups, duel[0].by_routing, duel[1].by_routing))
+
+
 def share(duel: Duel | None) -> float:
     """The new time, as a share of the old."""
     return 1 / median_speedup(duel[0].rounds, duel[1].rounds) if duel else 1
@@ -37,13 +41,12 @@ def share(duel: Duel | None) -> float:
 
 def holds(duel: Duel | None) -> bool:
     """No slower under any routing."""
-    return duel is not None and all(map(_holds, duel[0].by_routing, duel[1].by_routing))
+    return duel is not None and all(map(_holds, speedups_by_routing(duel)))
 
 
-def _holds(old: Sequence[float], new: Sequence[float]) -> bool:
+def _holds(speedups: Sequence[float]) -> bool:
     """A median can hide losses in nearly half of the draws. One loss may be the timer's."""
-    speedups = _round_speedups(old, new)
-    return median(speedups) >= NO_WORSE and sum(each < _CLEAR_LOSS for each in speedups) <= 1
+    return median(speedups) >= NO_WORSE and sum(each < CLEAR_LOSS for each in speedups) <= 1
 
 
 def wins(old: Timing, new: Timing) -> bool:
