@@ -75,6 +75,16 @@ def test_behind_leaders_that_lose_under_one_routing_a_steady_gain_is_found():
     assert (verdict.winner, verdict.after_us) == (OTHER, 95)
 
 
+@pytest.mark.parametrize(("losers", "winner"), [(1, OTHER), (3, OTHER), (4, None)])
+def test_if_a_leader_loses_on_fresh_draws_the_next_has_a_turn_up_to_the_fourth(losers, winner):
+    lucky = {FAST._replace(stages=5 + n): 80 + n for n in range(losers)}
+    times = {SLOW: 100, OTHER: 95, **lucky}
+    bench = Bench(lambda config, heat, *_: 103 if heat.fresh and config in lucky else times[config])
+    judge = Judge(Schedule.of([(1, SLOW)]), [64], probe_edges=True)
+    (verdict,) = judge.decide(bench, Findings({64: times}, {}))
+    assert (verdict.winner, verdict.after_us) == (winner, 95 if winner else 100)
+
+
 def test_a_winner_ends_where_it_loses():
     _, schedule = judge(only_challenger(lambda heat, *_: 80 if heat.tokens <= 64 else 110))
     assert schedule.steps == ((1, SLOW), (49, FAST), (65, SLOW))

@@ -60,6 +60,12 @@ def test_a_gain_that_varies_widely_but_never_turns_is_kept():
     assert served(Bench(lambda n, draw, _: 1.016 if draw % 2 else 1.13)) == [(8, 16)]
 
 
+@pytest.mark.parametrize(("step", "left"), [(0.005, [(8, 16)]), (0.015, [])])
+def test_a_draw_may_come_nearer_to_a_clear_loss_where_draws_lie_close(step, left):
+    bench = Bench(lambda n, draw, _: 0.988 if draw == 30 else 0.995 + draw % 3 * step)
+    assert served(bench) == left
+
+
 def test_a_failure_on_a_later_draw_is_a_loss():
     assert served(Bench(lambda n, draw, _: None if draw == 40 else uneven(draw))) == []
 

@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
-from moetune._bench import Bench, Failure, Heat, Timing
+from moetune._bench import Bench, Failure, Heat, Outcome, Timing
 from moetune._config import Config, Schedule, cell
-from moetune._search.claims import Claim, settle
+from moetune._search.claims import Claim, Win, settle
 from moetune._search.duel import MIN_SPEEDUP, NO_WORSE, holds, typical
 from moetune._search.findings import Findings
 
@@ -56,18 +56,25 @@ class Judge:
         self.guest_shares: dict[int, float] = {}
 
     def decide(self, bench: Bench, findings: Findings) -> list[Verdict]:
-        verdicts, challengers = self._playoffs(bench, findings)
-        claims = [self._claim(config, tokens) for tokens, config in challengers.items()]
-        for claim, share in settle(bench, self._baseline, claims, self._steps):
-            config, tokens = claim.config, claim.tokens
-            first, last = (
-                (claim.first, claim.last) if self._probe_edges else cell(tokens, self._keys)
-            )
-            # Time and noise stay the playoff's, since fresh rounds differ in their work.
-            after = verdicts[tokens].before_us * share
-            verdicts[tokens] = replace(
-                verdicts[tokens], after_us=after, winner=config, first=first, last=last
-            )
+        """The fastest may lose under one routing, or on one draw. The next then get their turn."""
+        verdicts: dict[int, Verdict] = {}
+        waiting = {
+            n: [config for config in findings.ranking(n) if config != self._baseline.at(n)]
+            for n in findings.times
+        }
+        for wave in range(_WAVES):
+            playoffs = (self._playoff(findings, n, rivals, wave) for n, rivals in waiting.items())
+            heats, claims = list(filter(None, playoffs)), []
+            for heat, outcome in zip(heats, bench.run(heats), strict=True):
+                tokens = heat.tokens
+                verdicts.setdefault(tokens, self._unchanged(findings, heat, outcome))
+                ahead = _ahead(outcome[heat.configs[0]], outcome)
+                claims += [self._claim(config, tokens) for config in ahead[:1]]
+                behind = [config for config in waiting[tokens] if config not in outcome]
+                waiting[tokens] = ahead[1:] + behind
+            for win in settle(bench, self._baseline, claims, self._steps):
+                verdicts[win.claim.tokens] = self._won(verdicts[win.claim.tokens], win)
+                del waiting[win.claim.tokens]
         return list(verdicts.values())
 
     def schedule(self, verdicts: Sequence[Verdict]) -> Schedule:
@@ -77,48 +84,50 @@ class Judge:
                 schedule = schedule.replace(verdict.first, verdict.last, verdict.winner)
         return schedule
 
-    def _playoffs(
-        self, bench: Bench, findings: Findings
-    ) -> tuple[dict[int, Verdict], dict[int, Config]]:
-        """For each token count, the verdict if nothing wins, and the challenger if there is one."""
-        verdicts: dict[int, Verdict] = {}
-        challengers: dict[int, Config] = {}
-        for wave in range(_WAVES):
-            undecided = (tokens for tokens in findings.times if tokens not in challengers)
-            heats = list(filter(None, (self._playoff(findings, n, wave) for n in undecided)))
-            for heat, outcome in zip(heats, bench.run(heats), strict=True):
-                old = outcome[heat.configs[0]]
-                rough = findings.times[heat.tokens][heat.configs[0]]
-                before = typical(old) if isinstance(old, Timing) else rough
-                verdicts.setdefault(heat.tokens, Verdict(heat.tokens, before, before, _noise(old)))
-                guest = (
-                    outcome.get(self._guests[heat.tokens]) if heat.tokens in self._guests else None
-                )
-                if isinstance(guest, Timing):
-                    self.guest_shares.setdefault(heat.tokens, typical(guest) / before)
-                times = {
-                    config: typical(new)
-                    for config, new in outcome.items()
-                    if isinstance(new, Timing) and isinstance(old, Timing) and holds((old, new))
-                }
-                if times and min(times.values()) < before * NO_WORSE:
-                    challengers[heat.tokens] = min(times, key=times.__getitem__)
-        return verdicts, challengers
-
-    def _playoff(self, findings: Findings, tokens: int, wave: int) -> Heat | None:
-        """The fastest may all lose under one routing. Those behind them then get their turn."""
+    def _playoff(
+        self, findings: Findings, tokens: int, waiting: Sequence[Config], wave: int
+    ) -> Heat | None:
         incumbent, times = self._baseline.at(tokens), findings.times[tokens]
-        rivals = [config for config in findings.ranking(tokens) if config != incumbent]
-        rivals = rivals[wave * _FINALISTS :][:_FINALISTS]
+        rivals = list(waiting[:_FINALISTS])
         if wave and not any(times[incumbent] / times[c] >= MIN_SPEEDUP for c in rivals):
             return None
         if not wave and self._guests.get(tokens) in times.keys() - {incumbent, *rivals}:
             rivals.append(self._guests[tokens])
         return Heat((incumbent, *rivals), tokens, _PLAYOFF_ROUNDS)
 
+    def _unchanged(self, findings: Findings, heat: Heat, outcome: Outcome) -> Verdict:
+        """The verdict if nothing wins. Also notes the guest's time."""
+        tokens, incumbent = heat.tokens, heat.configs[0]
+        old = outcome[incumbent]
+        before = typical(old) if isinstance(old, Timing) else findings.times[tokens][incumbent]
+        guest = outcome.get(self._guests[tokens]) if tokens in self._guests else None
+        if isinstance(guest, Timing):
+            self.guest_shares.setdefault(tokens, typical(guest) / before)
+        return Verdict(tokens, before, before, _noise(old))
+
+    def _won(self, verdict: Verdict, win: Win) -> Verdict:
+        claim = win.claim
+        held = (claim.first, claim.last)
+        first, last = held if self._probe_edges else cell(claim.tokens, self._keys)
+        # Time and noise stay the playoff's, since fresh rounds differ in their work.
+        after = verdict.before_us * win.share
+        return replace(verdict, after_us=after, winner=claim.config, first=first, last=last)
+
     def _claim(self, config: Config, tokens: int) -> Claim:
         first, last = cell(tokens, self._keys) if self._probe_edges else (tokens, tokens)
         return Claim(config, tokens, first, last or tokens)
+
+
+def _ahead(old: Timing | Failure, playoff: Outcome) -> list[Config]:
+    """Those that beat `old` and lose under no routing, from the fastest on."""
+    if isinstance(old, Failure):
+        return []
+    times = {
+        config: typical(new)
+        for config, new in playoff.items()
+        if isinstance(new, Timing) and holds((old, new)) and typical(new) < typical(old) * NO_WORSE
+    }
+    return sorted(times, key=times.__getitem__)
 
 
 def _noise(timing: Timing | Failure) -> float:

@@ -12,7 +12,7 @@ from moetune._bench import DRAWS, Bench, Heat
 from moetune._search.duel import CLEAR_LOSS, Duel, duel_of, speedups_by_routing
 
 _DEVIATIONS = 5  # From nine normal draws, one more falls below this bound about 1 time in 1,400.
-_FLOOR = 0.99  # Short of a clear loss, since a draw that was not seen can be worse.
+_MOST_MARGIN = 0.01
 _SUSPECTS, _REPEATS = 6, 6
 
 
@@ -20,17 +20,19 @@ def behind_on_a_draw(bench: Bench, duels: Mapping[Heat, Duel]) -> set[Heat]:
     """Of these fresh heats, those whose challenger loses on some draw, or fails."""
     doubtful = [heat for heat, duel in duels.items() if _in_doubt(duel)]
     longer = [_on(heat, range(heat.rounds + 1, DRAWS + 1)) for heat in doubtful]
-    behind, suspects = set(), {}
+    behind, suspects, floors = set(), {}, {}
     for heat, more, outcome in zip(doubtful, longer, bench.run(longer), strict=True):
         if not (duel := duel_of(outcome)):
             behind.add(heat)
-        elif slow := _slow(heat, duels[heat]) | _slow(more, duel):
+            continue
+        floors[heat] = list(map(_floor, speedups_by_routing(duel)))
+        if slow := _slow(heat, duels[heat], floors[heat]) | _slow(more, duel, floors[heat]):
             suspects[heat] = sorted(slow, key=slow.__getitem__)[:_SUSPECTS]
 
     # One slow round may be the timer's. A slow draw is slow again.
     repeats = [_on(heat, sorted(draws * _REPEATS)) for heat, draws in suspects.items()]
     again = zip(suspects, map(duel_of, bench.run(repeats)), strict=True)
-    return behind | {heat for heat, duel in again if not duel or _confirmed(duel)}
+    return behind | {heat for heat, duel in again if not duel or _confirmed(duel, floors[heat])}
 
 
 def _in_doubt(duel: Duel) -> bool:
@@ -44,16 +46,25 @@ def _on(heat: Heat, draws: Sequence[int]) -> Heat:
     return replace(heat, rounds=1 + len(draws), draws=(draws[0], *draws))
 
 
-def _slow(heat: Heat, duel: Duel) -> dict[int, float]:
-    """By draw, the speed-up under the worse routing."""
-    worse = map(min, zip(*speedups_by_routing(duel), strict=True))
-    by_draw = zip(heat.draw_by_round[1:], worse, strict=True)
-    return {draw: speedup for draw, speedup in by_draw if speedup < _FLOOR}
+def _floor(speedups: Sequence[float]) -> float:
+    """Short of a clear loss by as much as draws differ, since an unseen one can be worse."""
+    return CLEAR_LOSS + min(stdev(speedups), _MOST_MARGIN)
 
 
-def _confirmed(duel: Duel) -> bool:
+def _slow(heat: Heat, duel: Duel, floors: Sequence[float]) -> dict[int, float]:
+    """By draw, how it lies to the floor under the worse routing."""
+    worse = map(min, zip(*_above(duel, floors), strict=True))
+    return {draw: gap for draw, gap in zip(heat.draw_by_round[1:], worse, strict=True) if gap < 0}
+
+
+def _confirmed(duel: Duel, floors: Sequence[float]) -> bool:
     return any(
-        median(each[start : start + _REPEATS]) < _FLOOR
-        for each in speedups_by_routing(duel)
-        for start in range(0, len(each), _REPEATS)
+        median(gaps[start : start + _REPEATS]) < 0
+        for gaps in _above(duel, floors)
+        for start in range(0, len(gaps), _REPEATS)
     )
+
+
+def _above(duel: Duel, floors: Sequence[float]) -> list[list[float]]:
+    by_routing = zip(speedups_by_routing(duel), floors, strict=True)
+    return [[speedup - floor for speedup in each] for each, floor in by_routing]
