@@ -5,19 +5,26 @@ from itertools import pairwise
 
 import pytest
 
-from moetune._bench import Failure, Timing
+from moetune import _bench
+from moetune._bench import Failure, Setup, Timing
 from moetune._config import Config, Schedule
-from moetune._options import DEFAULT_TOKENS
+from moetune._options import DEFAULT_TOKENS, Options, SearchSpace
 from moetune._search.findings import Findings
 from moetune._search.verdict import Judge
-from tests.samples import FAST, SLOW
+from moetune._tune_shape import Watch, tune_shape
+from tests.samples import FAST, SHAPE, SLOW, environment
 
 OTHER = Config(64, 64, 64, 1, 4, 3)
 
 
-class Bench:
+class Bench(_bench.Bench):
+    environment = environment()
+
     def __init__(self, time):
         self.time = time
+
+    def load(self, load):
+        return Setup(baseline=Schedule.of([(1, SLOW)]), baseline_source="heuristic")
 
     def run(self, heats):
         return [{config: self.timing(config, heat) for config in heat.configs} for heat in heats]
@@ -83,6 +90,18 @@ def test_if_a_leader_loses_on_fresh_draws_the_next_has_a_turn_up_to_the_fourth(l
     judge = Judge(Schedule.of([(1, SLOW)]), [64], probe_edges=True)
     (verdict,) = judge.decide(bench, Findings({64: times}, {}))
     assert (verdict.winner, verdict.after_us) == (winner, 95 if winner else 100)
+
+
+@pytest.mark.parametrize(
+    ("recorded", "uniform_us", "winner"), [(False, 98, FAST), (True, 98, OTHER), (True, 102, FAST)]
+)
+def test_a_users_counts_choose_among_those_that_lose_nowhere(recorded, uniform_us, winner):
+    times = {SLOW: (100, 100), FAST: (90, 92), OTHER: (uniform_us, 88)}
+    bench = Bench(lambda config, heat, routing, lap: times[config][routing])
+    space = SearchSpace(configs=[FAST.settings(), OTHER.settings()])
+    counts = list(range(SHAPE.routed_experts)) if recorded else None
+    options = Options(tokens=[64], search_space=space, expert_counts=counts)
+    assert tune_shape(bench, SHAPE, options, Watch()).schedule.at(64) == winner
 
 
 def test_a_winner_ends_where_it_loses():

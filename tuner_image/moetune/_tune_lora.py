@@ -29,7 +29,8 @@ def tune_lora(
     baseline = {count: setup.baseline.at(count) for count in load.tokens}
     search = LoraSearch(bench, baseline, setup.lora.tiled, load.adapters.rank)
     finished = search.run(_STEPS[effort], go_on)
-    judge = Judge(setup.baseline, keys, probe_edges=True, other_steps=setup.lora.steps)
+    jumps, recorded = setup.lora.steps, bool(load.expert_counts)
+    judge = Judge(setup.baseline, keys, probe_edges=True, other_steps=jumps, recorded=recorded)
     verdicts = judge.decide(bench, search.findings)
     flagged = _Flagged(bench, judge.schedule(verdicts))
     flags, gains = _for_plugin(flagged, setup.lora, load.tokens, keys)

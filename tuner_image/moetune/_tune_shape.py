@@ -65,8 +65,10 @@ def tune_shape(bench: ShapeBench, shape: Shape, options: Options, watch: Watch) 
     guests = _guests(options, setup, tokens)
     cut_short = _search(bench, shape, options, setup, findings, guests, watch)
     watch.report(0.85, "racing the finalists against the engine's choice")
-    edges = setup.grid is None
-    judge = Judge(setup.baseline, keys, probe_edges=edges, other_steps=steps, guests=guests)
+    edges, recorded = setup.grid is None, bool(load.expert_counts)
+    judge = Judge(
+        setup.baseline, keys, probe_edges=edges, other_steps=steps, guests=guests, recorded=recorded
+    )
     verdicts = judge.decide(bench, findings)
     schedule = judge.schedule(verdicts)
     shares: dict[int, float] = {}

@@ -41,17 +41,20 @@ class Judge:
         probe_edges: bool,
         other_steps: Sequence[int] = (),
         guests: Mapping[int, Config] | None = None,
+        recorded: bool = False,
     ) -> None:
         """`keys` are the token counts that share out the range between them, tuned or not.
 
         At `other_steps` the engine changes something that `baseline` does not show. `guests` are
-        finalists in any case.
+        finalists in any case. If `recorded`, the last routing is what the user serves, so it
+        alone orders the finalists.
         """
         self._baseline = baseline
         self._steps = other_steps
         self._keys = sorted(keys)
         self._probe_edges = probe_edges
         self._guests = guests or {}
+        self._ordered_by = slice(-1 if recorded else 0, None)
         # By token count: a guest's time, as a share of that of the engine's choice.
         self.guest_shares: dict[int, float] = {}
 
@@ -68,7 +71,7 @@ class Judge:
             for heat, outcome in zip(heats, bench.run(heats), strict=True):
                 tokens = heat.tokens
                 verdicts.setdefault(tokens, self._unchanged(findings, heat, outcome))
-                ahead = _ahead(outcome[heat.configs[0]], outcome)
+                ahead = _ahead(outcome[heat.configs[0]], outcome, self._ordered_by)
                 claims += [self._claim(config, tokens) for config in ahead[:1]]
                 behind = [config for config in waiting[tokens] if config not in outcome]
                 waiting[tokens] = ahead[1:] + behind
@@ -118,12 +121,12 @@ class Judge:
         return Claim(config, tokens, first, last or tokens)
 
 
-def _ahead(old: Timing | Failure, playoff: Outcome) -> list[Config]:
-    """Those that beat `old` and lose under no routing, from the fastest on."""
+def _ahead(old: Timing | Failure, playoff: Outcome, routings: slice) -> list[Config]:
+    """Those that beat `old` and lose under no routing, from the fastest under `routings` on."""
     if isinstance(old, Failure):
         return []
     times = {
-        config: typical(new)
+        config: typical(Timing(new.by_routing[routings]))
         for config, new in playoff.items()
         if isinstance(new, Timing) and holds((old, new)) and typical(new) < typical(old) * NO_WORSE
     }
