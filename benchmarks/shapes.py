@@ -62,6 +62,9 @@ def main() -> None:
     parser.add_argument("--counts", type=int, default=RANDOM_COUNTS, help="random ones to audit")
     parser.add_argument("--also", type=int, nargs="+", default=(), metavar="TOKENS")
     args = parser.parse_args()
+    most = Load(SHAPES["qwen3"], DEFAULT_TOKENS).max_tokens
+    if beyond := [count for count in args.also if not 1 <= count <= most]:
+        parser.error(f"--also takes token counts from 1 to {most}, not {beyond[0]}")
     names = args.only or (SHAPES if args.engine is EngineName.VLLM else SGLANG_SHAPES)
     memory, host = MemoryWatch(), local_host()
     path = ":".join(filter(None, [str(Path(__file__).parents[1]), host.env["PYTHONPATH"]]))

@@ -1,5 +1,8 @@
 """The benchmark that says "never worse" must be able to say otherwise."""
 
+import pytest
+
+from benchmarks import shapes
 from benchmarks.audit import audit, figures, match_figures, matches, redraws, spread
 from moetune._bench import Load, Timing
 from tests.samples import FAST, SHAPE, SLOW
@@ -41,6 +44,14 @@ def test_chosen_counts_are_redrawn_too_if_the_load_has_room_for_them():
     draws = redraws(Bench(), load, choose, 2, also=[9, 0, 3, load.max_tokens + 1])
     assert [[point.tokens for point in points] for points in draws] == [[3, 8, 9]] * 2
     assert spread([8], draws)["worst"] == {"tokens": 9, "speedups": (1.25, 0.8)}
+
+
+@pytest.mark.parametrize("count", ["0", "24577"])
+def test_a_chosen_count_that_cannot_be_audited_is_refused(count, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["shapes", str(tmp_path), "--also", "1", "24576", count])
+    with pytest.raises(SystemExit):
+        shapes.main()
+    assert f"--also takes token counts from 1 to 24576, not {count}\n" in capsys.readouterr().err
 
 
 def test_a_rival_that_wins_under_one_routing_is_seen():
