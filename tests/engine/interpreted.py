@@ -3,10 +3,13 @@
 from unittest.mock import MagicMock
 
 import torch
-import triton.runtime.interpreter
+import triton.language as tl
+from triton.runtime import interpreter
 
 from moetune._gpu.floor import Rates
 from moetune._gpu.timer import Gpu
+
+_convert_float = interpreter._convert_float
 
 
 class Stopwatch:
@@ -19,10 +22,18 @@ class Stopwatch:
         return [[100.0] * rounds for _ in runners]
 
 
+def round_like_a_gpu(values, source, target, mode):
+    """The interpreter loses a carry into fp8, making 1.0 of 1.97. Right kernels then seem wrong."""
+    if target != tl.float8e4nv or source not in (tl.float32, tl.float16):
+        return _convert_float(values, source, target, mode)
+    return torch.tensor(values).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+
 def gpu():
     torch.set_grad_enabled(False)
     torch.cuda.synchronize = torch.cuda.empty_cache = lambda *args: None
-    triton.runtime.interpreter.InterpretedFunction.device_caches = MagicMock()
+    interpreter.InterpretedFunction.device_caches = MagicMock()
+    interpreter._convert_float = round_like_a_gpu
     return Gpu("cpu", Stopwatch(), Rates(1e6, 1e9), 232_448, None)
 
 
