@@ -21,6 +21,7 @@ from tests.samples import (
     H200_FILE,
     QWEN,
     SHAPE,
+    SLOW,
     result,
     work_of,
     write_json,
@@ -82,11 +83,25 @@ def test_a_file_that_gains_nothing_is_not_planted_in_an_engine(tmp_path):
     assert names(tmp_path) == []
 
 
+@pytest.mark.parametrize(
+    ("dtype", "height", "replaced"),
+    [("bfloat16", 4, True), ("float16", 8, True), ("bfloat16", 16, False), ("fp8_w8a8", 4, False)],
+)
+def test_vllms_own_folder_gets_no_tile_on_which_its_lora_kernels_fail(
+    tmp_path, dtype, height, replaced
+):
+    winner = FAST._replace(block_m=height)
+    done = result([replace(SHAPE, dtype=dtype)], winner=winner)
+    lines = export([done], Target.VLLM, tmp_path)
+    written = json.loads((tmp_path / done.shapes[0].file).read_text())
+    assert written["8"] == (SLOW if replaced else winner).settings()
+    assert any("lower than 16 rows" in line for line in lines) == replaced
+
+
 def test_the_kernels_cache_gets_an_early_vllms_form(moetune, tmp_path):
     shape = replace(SHAPE, dtype="fp8_w8a8", block_shape=(64, 64))
-    result([shape], "NVIDIA H200 NVL", winner=FAST._replace(extra=(("USE_TMA", False),))).write(
-        tmp_path / "tuned"
-    )
+    winner = FAST._replace(block_m=8, extra=(("USE_TMA", False),))
+    result([shape], "NVIDIA H200 NVL", winner=winner).write(tmp_path / "tuned")
     done = moetune("export", "tuned", "--to", "Kernels")
     assert "unconfirmed" in done.stdout
     folder = tmp_path / "hf/hub/models--RedHatAI--moe/blobs/configs"

@@ -8,6 +8,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 KEYS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages")
+MMA_ROWS = 16  # Triton pads a lower tile to this. Its older versions refuse one.
 Settings = dict[str, int | bool]
 Extra = tuple[tuple[str, int | bool], ...]
 # As a down projection's config: the main one serves. It is how vLLM's `_down` file says so.

@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from moetune._bench import Environment
-from moetune._config import KEYS
+from moetune._config import KEYS, MMA_ROWS, Settings
 from moetune._engines.catalogue import ENGINES, EngineName
 from moetune._engines.workers import WORKERS
 from moetune._errors import MoetuneError
@@ -24,6 +24,10 @@ _KERNELS_NOTE = (
 _LORA_NOTE = (
     "vLLM reads no LoRA files from its own folder, and without them derives its LoRA kernels' "
     "configs from a bf16 file. Serve adapters with VLLM_TUNED_CONFIG_FOLDER instead."
+)
+_LOW_NOTE = (
+    f"Tiles lower than {MMA_ROWS} rows were replaced by vLLM's own choice, since its LoRA kernels "
+    "would fail on them. VLLM_TUNED_CONFIG_FOLDER gives the whole gain."
 )
 
 
@@ -78,12 +82,26 @@ def delivery(target: Target, result: Result, folder: Path) -> Delivery:
     if target is Target.KERNELS:
         files = {n: text for part in won for n, text in _for_kernels(part, result).items()}
         return Delivery(dict(files), [_KERNELS_NOTE])
-    files = {name: text for part in won for name, text in result.files_of(part).items()}
+    parts = list(map(_fit_for_lora, won)) if target is Target.VLLM else won
+    files = {name: text for part in parts for name, text in result.files_of(part).items()}
     if target is Target.SGLANG:
         return Delivery((stale if won else {}) | files)
     # A `_down` file that is there is vLLM's own, with which ours was timed.
     has_lora = result.options.lora or any(part.shape.weight_bits == 16 for part in won)
-    return Delivery(dict(files), [_LORA_NOTE] if has_lora else [])
+    notes = [_LORA_NOTE] if has_lora else []
+    return Delivery(dict(files), notes if parts == won else [*notes, _LOW_NOTE])
+
+
+def _fit_for_lora(part: ShapeResult) -> ShapeResult:
+    """The LoRA kernels take their height from a 16-bit file in vLLM's own folder."""
+    if part.shape.weight_bits != 16:
+        return part
+    theirs = {
+        count: min(part.rows, key=lambda row: abs(row.tokens - count)).before
+        for count, settings in part.configs.items()
+        if settings["BLOCK_SIZE_M"] < MMA_ROWS
+    }
+    return part.model_copy(update={"configs": part.configs | theirs})
 
 
 def _for_kernels(part: ShapeResult, result: Result) -> dict[str, str]:
@@ -94,12 +112,17 @@ def _for_kernels(part: ShapeResult, result: Result) -> dict[str, str]:
     device = result.environment.device_name.replace(" ", "_").replace("/", "_")
     name = f"E={shape.experts},N={shape.intermediate},device_name={device}"
     name += f",dtype={shape.dtype}" if shape.weight_bits == 8 else ""
-    deepest = min(shape.block_shape or (1024,))  # That kernel does not clamp K.
-    table = {
-        count: {key: min(c[key], deepest) if key == "BLOCK_SIZE_K" else c[key] for key in KEYS}
-        for count, c in sorted(part.configs.items())
-    }
+    deepest = min(shape.block_shape or (1024,))
+    table = {count: _early_form(c, deepest) for count, c in sorted(part.configs.items())}
     # vLLM dropped the space at about that time, so both spellings are written.
     spellings = (",block_shape=[{}, {}]", ",block_shape=[{},{}]")
     blocks = [each.format(*shape.block_shape) for each in spellings] if shape.block_shape else [""]
     return {f"{name}{block}.json": json.dumps(table, indent=2) + "\n" for block in blocks}
+
+
+def _early_form(settings: Settings, deepest: int) -> Settings:
+    """That kernel does not clamp K, and may run on any Triton."""
+    return {key: settings[key] for key in KEYS} | {
+        "BLOCK_SIZE_M": max(settings["BLOCK_SIZE_M"], MMA_ROWS),
+        "BLOCK_SIZE_K": min(settings["BLOCK_SIZE_K"], deepest),
+    }
