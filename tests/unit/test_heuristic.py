@@ -78,6 +78,14 @@ def test_it_stops_at_the_last_probe_before_a_loss(ahead, first, last):
     assert steps == ((1, SLOW), (first, GUESS), (last + 1, SLOW))
 
 
+@pytest.mark.parametrize(
+    ("ahead", "first", "last"), [(range(257, 300), 257, 288), (range(345, 385), 347, 384)]
+)
+def test_a_lead_that_misses_the_middle_of_a_long_stretch_is_found(ahead, first, last):
+    steps, _ = tuned(Bench(lambda heat, skewed: 80 if heat.tokens in ahead else 110))
+    assert steps == ((1, SLOW), (first, GUESS), (last + 1, SLOW))
+
+
 def test_at_a_tuned_count_the_row_has_its_time():
     # Only the last races see the gain, as when the search has ranked it too low.
     steps, row = tuned(Bench(lambda heat, skewed: 90 if heat.rounds in (3, 10) else 100))

@@ -14,6 +14,7 @@ from moetune._search.claims import Claim, settle
 from moetune._search.duel import MIN_SPEEDUP, duel_of, share
 
 _SCREENING_ROUNDS = 3
+_STRIDE = 8  # Samples of a span lie an eighth of its first token count apart.
 
 
 class Span(NamedTuple):
@@ -23,8 +24,11 @@ class Span(NamedTuple):
     last: int
 
     @property
-    def middle(self) -> int:
-        return (self.first + self.last) // 2
+    def samples(self) -> list[int]:
+        """From the middle outwards."""
+        middle, step = (self.first + self.last) // 2, max(1, self.first // _STRIDE)
+        lowest = middle - (middle - self.first) // step * step
+        return sorted(range(lowest, self.last + 1, step), key=lambda n: abs(n - middle))
 
 
 def spans(tokens: Iterable[int], keys: Sequence[int], steps: Iterable[int]) -> Iterator[Span]:
@@ -40,12 +44,17 @@ def spans(tokens: Iterable[int], keys: Sequence[int], steps: Iterable[int]) -> I
 def with_heuristic(
     bench: Bench, tuned: Schedule, heuristic: Schedule, among: Iterable[Span]
 ) -> tuple[Schedule, dict[int, float]]:
-    """With the share of the time that is left, in the middle of each span that it took."""
-    claims = [Claim(heuristic.at(span.first), span.middle, *span) for span in among]
-    apart = [claim for claim in claims if tuned.at(claim.tokens) != claim.config]
-    heats = [Heat((tuned.at(c.tokens), c.config), c.tokens, _SCREENING_ROUNDS) for c in apart]
-    screened = zip(apart, map(duel_of, bench.run(heats)), strict=True)
-    hopeful = [claim for claim, duel in screened if share(duel) * MIN_SPEEDUP <= 1]
+    """With the share of the time that is left, where it won each span that it took."""
+    apart = [span for span in among if tuned.at(span.first) != heuristic.at(span.first)]
+    counts = [count for span in apart for count in span.samples]
+    heats = [Heat((tuned.at(n), heuristic.at(n)), n, _SCREENING_ROUNDS) for n in counts]
+    screened = dict(zip(counts, map(share, map(duel_of, bench.run(heats))), strict=True))
+    best = {span: min(span.samples, key=screened.__getitem__) for span in apart}
+    hopeful = [
+        Claim(heuristic.at(count), count, *span)
+        for span, count in best.items()
+        if screened[count] * MIN_SPEEDUP <= 1
+    ]
 
     schedule, shares = tuned, {}
     for claim, left in settle(bench, tuned, hopeful):
