@@ -9,53 +9,38 @@ no promise for other routings or token counts. `benchmarks.shapes --rivals` race
 import argparse
 import json
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.suite import SHAPES, expert_counts
 from moetune._bench import Heat, Load, Routing, ShapeBench, Timing
-from moetune._config import KEYS, Config, neighbours_on
+from moetune._config import KEYS, Config
 from moetune._engines.vllm.workers import WORKERS
 from moetune._measure.bench import open_bench
 from moetune._search.backlog import Backlog
 from moetune._search.duel import typical
 from moetune._search.findings import Findings
+from moetune._search.moves import DEEPER_FOR_STAGES, WIDER_WITH_WARPS, neighbours, singles
 from moetune._search.space import SEEDS, candidates, depths
 
 TOKENS = tuple(2**power for power in range(14))
 _STEPS, _FINALISTS, _FINAL_ROUNDS = 3, 3, 10
 _TILES = (16, 32, 64, 128, 256)
-_M, _N, _K, _GROUP, _WARPS, _STAGES = range(6)
-# Each is a step on one axis or two, and is also taken backwards.
-_MOVES = (
-    *({axis: 1} for axis in range(6)),
-    {_N: 1, _K: -1},
-    {_N: 1, _WARPS: 1},
-    {_M: 1, _N: -1},
-    {_K: 1, _STAGES: -1},
+MOVES = (
+    *singles(KEYS),
+    {"BLOCK_SIZE_N": 1, "BLOCK_SIZE_K": -1},
+    WIDER_WITH_WARPS,
+    {"BLOCK_SIZE_M": 1, "BLOCK_SIZE_N": -1},
+    DEEPER_FOR_STAGES,
 )
-Axes = tuple[tuple[int, ...], ...]
-
-
-def neighbours(config: Config, axes: Axes) -> Iterator[Config]:
-    for move in _MOVES:
-        for sign in (1, -1):
-            steps = {
-                KEYS[axis]: value
-                for axis, way in move.items()
-                for value in neighbours_on(axes[axis], config[:6][axis])
-                if (value - config[:6][axis]) * way * sign > 0
-            }
-            if len(steps) == len(move):
-                yield Config.from_settings(config.settings() | steps)
 
 
 def climb(bench: ShapeBench, load: Load) -> dict[int, Config]:
     """From the engine's choices and our own seeds, through the leader's neighbours."""
     setup, block = bench.load(load), load.shape.block_shape
     ks = depths(min(block) if block else None)
-    axes = (_TILES, _TILES, ks, (1, 4, 8, 16, 32, 64), (2, 4, 8), (2, 3, 4, 5, 6, 7, 8))
-    space = candidates(load.shape, setup.shared_memory, dict(zip(KEYS, axes, strict=True)))
+    values = (_TILES, _TILES, ks, (1, 4, 8, 16, 32, 64), (2, 4, 8), (2, 3, 4, 5, 6, 7, 8))
+    axes = dict(zip(KEYS, values, strict=True))
+    space = candidates(load.shape, setup.shared_memory, axes)
     allowed = {config[:6] for config in (setup.grid.configs if setup.grid else space)}
     seeds = [c._replace(block_k=min(c.block_k, ks[-1]), extra=setup.needed_keys) for c in SEEDS]
 
@@ -67,7 +52,8 @@ def climb(bench: ShapeBench, load: Load) -> dict[int, Config]:
     for _ in range(1 + _STEPS):
         backlog.start((config, count) for config, count in trials if config[:6] in allowed)
         backlog.settle()
-        trials = [(c, n) for n in load.tokens for c in neighbours(findings.ranking(n)[0], axes)]
+        leaders = {count: findings.ranking(count)[0] for count in load.tokens}
+        trials = [(c, n) for n, leader in leaders.items() for c in neighbours(leader, axes, MOVES)]
 
     finals = [Heat(tuple(findings.ranking(n)[:_FINALISTS]), n, _FINAL_ROUNDS) for n in load.tokens]
     winners = {}

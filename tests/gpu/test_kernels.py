@@ -47,7 +47,7 @@ def bench():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_layer_is_tuned(bench, kind):
-    space = SearchSpace(configs=[FAST.settings()])
+    space = SearchSpace(configs=[FAST.settings(), FAST._replace(block_m=4).settings()])
     options = Options(tokens=[1, 256], search_space=space, portable=kind != "fp8-block")
     part = tune_shape(bench, replace(SMALL, **KINDS[kind]), options, Watch())
     print(kind, part.backend, [(row.floor_us, row.before_us, row.after_us) for row in part.rows])

@@ -4,19 +4,20 @@ from statistics import geometric_mean
 
 import pytest
 
-from benchmarks.neighbours import climb, neighbours
+from benchmarks.neighbours import MOVES, climb
 from benchmarks.search_quality import TapeBench
 from hack.paths import RECORDINGS
 from moetune._bench import Failure, Load
-from moetune._config import Config
+from moetune._config import KEYS, Config
 from moetune._recording import read_recording
+from moetune._search.moves import neighbours
 
-AXES = ((16, 32), (32, 64, 128), (64, 128), (1,), (4, 8), (3, 4))
+AXES = dict(zip(KEYS, ((16, 32), (32, 64, 128), (64, 128), (1,), (4, 8), (3, 4)), strict=True))
 
 
 def test_a_neighbour_is_one_step_away_on_an_axis_or_a_pair():
     extra = (("SPLIT_K", 1),)
-    found = list(neighbours(Config(16, 64, 128, 1, 4, 3, extra), AXES))
+    found = list(neighbours(Config(16, 64, 128, 1, 4, 3, extra), AXES, MOVES))
     assert {config.extra for config in found} == {extra}
     assert sorted(config[:6] for config in found) == [
         (16, 32, 128, 1, 4, 3),

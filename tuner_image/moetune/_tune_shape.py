@@ -54,7 +54,7 @@ def tune_shape(bench: ShapeBench, shape: Shape, options: Options, watch: Watch) 
     setup = bench.load(load)
     steps = setup.down.baseline.starts if setup.down else ()
     if options.portable:
-        setup = replace(setup, optional_keys=(), down=None)
+        setup = replace(setup, optional_keys=(), low_tile=None, down=None)
     if options.search_space:
         setup = replace(setup, heuristic=None)
     usual = setup.grid.tokens if setup.grid else DEFAULT_TOKENS
@@ -159,6 +159,8 @@ def _search(
     budget = _BUDGETS.get(options.effort, len(space))
     if options.search_space:  # It says nothing of the down projection.
         setup = replace(setup, down=None)
+    if options.search_space or options.effort is Effort.QUICK:
+        setup = replace(setup, low_tile=None)
     prune = options.search_space is None
     search = Search(bench, shape, setup, space, findings, prune=prune, guests=guests)
     if findings.tried:

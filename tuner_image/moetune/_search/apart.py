@@ -8,8 +8,9 @@ from itertools import product
 
 from moetune._bench import DownFile
 from moetune._config import Config
-from moetune._search.down import AXES, neighbours
-from moetune._search.findings import AT_FLOOR, Findings, Trial
+from moetune._search.down import AXES
+from moetune._search.findings import Findings, Trial
+from moetune._search.moves import neighbours
 from moetune._search.space import depths
 from moetune._shape import Shape
 
@@ -21,7 +22,7 @@ def apart_trials(
     trials = []
     for tokens in file.tokens:
         ranking = findings.ranking(tokens)
-        if not ranking or findings.times[tokens][ranking[0]] <= floors.get(tokens, 0) * AT_FLOOR:
+        if not ranking or findings.at_floor(tokens, floors):
             continue
         alike = [config for config in ranking if config.block_m == ranking[0].block_m]
         ups = list(dict.fromkeys(config.with_down(None) for config in alike))[:2]

@@ -3,11 +3,9 @@
 Its tile is as high as the leader's, which leaves so few choices that a short walk will do.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-
 from moetune._bench import DownFile
-from moetune._config import Config, neighbours_on
 from moetune._search.findings import Findings, Trial
+from moetune._search.moves import neighbours
 
 STEPS = 3
 _CLOSE = 1.04  # Further behind the leader than this, no neighbour catches up.
@@ -40,10 +38,3 @@ def down_trials(findings: Findings, file: DownFile) -> list[Trial]:
                 break
         trials += [(main.with_down(down), tokens) for down in downs if down != theirs]
     return trials
-
-
-def neighbours(config: Config, axes: Mapping[str, Sequence[int]]) -> Iterator[Config]:
-    settings = config.settings()
-    for key, axis in axes.items():
-        for value in neighbours_on(axis, settings[key]):
-            yield Config.from_settings(settings | {key: value})

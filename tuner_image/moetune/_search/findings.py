@@ -1,12 +1,12 @@
 """What a search has timed so far."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from moetune._config import Config
 
 Trial = tuple[Config, int]  # with a token count
-AT_FLOOR = 1.02  # This near to the hardware's floor, a token count has nothing left to gain.
+_AT_FLOOR = 1.02
 
 
 @dataclass(frozen=True)
@@ -27,3 +27,8 @@ class Findings:
     def ranking(self, tokens: int) -> list[Config]:
         times = self.times[tokens]
         return sorted(times.keys() - self.dropped.keys(), key=lambda c: (times[c], c))
+
+    def at_floor(self, tokens: int, floors: Mapping[int, float]) -> bool:
+        """So near to the hardware's floor that nothing is left to gain."""
+        floor = floors.get(tokens, 0) * _AT_FLOOR
+        return any(us <= floor for us in self.times[tokens].values())

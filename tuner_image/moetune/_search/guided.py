@@ -12,10 +12,11 @@ import numpy as np
 
 from moetune._bench import Bench, Setup
 from moetune._config import Config
+from moetune._search import few_tokens
 from moetune._search.apart import apart_trials
 from moetune._search.backlog import Backlog
 from moetune._search.down import STEPS, down_trials
-from moetune._search.findings import AT_FLOOR, Findings, Trial
+from moetune._search.findings import Findings, Trial
 from moetune._search.space import SEEDS, suitable_heights
 from moetune._search.surrogate import Forecast, Similarity
 from moetune._shape import Shape
@@ -83,10 +84,19 @@ class Search:
             if not batch:
                 break
             yield batch
+        yield from self._refinements()
+
+    def _refinements(self) -> Iterator[list[Trial]]:
+        """Of the leaders, on top of the budget."""
         self._backlog.settle()
         if borrowed := self._borrowed():
             yield borrowed
             self._backlog.settle()
+        if height := self._setup.low_tile:
+            walk = few_tokens.FewTokens(self._configs[: self._size], height, self._setup.floors)
+            for step in range(few_tokens.STEPS):
+                yield walk.trials(self._findings, step)
+                self._backlog.settle()
         if variants := self._variants():
             yield variants
         if down := self._setup.down:
@@ -167,7 +177,7 @@ class Search:
 
     def _forecast(self, row: int, count: int) -> Forecast:
         times = self._findings.times[count]
-        if min(times.values()) <= self._setup.floors.get(count, 0) * AT_FLOOR:
+        if self._findings.at_floor(count, self._setup.floors):
             self._open[row] = False
         known = dict.fromkeys(self._findings.dropped, math.inf) | times
         forecast = Forecast(

@@ -26,6 +26,8 @@ from moetune._gpu.workload import Workload
 if TYPE_CHECKING:
     from moetune._engines.vllm.contest import Contest
 
+_LOW_TILE = 4
+
 
 class VllmTimer(GpuTimer):
     """What only LoRA or a comparison needs is imported then, so that a plain tuning starts soon."""
@@ -84,6 +86,7 @@ class VllmTimer(GpuTimer):
             backend=backend,
             needed_keys=lookup.needed_keys(shape),
             optional_keys=lookup.optional_keys(shape),
+            low_tile=_LOW_TILE,
             down=None if load.with_lora else experts.down_file(load.tokens),
         )
 
