@@ -16,6 +16,7 @@ from tests.gpu import faulty_timer
 from tests.samples import FAST
 
 SMALL = Shape(experts=32, top_k=4, hidden=1024, intermediate=512)
+SPACE = SearchSpace(configs=[FAST.settings(), FAST._replace(block_m=4).settings()])
 FP8 = {"dtype": "fp8_w8a8"}
 KINDS = {
     "fp16": {"dtype": "float16"},
@@ -47,8 +48,7 @@ def bench():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_layer_is_tuned(bench, kind):
-    space = SearchSpace(configs=[FAST.settings(), FAST._replace(block_m=4).settings()])
-    options = Options(tokens=[1, 256], search_space=space, portable=kind != "fp8-block")
+    options = Options(tokens=[1, 256], search_space=SPACE, portable=kind != "fp8-block")
     part = tune_shape(bench, replace(SMALL, **KINDS[kind]), options, Watch())
     print(kind, part.backend, [(row.floor_us, row.before_us, row.after_us) for row in part.rows])
     assert part.dropped == {}

@@ -80,6 +80,8 @@ def test_forms_of_a_list(tmp_path, text):
         (json.dumps([FAST.settings(), {"BLOCK_SIZE_M": 16}]), r"configs\[1\] has no BLOCK_SIZE_N"),
         (json.dumps([FAST.settings() | {"num_warps": 3}]), r"configs\[0\].num_warps is 3.*power"),
         ("BLOCK_SIZE_M: [16, 48]", r"values.BLOCK_SIZE_M\[1\] is 48, which is no power of two"),
+        ("BLOCK_SIZE_M: [4, 2]", r"values.BLOCK_SIZE_M\[1\] is 2, and must be from 4 to 512"),
+        ("BLOCK_SIZE_N: [8]", r"values.BLOCK_SIZE_N\[0\] is 8, and must be from 16 to 512"),
         ("BLOCK_SIZE_M: [16, x]", r"values.BLOCK_SIZE_M\[1\]"),
         ("values: {num_warps: []}", "values.num_warps is an empty list"),
         ("BLOCK_M: [16]", "BLOCK_M.* is no key"),

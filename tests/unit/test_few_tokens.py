@@ -55,6 +55,18 @@ def test_a_low_tile_is_walked_to_its_best_and_serves_only_where_it_holds():
     assert part.configs_tried <= 144 + 30
 
 
+@pytest.mark.parametrize(
+    "space",
+    [
+        {"configs": [BEST_LOW.settings()]},
+        {"values": {key: [value] for key, value in BEST_LOW.settings().items()}},
+    ],
+    ids=["configs", "values"],
+)
+def test_a_user_can_ask_for_a_low_tile_too(space):
+    assert tuned(Bench(), search_space=SearchSpace(**space)).schedule.at(1) == BEST_LOW
+
+
 def test_a_triton_that_refuses_low_tiles_costs_only_those():
     part = tuned(Bench(takes_low=False))
     assert part.schedule.steps == ((1, FAST),)

@@ -26,7 +26,9 @@ MAX_TOKENS = 65_536
 MAX_LORA_SIZE = 512  # of a rank, and of a count of adapters
 MAX_CONFIGS = 1024  # in a list, which travels to a pod in one variable of at most 128 KiB
 DURATION = r"^([0-9]{1,4}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?$"
-_RANGES = dict(zip(KEYS, [(16, 512)] * 3 + [(1, 1024), (1, 32), (1, 16)], strict=True))
+_RANGES = dict(
+    zip(KEYS, [(4, 512), (16, 512), (16, 512), (1, 1024), (1, 32), (1, 16)], strict=True)
+)
 
 _ASCENDING = AfterValidator(lambda numbers: tuple(sorted(set(numbers))))
 Tokens = Annotated[
