@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from moetune._bench import Environment
-from moetune._config import KEYS, MMA_ROWS, Settings
+from moetune._config import KEYS, MMA_ROWS, Config, Schedule, Settings
 from moetune._engines.catalogue import ENGINES, EngineName
 from moetune._engines.workers import WORKERS
 from moetune._errors import MoetuneError
@@ -96,8 +96,9 @@ def _fit_for_lora(part: ShapeResult) -> ShapeResult:
     """The LoRA kernels take their height from a 16-bit file in vLLM's own folder."""
     if part.shape.weight_bits != 16:
         return part
+    before = Schedule.nearest({row.tokens: Config.from_settings(row.before) for row in part.rows})
     theirs = {
-        count: min(part.rows, key=lambda row: abs(row.tokens - count)).before
+        count: before.at(count).settings()
         for count, settings in part.configs.items()
         if settings["BLOCK_SIZE_M"] < MMA_ROWS
     }
