@@ -11,7 +11,7 @@ from moetune._options import Options, SearchSpace
 from moetune._tune_shape import Watch, tune_shape
 from tests.samples import FAST, SHAPE, SLOW, environment
 
-BEST_LOW = Config(4, 64, 64, 1, 4, 5)  # two moves from the best of the space, once that is lowered
+BEST_LOW = Config(4, 64, 64, 1, 4, 5)  # two moves from one of the lowered leaders
 
 
 class Bench(_bench.Bench):
@@ -49,8 +49,7 @@ def test_a_low_tile_is_walked_to_its_best_and_serves_only_where_it_holds():
     bench = Bench()
     part = tuned(bench)
     assert [part.schedule.at(n).block_m for n in range(1, 9)] == [4, 16, 16, 4, 16, 16, 16, 16]
-    near = (BEST_LOW._replace(stages=4), BEST_LOW)
-    assert all(part.schedule.at(n) in near for n in (1, 4))
+    assert part.schedule.at(1) == part.schedule.at(4) == BEST_LOW
     assert bench.lowered_at == {1, 4, 5}
     assert part.configs_tried <= 144 + 30
 
