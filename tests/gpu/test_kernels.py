@@ -16,7 +16,8 @@ from tests.gpu import faulty_timer
 from tests.samples import FAST
 
 SMALL = Shape(experts=32, top_k=4, hidden=1024, intermediate=512)
-SPACE = SearchSpace(configs=[FAST.settings(), FAST._replace(block_m=4).settings()])
+CONFIGS = (FAST, FAST._replace(block_m=4), FAST._replace(block_m=8, block_n=32, warps=1))
+SPACE = SearchSpace(configs=[config.settings() for config in CONFIGS])
 FP8 = {"dtype": "fp8_w8a8"}
 KINDS = {
     "fp16": {"dtype": "float16"},

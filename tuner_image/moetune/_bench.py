@@ -121,7 +121,7 @@ class Setup:
     shared_memory: int | None = None
     needed_keys: Extra = ()  # in every config
     optional_keys: tuple[Extra, ...] = ()  # worth trying on the leaders
-    low_tile: int | None = None  # a BLOCK_SIZE_M worth trying at so many tokens or fewer
+    low_tile: int | None = None  # the lowest BLOCK_SIZE_M, where small blocks are worth a walk
     max_block_k: int | None = None  # Above it, the kernel computes wrong numbers.
     down: DownFile | None = None
     lora: LoraSetup | None = None

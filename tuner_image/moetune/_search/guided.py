@@ -12,7 +12,7 @@ import numpy as np
 
 from moetune._bench import Bench, Setup
 from moetune._config import Config
-from moetune._search import few_tokens
+from moetune._search import small_blocks
 from moetune._search.apart import apart_trials
 from moetune._search.backlog import Backlog
 from moetune._search.down import STEPS, down_trials
@@ -92,9 +92,10 @@ class Search:
         if borrowed := self._borrowed():
             yield borrowed
             self._backlog.settle()
-        if height := self._setup.low_tile:
-            walk = few_tokens.FewTokens(self._configs[: self._size], height, self._setup.floors)
-            for step in range(few_tokens.STEPS):
+        if lowest := self._setup.low_tile:
+            space = self._configs[: self._size]
+            walk = small_blocks.SmallBlocks(self._shape, space, lowest, self._setup.floors)
+            for step in range(small_blocks.STEPS):
                 yield walk.trials(self._findings, step)
                 self._backlog.settle()
         if variants := self._variants():

@@ -53,7 +53,11 @@ def depths(block: int | None) -> tuple[int, ...]:
     return tuple(k for k in _TILES[1:] if k <= (block or math.inf))
 
 
+def rows_per_expert(shape: Shape, tokens: int) -> float:
+    return tokens * shape.top_k / shape.routed_experts
+
+
 def suitable_heights(shape: Shape, tokens: int) -> tuple[float, float]:
     """Generous bounds on BLOCK_SIZE_M: taller tiles are mostly padding, lower ones reread."""
-    rows = tokens * shape.top_k / shape.routed_experts
+    rows = rows_per_expert(shape, tokens)
     return min(64, rows / 8), max(64, rows * 16)

@@ -1,4 +1,4 @@
-"""On a bench where tiles below the space's win, and at another depth than the higher ones."""
+"""On benches where smaller blocks than the space's win, and with other settings than its best."""
 
 from math import log2
 
@@ -33,16 +33,37 @@ class Bench(_bench.Bench):
         if is_low and not self.takes_low:
             return Failure("failed to compile: too low")
         goal, us = (BEST_LOW, 90) if is_low else (FAST, 100)
-        us += 2 * sum(abs(log2(a / b)) for a, b in zip(config[:6], goal[:6], strict=True))
+        us += distance(config, goal)
         return Timing([[us * (2 if is_low and heat.tokens > 4 else 1)] * heat.rounds])
 
     @property
     def lowered_at(self):
-        return {tokens for config, tokens in self.asked if config.block_m < 16}
+        return {tokens for config, tokens in self.asked if config.block_m == 4}
+
+    @property
+    def small(self):
+        return {(c, tokens) for c, tokens in self.asked if c.block_m < 16 or c.warps == 1}
 
 
-def tuned(bench, **options):
-    return tune_shape(bench, SHAPE, Options(tokens=[1, 4, 8], **options), Watch())
+class OneWarpBench(Bench):
+    """A block of one warp takes `us` at its best. That has 8 rows up to 64 tokens."""
+
+    def __init__(self, us, usual=FAST, **setup):
+        super().__init__(**setup)
+        self.us, self.usual = us, usual
+
+    def timing(self, config, heat):
+        best = Config(8 if heat.tokens <= 64 else 16, 32, 128, 1, 1, 5)
+        goal, us = (best, self.us) if config.warps == 1 else (self.usual, 100)
+        return Timing([[us + distance(config, goal)] * heat.rounds])
+
+
+def distance(config, goal):
+    return 2 * sum(abs(log2(a / b)) for a, b in zip(config[:6], goal[:6], strict=True))
+
+
+def tuned(bench, tokens=(1, 4, 8), **options):
+    return tune_shape(bench, SHAPE, Options(tokens=tokens, **options), Watch())
 
 
 def test_a_low_tile_is_walked_to_its_best_and_serves_only_where_it_holds():
@@ -52,6 +73,27 @@ def test_a_low_tile_is_walked_to_its_best_and_serves_only_where_it_holds():
     assert part.schedule.at(1) == part.schedule.at(4) == BEST_LOW
     assert bench.lowered_at == {1, 4, 5}
     assert part.configs_tried <= 144 + 30
+
+
+def test_one_warp_is_walked_to_its_best_with_a_height_that_suits_the_experts_rows():
+    bench = OneWarpBench(90)
+    part = tuned(bench, tokens=[16, 64, 256])
+    assert part.schedule.at(16) == part.schedule.at(64) == Config(8, 32, 128, 1, 1, 5)
+    assert part.schedule.at(256) == Config(16, 32, 128, 1, 1, 5)
+    assert min(config.block_m for config, tokens in bench.asked if tokens == 256) == 16
+
+
+@pytest.mark.parametrize("us", [110, 98], ids=["behind", "barely-ahead"])
+def test_small_blocks_that_gain_too_little_cost_three_builds(us):
+    bench = OneWarpBench(us)
+    tuned(bench, tokens=[16, 32, 64])
+    assert len({config for config, _ in bench.small}) == 3
+
+
+def test_no_small_block_is_tried_where_a_tall_tile_leads():
+    bench = OneWarpBench(90, usual=FAST._replace(block_m=64))
+    assert tuned(bench, tokens=[1024]).schedule.at(1024).block_m == 64
+    assert not bench.small
 
 
 @pytest.mark.parametrize(
@@ -73,9 +115,9 @@ def test_a_triton_that_refuses_low_tiles_costs_only_those():
 
 
 def test_a_token_count_at_the_floor_is_not_walked():
-    bench = Bench(floors={4: 99})
+    bench = Bench(floors={4: 99, 8: 99})
     tuned(bench)
-    assert bench.lowered_at == {1}
+    assert {tokens for _, tokens in bench.small} == {1}
 
 
 def test_the_walk_keeps_to_what_the_kernel_needs():
@@ -99,4 +141,4 @@ def test_the_walk_keeps_to_what_the_kernel_needs():
 def test_it_is_left_out(options):
     bench = Bench()
     tuned(bench, **options)
-    assert not bench.lowered_at
+    assert not bench.small
