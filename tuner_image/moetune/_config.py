@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 KEYS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages")
 MMA_ROWS = 16  # Triton pads a lower tile to this. Its older versions refuse one.
+LOWEST_TILE = 4  # that the search tries, and so that a user may ask for
 Settings = dict[str, int | bool]
 Extra = tuple[tuple[str, int | bool], ...]
 # As a down projection's config: the main one serves. It is how vLLM's `_down` file says so.

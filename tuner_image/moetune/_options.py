@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, StrictInt, model_validator
 
 from moetune._bench import Routing
 from moetune._candidate import MAX_ENTRIES
-from moetune._config import KEYS
+from moetune._config import KEYS, LOWEST_TILE
 from moetune._engines.catalogue import EngineName
 from moetune._errors import MoetuneError
 from moetune._launch import Count, Launchable
@@ -27,7 +27,7 @@ MAX_LORA_SIZE = 512  # of a rank, and of a count of adapters
 MAX_CONFIGS = 1024  # in a list, which travels to a pod in one variable of at most 128 KiB
 DURATION = r"^([0-9]{1,4}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?$"
 _RANGES = dict(
-    zip(KEYS, [(4, 512), (16, 512), (16, 512), (1, 1024), (1, 32), (1, 16)], strict=True)
+    zip(KEYS, [(LOWEST_TILE, 512), (16, 512), (16, 512), (1, 1024), (1, 32), (1, 16)], strict=True)
 )
 
 _ASCENDING = AfterValidator(lambda numbers: tuple(sorted(set(numbers))))

@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from moetune._bench import Environment, Load, Setup
-from moetune._config import Schedule
+from moetune._config import LOWEST_TILE, Schedule
 from moetune._engines.catalogue import EngineName
 from moetune._engines.probe import environment_with
 from moetune._engines.vllm import lookup
@@ -25,8 +25,6 @@ from moetune._gpu.workload import Workload
 
 if TYPE_CHECKING:
     from moetune._engines.vllm.contest import Contest
-
-_LOW_TILE = 4
 
 
 class VllmTimer(GpuTimer):
@@ -86,7 +84,7 @@ class VllmTimer(GpuTimer):
             backend=backend,
             needed_keys=lookup.needed_keys(shape),
             optional_keys=lookup.optional_keys(shape),
-            low_tile=_LOW_TILE,
+            low_tile=LOWEST_TILE,
             down=None if load.with_lora else experts.down_file(load.tokens),
         )
 
