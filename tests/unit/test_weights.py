@@ -115,11 +115,25 @@ COUNTS = {"hidden_size": 2048, "n_routed_experts": 128}
         },
         {"thinker_config": {"text_config": QWEN}, "talker_config": QWEN | {"num_experts": 4}},
         COUNTS | {"top_k": 50, "moe_topk": [8, 8], "moe_intermediate_size": [768, 768]},
+        COUNTS | {"num_experts_per_tok": 8, "intermediate_size": 9999, "moe_expert_inner_dim": 768},
     ],
-    ids=["longcat", "hunyuan-v3", "mistral-params", "pruned-by-layer", "omni", "lists"],
+    ids=[
+        "longcat",
+        "hunyuan-v3",
+        "mistral-params",
+        "pruned-by-layer",
+        "omni",
+        "lists",
+        "moondream",
+    ],
 )
 def test_other_spellings_of_the_same_layer(shape_of, config):
     assert shape_of(config) == SHAPE
+
+
+def test_a_config_that_leaves_every_size_to_code_is_not_called_dense(shape_of):
+    with pytest.raises(MoetuneError, match=r"does not give the number of experts.*inline"):
+        shape_of({"model_type": "moondream3", "config": {}})
 
 
 def test_what_only_vllms_code_says(shape_of):

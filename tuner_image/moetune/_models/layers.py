@@ -26,6 +26,7 @@ _LATENT = ("moe_latent_size", "routed_expert_hidden_size", "moe_hidden_size")
 _EXPERT_WIDTH = (
     *("moe_intermediate_size", "expert_intermediate_size", "expert_hidden_dim"),
     *("expert_ffn_hidden_size", "expert_inner_dim", "override_routed_hidden_dim"),
+    "moe_expert_inner_dim",
 )
 _COMMON_WIDTH = ("ffn_hidden_size", "intermediate_size", "hidden_dim", "n_inner")
 # In these families the common width is the dense layers', and so no stand-in for the experts'.
@@ -119,6 +120,8 @@ def _language_model(description: Description) -> Fields:
                 return fields
     if not any(fields.defines(*_HIDDEN, "model_type", "architectures") for fields in nestings):
         raise MoetuneError("it is no model config: it has no model_type and no hidden_size")
+    if not any(fields.defines(*_HIDDEN) for fields in nestings):
+        return nestings[0]  # Its sizes are defaults in code, so it may well have experts.
     raise _dense()
 
 
