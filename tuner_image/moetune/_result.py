@@ -18,7 +18,8 @@ from moetune._files import prepare_folder, read_json, write_text
 from moetune._launch import Count, Launchable, LaunchableDown, Microseconds
 from moetune._lora_result import LoraResult
 from moetune._options import DEFAULT_TOKENS, Options
-from moetune._schema import Record, digest, explain
+from moetune._run_name import run_name
+from moetune._schema import Record, explain
 from moetune._shape import Shape
 from moetune._standings import Advice, Standings, advise
 
@@ -172,8 +173,8 @@ class Result(Record):
 
     @property
     def run(self) -> str:
-        """Names this run."""
-        return digest(self.created, self.environment, self.files(), length=12)
+        """The run's name, which stays the same in every version of moetune."""
+        return run_name(self.model_dump())
 
     @property
     def speedup(self) -> float:

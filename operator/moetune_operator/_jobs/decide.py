@@ -18,10 +18,12 @@ from moetune_operator._jobs.devices import Devices, choose_devices
 from moetune_operator._jobs.fleet import Fleet
 from moetune_operator._jobs.publish import (
     KEPT_IMAGES,
+    NOTHING,
     Cluster,
     build_published,
     is_as_wanted,
     publication,
+    retained_files,
 )
 from moetune_operator._jobs.runs import Run, read_records
 from moetune_operator._jobs.servers import moved_to
@@ -60,7 +62,8 @@ class _Decider:
     def __init__(self, seen: Observation, spec: Spec, settings: Settings) -> None:
         self._seen, self._job, self._spec, self._settings = seen, seen.job, spec, settings
         self._agenda = Agenda[JobAction](seen.faults)
-        self._runs = read_records(seen.job, seen.config_maps.values())
+        self._records = read_records(seen.job, seen.config_maps.values())
+        self._runs = self._records.runs
         self._status = seen.job.status.model_copy(update={"model": str(spec.model)})
 
     def decide(self) -> Decision:
@@ -87,7 +90,7 @@ class _Decider:
         if self._spec.rollout.policy == "OnChange" and not (self._spec.suspend or obstacle):
             obstacle = fleet.roll_out(outcomes, allowed=self._settings.may_restart)
         job = replace(self._job, status=self._status)
-        status = summarise(job, obstacle, outcomes, self._seen.now)
+        status = summarise(job, obstacle, outcomes, self._seen.now, self._records.remark)
         return Decision(self._agenda.actions, tuning.wishes, status, fleet.again_in)
 
     def _update(self, **fields: object) -> None:
@@ -172,13 +175,19 @@ class _Decider:
     ) -> TaskState | None:
         """The status names only files that are in the ConfigMap, since the webhook goes by it."""
         name, present = published_name(self._job.name), self._seen.config_maps
-        runs = self._candidates(outcomes)
+        current, last_good = self._candidates(outcomes)
+        runs = [*current, *last_good]
         if not runs and name not in present:
             self._update(config_map=None, mounts=())
             return None
         try:
             cluster = Cluster(devices.tuned, list(self._seen.nodes.values()))
-            wanted = publication(runs, self._images(runs), self._spec, cluster)
+            retained = NOTHING
+            if self._records.unreadable:
+                readable = [kept.run for kept in self._runs]
+                data = present.get(name, {}).get("data", {})
+                retained = retained_files(data, self._status.mounts, current, readable)
+            wanted = publication(runs, self._images(runs), self._spec, cluster, retained)
         except MoetuneError as error:
             return TaskState("Blocked", "PublishFailed", f"Cannot publish the files: {error}")
         bodies = {body["metadata"]["name"]: body for body in build_published(self._job, wanted)}
@@ -190,13 +199,14 @@ class _Decider:
         self._update(config_map=name, mounts=wanted.mounts)
         kept = [*wanted.runs, *(run for outcome in outcomes for run in outcome.earlier)]
         kept += [outcome.kept.run for outcome in outcomes if outcome.kept]
-        for unwanted in sorted(present.keys() - bodies.keys() - {r.name(self._job) for r in kept}):
+        needed = {*bodies, *self._records.unreadable, *(run.name(self._job) for run in kept)}
+        for unwanted in sorted(present.keys() - needed):
             if tidy:
                 self._agenda.attempt(Delete(f"delete {unwanted}", "ConfigMap", unwanted))
         return None
 
-    def _candidates(self, outcomes: Sequence[DeviceOutcome]) -> list[Run]:
-        """Those that were asked for come first, then the last good ones."""
+    def _candidates(self, outcomes: Sequence[DeviceOutcome]) -> tuple[list[Run], list[Run]]:
+        """Return the runs that the spec asks for, and all that may stand in for a missing one."""
         pins, devices = self._spec.pin, self._spec.devices
         runs = [kept.run for kept in self._runs]
         runs = [run for run in runs if not devices or run.device in {d.name for d in devices}]
@@ -206,7 +216,7 @@ class _Decider:
             for run in runs
             if run.device in pins.keys() - refused and run.id.startswith(pins[run.device])
         ]
-        return [*pinned, *(outcome.kept.run for outcome in outcomes if outcome.kept), *runs]
+        return [*pinned, *(outcome.kept.run for outcome in outcomes if outcome.kept)], runs
 
     def _images(self, runs: Sequence[Run]) -> list[str]:
         """The latest, and any that a labelled pod still runs."""

@@ -1,6 +1,6 @@
 """Which runs are served, and the ConfigMaps that hold their files."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,21 +25,30 @@ class Publication:
     runs: Sequence[Run]
 
 
+NOTHING = Publication({}, (), ())
+
+
 class Cluster(NamedTuple):
     devices: Sequence[Device] = ()  # the job's
     nodes: Sequence[Node] = ()
 
 
 def publication(
-    runs: Iterable[Run], images: Sequence[str], spec: Spec, cluster: Cluster
+    runs: Iterable[Run],
+    images: Sequence[str],
+    spec: Spec,
+    cluster: Cluster,
+    retained: Publication = NOTHING,
 ) -> Publication:
     """For each image and device the first of `runs`. Later images yield if there is no room."""
     chosen: dict[tuple[str, str], Run] = {}
+    taken = {_gpu_of(mount, file) for mount in retained.mounts for file in mount.files}
     for run in runs:
-        chosen.setdefault((run.images[0], run.device), run)
+        if (run.images[0], gpu_prefix(run)) not in taken:
+            chosen.setdefault((run.images[0], run.device), run)
     for count in range(len(images), 0, -1):
         served = [run for image in images[:count] for key, run in chosen.items() if key[0] == image]
-        whole = _publication(served, spec, cluster)
+        whole = _with_retained(_publication(served, spec, cluster), retained, images[:count])
         size = sum(len(key) + len(text.encode()) for key, text in whole.data.items())
         if size <= _MAX_BYTES:
             return whole
@@ -47,6 +56,47 @@ def publication(
         f"they take {size // 1024} KiB, and a ConfigMap holds 1024. "
         "Split the job by parallelism or devices."
     )
+
+
+def retained_files(
+    data: Mapping[str, str],
+    mounts: Sequence[Mount],
+    current: Iterable[Run],
+    readable: Iterable[Run],
+) -> Publication:
+    """Return the served files that only an unreadable run record can have given.
+
+    `data` is the published ConfigMap's. The files of one image and GPU were timed together, so
+    they stay together, until one of the `current` runs replaces them all.
+    """
+    replaced = {(run.images[0], gpu_prefix(run)) for run in current}
+    rendered = {(run.images[0], text) for run in readable for text in run.files.values()}
+    served = [(mount, file) for mount in mounts for file in mount.files]
+    intact = [(m, f) for m, f in served if digest(data.get(f.key), length=8) == f.digest]
+    gpus = {_gpu_of(m, f) for m, f in intact if (m.images[0], data[f.key]) not in rendered}
+    gpus -= replaced | {_gpu_of(*each) for each in served if each not in intact}
+    kept = [
+        mount.model_copy(update={"files": files})
+        for mount in mounts
+        if (files := tuple(file for file in mount.files if _gpu_of(mount, file) in gpus))
+    ]
+    return Publication({f.key: data[f.key] for m in kept for f in m.files}, tuple(kept), ())
+
+
+def _gpu_of(mount: Mount, file: MountedFile) -> tuple[str, str]:
+    """Return the image and the `gpu_prefix` that a file belongs to."""
+    return mount.images[0], "".join(file.key.partition(".")[:2])
+
+
+def _with_retained(new: Publication, retained: Publication, images: Sequence[str]) -> Publication:
+    data, mounts = dict(new.data), {mount.images[0]: mount for mount in new.mounts}
+    for old in retained.mounts:
+        if (image := old.images[0]) in images:
+            data |= {file.key: retained.data[file.key] for file in old.files}
+            files = (*old.files, *(mounts[image].files if image in mounts else ()))
+            ordered = tuple(sorted(files, key=lambda file: file.name))
+            mounts[image] = mounts.get(image, old).model_copy(update={"files": ordered})
+    return Publication(data, tuple(mounts[each] for each in images if each in mounts), new.runs)
 
 
 def gpu_prefix(run: Run) -> str:

@@ -9,7 +9,7 @@ from pydantic import Field, ValidationError
 
 from moetune._cluster_names import RUN_KEY, RUN_SUFFIX
 from moetune._result import Result
-from moetune._schema import Record
+from moetune._schema import Record, explain
 from moetune_operator._job import TuningJob
 from moetune_operator._names import ADDRESS_ANNOTATION, DEVICE_LABEL, Manifest, child_name
 
@@ -60,19 +60,54 @@ def build_record(job: TuningJob, run: Run, address: str | None) -> Manifest:
     }
 
 
-def read_records(job: TuningJob, config_maps: Iterable[Manifest]) -> list[KeptRun]:
-    """The newest first. By name, the one part of a report that its pod cannot forge."""
-    found = []
+@dataclass(frozen=True)
+class Records:
+    runs: list[KeptRun]  # the newest first
+    # By ConfigMap name: why this version cannot read it. A newer version may have written it.
+    unreadable: dict[str, str]
+    # The ConfigMaps of those runs that have fields which this version ignores.
+    partly_read: list[str]
+
+    @property
+    def remark(self) -> str:
+        """Tell the user about the records that were not read whole."""
+        if self.unreadable:
+            name, why = min(self.unreadable.items())
+            return (
+                f"The run record {name} cannot be read by this version of moetune ({why[:80]}). "
+                "It is kept, and its files are served until another run replaces them."
+            )
+        if self.partly_read:
+            name = self.partly_read[0]
+            return f"The run record {name} has fields that this version of moetune ignores."
+        return ""
+
+
+def read_records(job: TuningJob, config_maps: Iterable[Manifest]) -> Records:
+    """Read a job's run records. They are told by name, the one thing that a pod cannot forge."""
+    records = Records([], {}, [])
     for body in config_maps:
-        run, metadata = _parse(body.get("data", {}).get(RUN_KEY, "")), body["metadata"]
-        if run and metadata["name"] == run.name(job):
-            found.append(KeptRun(run, metadata.get("annotations", {}).get(ADDRESS_ANNOTATION)))
-    return sorted(found, key=lambda k: (-k.run.serial, -k.run.generation, k.run.device))
+        metadata, name = body["metadata"], body["metadata"]["name"]
+        if not name.endswith(RUN_SUFFIX):
+            continue
+        run, problem = _parse(body.get("data", {}).get(RUN_KEY, ""))
+        if run is None or name != run.name(job):
+            records.unreadable[name] = problem or "its name does not match its content"
+            continue
+        records.runs.append(KeptRun(run, metadata.get("annotations", {}).get(ADDRESS_ANNOTATION)))
+        if problem:
+            records.partly_read.append(name)
+    records.runs.sort(key=lambda k: (-k.run.serial, -k.run.generation, k.run.device))
+    return records
 
 
 @lru_cache(maxsize=48)  # A reconcile reads the same records in each pass.
-def _parse(text: str) -> Run | None:
-    try:
-        return Run.model_validate_json(text)
-    except ValidationError:
-        return None
+def _parse(text: str) -> tuple[Run | None, str]:
+    """Return the run, without any unknown fields, and the problem if it was not read whole."""
+    problem = ""
+    for extra in ("forbid", "ignore"):
+        try:
+            return Run.model_validate_json(text, extra=extra), problem
+        except ValidationError as error:
+            problem = explain(error)
+    return None, problem

@@ -29,7 +29,11 @@ def timestamp(moment: datetime) -> str:
 
 
 def summarise(
-    job: TuningJob, obstacle: TaskState | None, outcomes: Sequence[DeviceOutcome], now: datetime
+    job: TuningJob,
+    obstacle: TaskState | None,
+    outcomes: Sequence[DeviceOutcome],
+    now: datetime,
+    remark: str = "",
 ) -> Status:
     """`obstacle` is whatever holds up the whole job."""
     states = [obstacle] if obstacle else [outcome.state for outcome in outcomes]
@@ -44,7 +48,7 @@ def summarise(
         "Effective": effective,
     }
     done = sum(outcome.state.phase == "Succeeded" for outcome in outcomes)
-    remarks = [*(state.note for state in states)]
+    remarks = [remark, *(state.note for state in states)]
     remarks += [f"{each.name} is left out: {each.reason}." for each in job.status.left_out or ()]
     headline = _verdict(results) if ready[0] == "True" else ready[2]
     update = {

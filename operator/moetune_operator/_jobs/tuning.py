@@ -220,6 +220,8 @@ class Tuning:
             job=None if state.reused else state.job,
             shared=shared,
         )
+        while run.name(self._job) in self._seen.config_maps:  # An unreadable record has the name.
+            run = run.model_copy(update={"serial": run.serial + (1 if newest else -1)})
         record = build_record(self._job, run, state.address)
         if fault := self._agenda.attempt(
             Keep(f"keep the run of {device.name}", record, run.reused)

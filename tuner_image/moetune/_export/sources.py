@@ -1,5 +1,6 @@
 """Finds results in a folder, a store or a ConfigMap."""
 
+import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -14,8 +15,10 @@ from moetune._errors import MoetuneError, summary
 from moetune._files import read_json_or_yaml
 from moetune._models.source import model_path
 from moetune._result import RESULT_FILE, Result
+from moetune._schema import explain
 from moetune._store.runs import open_store
 
+logger = logging.getLogger("moetune")
 MODEL_FOLDER = "moe_kernel_tuned_configs"
 _CONFIG_MAP = re.compile(r"(?:cm|configmaps?)/(.*)", re.IGNORECASE)
 
@@ -71,16 +74,28 @@ def _in_config_maps(bodies: Iterable[Any], source: str) -> list[Result]:
     results, published = [], set[str]()
     for name, data in _contents(bodies):
         if name.endswith(PUBLISHED_SUFFIX):
-            published.update(map(str, data.values()))
+            published.update(_without_spaces(str(text)) for text in data.values())
         elif name.endswith(RUN_SUFFIX):
-            with suppress(ValidationError):
-                results.append(_Record.model_validate_json(str(data.get(RUN_KEY))).result)
+            try:
+                record = _Record.model_validate_json(str(data.get(RUN_KEY)), extra="ignore")
+                results.append(record.result)
+            except ValidationError as error:
+                logger.warning("Skipped the ConfigMap %r: %r", name, explain(error))
     if published and not results:
         raise MoetuneError(
             f"{source} has the files, but not what they were tuned on. Save the job's other "
             f"ConfigMaps with it: kubectl get configmaps -l {OWNER_LABEL}=JOB -o json."
         )
-    return [each for each in results if not published or published >= {*each.files().values()}]
+    return [
+        each
+        for each in results
+        if not published or published.issuperset(map(_without_spaces, each.files().values()))
+    ]
+
+
+def _without_spaces(text: str) -> str:
+    """Drop a file's layout, since another version of moetune may have published it."""
+    return "".join(text.split())
 
 
 def _contents(bodies: Iterable[Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:

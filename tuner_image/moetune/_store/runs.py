@@ -1,5 +1,6 @@
 """Runs, on any place that can hold named texts."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.util import find_spec
@@ -11,6 +12,9 @@ from pydantic import ValidationError
 from moetune._errors import MoetuneError
 from moetune._files import MAX_BYTES, prepare_folder, write_text
 from moetune._result import RESULT_FILE, Result, ShapeResult
+from moetune._schema import explain
+
+logger = logging.getLogger("moetune")
 
 
 class Place(Protocol):
@@ -63,11 +67,16 @@ class Store:
     def _whole(self, folder: str) -> list[Result]:
         runs = []
         for name, text in self._place.read_all(folder, RESULT_FILE):
-            with suppress(ValidationError):
+            try:
                 run = Result.model_validate_json(text)
-                # The name is a digest of the files, so it shows damage that still parses.
-                if run.run == name:
-                    runs.append(run)
+            except ValidationError as error:
+                logger.warning("Skipped the stored run %r: %r", name, explain(error))
+                continue
+            # The name is a digest of the configs, so it shows damage that still parses.
+            if run.run == name:
+                runs.append(run)
+            else:
+                logger.warning("Skipped the stored run %r: its content does not match it", name)
         return sorted(runs, key=lambda run: run.created, reverse=True)
 
 
