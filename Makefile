@@ -27,7 +27,7 @@ lint: $(VENV)
 	$(BIN)/lint-imports --no-logo
 
 crds: $(VENV)
-	$(BIN)/python -m moetune_operator._crd > crds/moetuningjobs.yaml
+	$(BIN)/python -m moetune_operator._resource.crd > crds/moetuningjobs.yaml
 	cp crds/moetuningjobs.yaml charts/moetune/files/
 
 images: $(VENV)

@@ -7,9 +7,10 @@ from itertools import chain, product
 from statistics import geometric_mean, mean, stdev
 from typing import Any
 
-from moetune._bench import Failure, Heat, Load, ShapeBench, Timing
-from moetune._config import Config
-from moetune._search.duel import median_speedup
+from moetune._kernel.benchmark import Failure, Heat, ShapeBench, Timing
+from moetune._kernel.config import Config
+from moetune._kernel.setup import Load
+from moetune._search.accept.paired import median_speedup
 
 _ROUNDS, RANDOM_COUNTS = 16, 48
 _ROUTINGS = ("uniform", "skewed")

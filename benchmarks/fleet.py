@@ -25,10 +25,16 @@ from hack.local_cluster import LocalCluster, local_cluster
 from hack.paths import ROOT
 from hack.processes import Process, wait_for
 from moetune import Result
-from moetune._engines.vllm.files import file_name
-from moetune._pod.task import OUTPUT, TASK_VARIABLE, Task, TuneWork
-from moetune_operator._devices import GPU_LABELS
-from moetune_operator._names import API_VERSION, FILES_ANNOTATION, JOB_LABEL, KIND, TASK_LABEL
+from moetune._formats.vllm import file_name
+from moetune._records.task import OUTPUT, TASK_VARIABLE, Task, TuneWork
+from moetune_operator._kube.nodes import GPU_LABELS
+from moetune_operator._resource.names import (
+    API_VERSION,
+    FILES_ANNOTATION,
+    JOB_LABEL,
+    KIND,
+    TASK_LABEL,
+)
 
 _IMAGE = "vllm/vllm-openai:v0.35.0"
 _GPUS = ("NVIDIA-A100", "NVIDIA-B200", "NVIDIA-H100", "NVIDIA-H200")

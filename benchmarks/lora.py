@@ -13,10 +13,10 @@ from pathlib import Path
 
 from benchmarks.audit import audit, figures
 from moetune import Result
-from moetune._bench import Load
-from moetune._config import Config, Schedule
-from moetune._engines.vllm.workers import WORKERS
-from moetune._measure.bench import open_bench
+from moetune._kernel.config import Config, Schedule
+from moetune._kernel.setup import Load
+from moetune._runner.ray_benchmarker import open_bench
+from moetune._runner.workers import VLLM_WORKERS as WORKERS
 
 
 def _choices(ours: Schedule, theirs: Schedule, tokens: Sequence[int]) -> list[tuple[Config, ...]]:

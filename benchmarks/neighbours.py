@@ -12,15 +12,21 @@ import time
 from pathlib import Path
 
 from benchmarks.suite import SHAPES, expert_counts
-from moetune._bench import Heat, Load, Routing, ShapeBench, Timing
-from moetune._config import KEYS, Config
-from moetune._engines.vllm.workers import WORKERS
-from moetune._measure.bench import open_bench
-from moetune._search.backlog import Backlog
-from moetune._search.duel import typical
-from moetune._search.findings import Findings
-from moetune._search.moves import DEEPER_FOR_STAGES, WIDER_WITH_WARPS, neighbours, singles
+from moetune._kernel.benchmark import Heat, ShapeBench, Timing
+from moetune._kernel.config import KEYS, Config
+from moetune._kernel.setup import Load, Routing
+from moetune._runner.ray_benchmarker import open_bench
+from moetune._runner.workers import VLLM_WORKERS as WORKERS
+from moetune._search.accept.paired import typical
+from moetune._search.pending import Backlog
+from moetune._search.refine.neighbours import (
+    DEEPER_FOR_STAGES,
+    WIDER_WITH_WARPS,
+    neighbours,
+    singles,
+)
 from moetune._search.space import SEEDS, candidates, depths
+from moetune._search.timings import Findings
 
 TOKENS = tuple(2**power for power in range(14))
 _STEPS, _FINALISTS, _FINAL_ROUNDS = 3, 3, 10

@@ -10,13 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
 
-from moetune._bench import Bench, Environment, Failure, Heat, Load, Outcome, Setup
-from moetune._config import Config
-from moetune._measure.replay import ReplayTimer, Tape
-from moetune._options import Options
-from moetune._recording import read_recording
-from moetune._result import ShapeResult
-from moetune._tune_shape import Watch, tune_shape
+from moetune._kernel.benchmark import Bench, Failure, Heat, Outcome
+from moetune._kernel.config import Config
+from moetune._kernel.setup import Environment, Load, Setup
+from moetune._records.options import Options
+from moetune._records.result import ShapeResult
+from moetune._tuning.replay import read_recording
+from moetune._tuning.shape import Watch, tune_shape
+from moetune._worker.replay import ReplayTimer, Tape
 
 
 class TapeBench(Bench):

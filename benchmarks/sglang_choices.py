@@ -7,10 +7,10 @@ from unittest.mock import patch
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe_triton_config as loader
 from sglang.srt.runtime_context import get_context
 
-from moetune._config import Config
-from moetune._engines.sglang.files import FOLDER_VARIABLE
-from moetune._engines.sglang.lookup import chosen_pair
-from moetune._shape import Shape
+from moetune._formats.sglang import FOLDER_VARIABLE
+from moetune._kernel.config import Config
+from moetune._kernel.shape import Shape
+from moetune._worker.sglang.lookup import chosen_pair
 
 
 class Choices:

@@ -24,18 +24,18 @@ from benchmarks.audit import RANDOM_COUNTS, audit, figures, match_figures, match
 from benchmarks.memory import MemoryWatch
 from benchmarks.neighbours import read_winners
 from benchmarks.suite import ALONE, SGLANG_SHAPES, SHAPES, expert_counts
-from moetune._bench import Environment, Load, Routing
-from moetune._config import Config
-from moetune._engines.catalogue import ENGINES, EngineName
-from moetune._engines.workers import WORKERS
-from moetune._measure.bench import open_bench
-from moetune._measure.process import START_SECONDS, EngineProcess
-from moetune._measure.protocol import Recipe
-from moetune._measure.runtime import local_host
-from moetune._options import DEFAULT_TOKENS, Options
-from moetune._result import ShapeResult, mean_speedup
-from moetune._shape import Shape
-from moetune._tune_shape import Watch, tune_shape
+from moetune._formats.engines import ENGINES, EngineName
+from moetune._kernel.config import Config
+from moetune._kernel.protocol import Recipe
+from moetune._kernel.setup import Environment, Load, Routing
+from moetune._kernel.shape import Shape
+from moetune._records.options import DEFAULT_TOKENS, Options
+from moetune._records.result import ShapeResult, mean_speedup
+from moetune._runner.process import START_SECONDS, EngineProcess
+from moetune._runner.ray_benchmarker import open_bench
+from moetune._runner.ray_runtime import local_host
+from moetune._runner.workers import WORKERS
+from moetune._tuning.shape import Watch, tune_shape
 
 
 def _choices(

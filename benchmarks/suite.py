@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from moetune._shape import Shape
+from moetune._kernel.shape import Shape
 
 
 def _shape(experts: int, width: int, hidden: int, top_k: int, ranks: int = 1) -> Shape:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from vllm.model_executor.layers.fused_moe import fused_moe
 
-from moetune._config import Config
-from moetune._engines.vllm import lookup
-from moetune._engines.vllm.files import FOLDER_VARIABLE
-from moetune._shape import Shape
+from moetune._formats.vllm import FOLDER_VARIABLE
+from moetune._kernel.config import Config
+from moetune._kernel.shape import Shape
+from moetune._worker.vllm import lookup
 
 
 class Choices:

@@ -11,7 +11,7 @@ from pathlib import Path
 from hack.kubectl import CommandError, Kubectl, Manifest
 from hack.paths import CLUSTER, prepared
 from hack.processes import Process, free_port, wait_for
-from moetune_operator._api import Api
+from moetune_operator._kube.client import Api
 
 NAMESPACE = "moetune-system"
 _AUDIT = {

@@ -10,7 +10,7 @@ from hack.local_cluster import LocalCluster, local_cluster
 from hack.minio import BUCKET
 from hack.paths import RECORDINGS, ROOT
 from hack.processes import wait_for
-from moetune._engines.vllm.files import FOLDER_VARIABLE
+from moetune._formats.vllm import FOLDER_VARIABLE
 
 _GPUS = {
     "NVIDIA-H100-80GB-HBM3": RECORDINGS / "qwen3-30b-a3b-bf16-h100.json.gz",

@@ -16,7 +16,7 @@ from hack.kubelet import Kubelet
 from hack.minio import BUCKET, Minio
 from hack.paths import CHART
 from hack.processes import Process, free_port, is_listening, wait_for
-from moetune_operator._settings import SETTINGS_VARIABLE
+from moetune_operator._runtime.settings import SETTINGS_VARIABLE
 
 RECORDINGS_MAP = "recordings"
 _WEBHOOK = "moetune-webhook"

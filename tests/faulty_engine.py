@@ -5,10 +5,11 @@ import signal
 import time
 from pathlib import Path
 
-from moetune._bench import Environment, Setup, Timing
-from moetune._config import Config, Schedule
-from moetune._errors import MoetuneError
-from moetune._measure.protocol import Kernel
+from moetune._base.errors import MoetuneError
+from moetune._kernel.benchmark import Timing
+from moetune._kernel.config import Config, Schedule
+from moetune._kernel.protocol import Kernel
+from moetune._kernel.setup import Environment, Setup
 
 GOOD, NO_COMPILE, COMPILER_DIES, COMPILER_HANGS, RAISES, DIES, HANGS, KILLED = (
     Config(16, 16, 16, group, 4, 2) for group in range(1, 9)

@@ -4,16 +4,16 @@ import json
 from datetime import UTC, datetime
 
 from hack.paths import RECORDINGS
-from moetune._bench import Backend, Environment
-from moetune._config import Config
-from moetune._engines.catalogue import ENGINES
-from moetune._lora import LoraConfig, Tile
-from moetune._lora_result import LoraResult, LoraRow
-from moetune._options import Options
-from moetune._pod.task import TASK_VARIABLE, Task
-from moetune._result import Result, Row, ShapeResult
-from moetune._shape import Shape
-from moetune._standings import Standings
+from moetune._formats.engines import ENGINES
+from moetune._kernel.config import Config
+from moetune._kernel.lora_config import LoraConfig, Tile
+from moetune._kernel.setup import Backend, Environment
+from moetune._kernel.shape import Shape
+from moetune._records.backend_comparison import Standings
+from moetune._records.lora_result import LoraResult, LoraRow
+from moetune._records.options import Options
+from moetune._records.result import Result, Row, ShapeResult
+from moetune._records.task import TASK_VARIABLE, Task
 
 QWEN = {
     "architectures": ["Qwen3MoeForCausalLM"],

@@ -7,7 +7,14 @@ import socket
 import sys
 from importlib import import_module
 
-from moetune._errors import MoetuneError
+from moetune._base.errors import MoetuneError
+
+# Imported on use, so that each part loads only what it needs.
+_PARTS = {
+    "controller": "moetune_operator._controller.handlers",
+    "webhook": "moetune_operator._injection.webhook",
+    "patch": "moetune_operator._injection.patch_command",
+}
 
 
 def main() -> None:
@@ -25,11 +32,11 @@ def main() -> None:
     # Without it, kopf looks its user up, and crashes under a UID that has no passwd entry.
     os.environ.setdefault("POD_ID", socket.gethostname())
     try:
-        part = import_module(f"moetune_operator._{args.part}")
+        part = import_module(_PARTS[args.part])
         if args.part == "patch":
             print(json.dumps(part.patch_for(args.workload, args.job, args.namespace), indent=1))
         else:
-            import_module("moetune_operator._kopf").run(part.register)
+            import_module("moetune_operator._runtime.kopf_setup").run(part.register)
     except ModuleNotFoundError as error:
         sys.exit(f"The operator needs {error.name}: install moetune with the extra 'operator'.")
     except MoetuneError as error:

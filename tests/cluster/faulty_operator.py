@@ -8,9 +8,11 @@ import sys
 from pathlib import Path
 
 from moetune._store.bucket import Bucket
-from moetune_operator import _controller, _kopf, _webhook  # noqa: F401  (so that a fork is quick)
 from moetune_operator.__main__ import main
-from moetune_operator._api import Api
+from moetune_operator._controller import handlers  # noqa: F401  (so that a fork is quick)
+from moetune_operator._injection import webhook
+from moetune_operator._kube.client import Api
+from moetune_operator._runtime import kopf_setup  # noqa: F401
 
 fault, notes = sys.argv.pop(1), Path(sys.argv.pop(1))
 
@@ -49,5 +51,5 @@ def die_after_each_write():
 if fault == "dies":
     die_after_each_write()
 else:
-    _webhook.inject = lambda *args: 1 / 0
+    webhook.inject = lambda *args: 1 / 0
 main()

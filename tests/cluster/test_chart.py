@@ -7,8 +7,8 @@ from hack.control_plane import NAMESPACE
 from hack.kubectl import CommandError
 from hack.paths import CHART, ROOT
 from moetune import __version__
-from moetune_operator._crd import crd_text
-from moetune_operator._settings import Settings
+from moetune_operator._resource.crd import crd_text
+from moetune_operator._runtime.settings import Settings
 from tests.samples import INLINE_SHAPE, SGLANG, tuning_job, work_of
 from tests.unit.world import World
 

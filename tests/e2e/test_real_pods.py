@@ -10,9 +10,9 @@ from hack import sandbox
 from hack.kubectl import Kubectl
 from hack.paths import CHART, CLUSTER, SANDBOX, prepared
 from hack.processes import OFFLINE, wait_for
-from moetune._engines.sglang.files import PACKAGE_FOLDER
-from moetune_operator._inject import inject
-from moetune_operator._status import Mount, MountedFile, Status
+from moetune._formats.sglang import PACKAGE_FOLDER
+from moetune_operator._injection.inject import inject
+from moetune_operator._resource.status import Mount, MountedFile, Status
 from tests.samples import H100_FILE, H100_RECORDING, QWEN, tuning_job
 from tests.tenant import Tenant, serving_pod
 

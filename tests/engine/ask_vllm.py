@@ -16,15 +16,15 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe import fused_moe
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import refine_fp8_moe_block_shape
 
-from moetune._bench import Load
-from moetune._config import Config
-from moetune._engines.vllm.backend import serving_backend
-from moetune._errors import MoetuneError
-from moetune._gpu.reference import Reference
-from moetune._gpu.triton_cache import TritonCompiler, noting_kernels
-from moetune._gpu.workload import Workload
-from moetune._measure.process import LEAN_COMPILING
-from moetune._shape import Shape
+from moetune._base.errors import MoetuneError
+from moetune._kernel.config import Config
+from moetune._kernel.setup import Load
+from moetune._kernel.shape import Shape
+from moetune._runner.process import LEAN_COMPILING
+from moetune._worker.gpu.reference import Reference
+from moetune._worker.gpu.triton_cache import TritonCompiler, noting_kernels
+from moetune._worker.gpu.workload import Workload
+from moetune._worker.vllm.backend import serving_backend
 
 BF16 = Shape(experts=128, top_k=8, hidden=2048, intermediate=768)
 FP8 = replace(BF16, dtype="fp8_w8a8", block_shape=(128, 128))

@@ -14,15 +14,15 @@ from vllm.model_executor.layers.fused_moe import fused_moe, utils
 from vllm.model_executor.layers.fused_moe.experts import triton_moe
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from moetune._bench import Load
-from moetune._config import Config
-from moetune._engines.vllm import lookup
-from moetune._engines.vllm.backend import serving_backend
-from moetune._engines.vllm.experts import VllmExperts
-from moetune._engines.vllm.files import down_name, file_name, file_text
-from moetune._errors import MoetuneError
-from moetune._gpu.workload import Workload
-from moetune._shape import Shape
+from moetune._base.errors import MoetuneError
+from moetune._formats.vllm import down_name, file_name, file_text
+from moetune._kernel.config import Config
+from moetune._kernel.setup import Load
+from moetune._kernel.shape import Shape
+from moetune._worker.gpu.workload import Workload
+from moetune._worker.vllm import lookup
+from moetune._worker.vllm.backend import serving_backend
+from moetune._worker.vllm.experts import VllmExperts
 
 WIDE = Shape(
     experts=16, top_k=2, hidden=4096, intermediate=128, dtype="fp8_w8a8", block_shape=(128, 128)
@@ -62,7 +62,7 @@ def timed_and_served(candidate):
     (folder / down_name(name)).write_text(file_text({64: DOWN.settings()}, "3"))
     os.environ["VLLM_TUNED_CONFIG_FOLDER"] = str(folder)
     fused_moe.get_moe_configs.cache_clear()
-    with patch("moetune._engines.vllm.experts.as_if_in_file", MagicMock()):
+    with patch("moetune._worker.vllm.experts.as_if_in_file", MagicMock()):
         return [timed, launched(lambda: experts(None, batch.head(64)))]
 
 

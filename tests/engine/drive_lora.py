@@ -14,14 +14,15 @@ from vllm.lora.ops.triton_ops import utils
 from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
 from vllm.plugins import load_general_plugins
 
-from moetune._bench import Heat, Load
-from moetune._engines.vllm import plugin
-from moetune._engines.vllm.lora import LoraKernels
-from moetune._engines.vllm.lora_files import lora_files
-from moetune._engines.vllm.timer import VllmTimer
-from moetune._gpu.adapters import AdapterLoad
-from moetune._lora import NAIVE, Adapters, LoraConfig, Tile
-from moetune._shape import Shape
+from moetune._formats.vllm_lora import lora_files
+from moetune._kernel.benchmark import Heat
+from moetune._kernel.lora_config import NAIVE, Adapters, LoraConfig, Tile
+from moetune._kernel.setup import Load
+from moetune._kernel.shape import Shape
+from moetune._worker.gpu.lora_workload import AdapterLoad
+from moetune._worker.vllm import plugin
+from moetune._worker.vllm.lora import LoraKernels
+from moetune._worker.vllm.timer import VllmTimer
 
 SHAPE = Shape(experts=4, top_k=2, hidden=64, intermediate=32, dtype="float16")
 LOAD = Load(SHAPE, (1, 3, 66), adapters=Adapters(4, 16))  # vLLM's rule sorts from 2 tokens.

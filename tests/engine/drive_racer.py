@@ -5,10 +5,11 @@ import json
 import interpreted
 import torch
 
-from moetune._bench import DRAWS, Heat, Load
-from moetune._gpu.racer import Racer
-from moetune._gpu.workload import Traffic
-from moetune._shape import Shape
+from moetune._kernel.benchmark import DRAWS, Heat
+from moetune._kernel.setup import Load
+from moetune._kernel.shape import Shape
+from moetune._worker.gpu.benchmark import Racer
+from moetune._worker.gpu.workload import Traffic
 
 interpreted.gpu()
 traffic = Traffic(Load(Shape(experts=8, top_k=2, hidden=16, intermediate=16), (4096,)), "cpu")

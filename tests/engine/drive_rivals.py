@@ -9,13 +9,14 @@ import hopper
 import interpreted
 import torch
 
-from moetune._bench import Load
-from moetune._config import Config, Schedule
-from moetune._engines.vllm import permute, rival
-from moetune._engines.vllm.timer import VllmTimer
-from moetune._errors import MoetuneError
-from moetune._gpu.workload import Traffic
-from moetune._shape import Shape
+from moetune._base.errors import MoetuneError
+from moetune._kernel.config import Config, Schedule
+from moetune._kernel.setup import Load
+from moetune._kernel.shape import Shape
+from moetune._worker.gpu.workload import Traffic
+from moetune._worker.vllm.backends import layer as rival
+from moetune._worker.vllm.backends import permute
+from moetune._worker.vllm.timer import VllmTimer
 
 SHAPE = Shape(experts=2, top_k=2, hidden=128, intermediate=128, dtype="float16")
 FP8 = {"dtype": "fp8_w8a8", "float16_inputs": True}

@@ -11,12 +11,14 @@ import real_sglang
 from real_sglang import loader
 
 from benchmarks.sglang_choices import Choices
-from moetune._bench import Heat, Load
-from moetune._config import Config
-from moetune._engines.sglang import files, lookup
-from moetune._engines.sglang.timer import SglangTimer
-from moetune._engines.vllm.files import down_name
-from moetune._shape import Shape
+from moetune._formats import sglang as files
+from moetune._formats.vllm import down_name
+from moetune._kernel.benchmark import Heat
+from moetune._kernel.config import Config
+from moetune._kernel.setup import Load
+from moetune._kernel.shape import Shape
+from moetune._worker.sglang import lookup
+from moetune._worker.sglang.timer import SglangTimer
 
 DEVICE, TOKENS = "NVIDIA H200", [*range(1, 300), 1000, 3000, 20000]
 TMA = (("USE_TMA", True),)

@@ -6,8 +6,8 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from moetune._gpu.floor import Rates
-from moetune._gpu.timer import Gpu
+from moetune._worker.gpu.roofline import Rates
+from moetune._worker.gpu.timer import Gpu
 
 _convert_float = interpreter._convert_float
 

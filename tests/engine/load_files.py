@@ -10,10 +10,10 @@ import hopper
 from vllm.model_executor.layers.fused_moe import fused_moe
 
 from benchmarks.vllm_choices import Choices
-from moetune._config import Config
-from moetune._engines.vllm import lookup
-from moetune._engines.vllm.files import file_name, file_text
-from moetune._shape import Shape
+from moetune._formats.vllm import file_name, file_text
+from moetune._kernel.config import Config
+from moetune._kernel.shape import Shape
+from moetune._worker.vllm import lookup
 
 TOKENS = [*range(1, 2100), 4096, 16384, 16511, 16512, 70000]
 

@@ -6,9 +6,9 @@ import pytest
 from benchmarks.search_quality import TapeBench
 from hack.paths import RECORDINGS
 from moetune import plan
-from moetune._options import Options
-from moetune._recording import read_recording
-from moetune._tune_shape import Watch, tune_shape
+from moetune._records.options import Options
+from moetune._tuning.replay import read_recording
+from moetune._tuning.shape import Watch, tune_shape
 from tests.samples import FAST, H100, QWEN, QWEN_FP8, result, write_json
 
 QUANTIZED = ("fp8_per_channel", "int8_w8a8", "int8_w8a16", "int4_w4a16")

@@ -4,7 +4,7 @@ from itertools import chain
 
 import pytest
 
-from moetune._bench import DRAWS
+from moetune._kernel.benchmark import DRAWS
 
 
 @pytest.fixture(scope="module")

@@ -4,8 +4,8 @@ import pytest
 
 from hack.paths import SGLANG, VLLM
 from moetune import Shape, plan
-from moetune._options import Options
-from moetune_operator._merge import build_merger
+from moetune._records.options import Options
+from moetune_operator._injection.sglang_merge import build_merger
 from tests.samples import FAST, H200, QWEN_FP8, result, write_json
 
 KIMI = Shape(experts=16, top_k=6, hidden=2048, intermediate=1408)

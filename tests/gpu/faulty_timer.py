@@ -1,12 +1,12 @@
 """vLLM's real timer, in which two configs go wrong, and DeepGEMM seems to be installed."""
 
-from moetune._config import Config
+from moetune._kernel.config import Config
 
 KILLS_CONTEXT, SKIPS_WORK = Config(16, 32, 32, 2, 4, 2), Config(16, 32, 32, 4, 4, 2)
 
 
 def start():
-    from moetune._engines.vllm.workers import start_timer
+    from moetune._worker.vllm.start import start_timer
 
     timer = start_timer()
     import torch

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from moetune._models.layers import load_layers
-from moetune._pod.task import TASK_VARIABLE, Task
-from moetune._serving import Overrides
+from moetune._kernel.serving import Overrides
+from moetune._planning.layers import load_layers
+from moetune._records.task import TASK_VARIABLE, Task
 from moetune_operator._tasks.attempt import validate
 from tests.samples import QWEN, QWEN_FP8, write_json
 from tests.unit.world import World

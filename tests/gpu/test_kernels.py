@@ -5,13 +5,14 @@ from dataclasses import replace
 import pytest
 
 from hack.paths import ROOT
-from moetune._bench import Heat, Load, Routing, Timing
-from moetune._engines.vllm.workers import WORKERS
-from moetune._measure.bench import open_bench
-from moetune._measure.protocol import Recipe
-from moetune._options import Options, SearchSpace
-from moetune._shape import Shape
-from moetune._tune_shape import Watch, tune_shape
+from moetune._kernel.benchmark import Heat, Timing
+from moetune._kernel.protocol import Recipe
+from moetune._kernel.setup import Load, Routing
+from moetune._kernel.shape import Shape
+from moetune._records.options import Options, SearchSpace
+from moetune._runner.ray_benchmarker import open_bench
+from moetune._runner.workers import VLLM_WORKERS as WORKERS
+from moetune._tuning.shape import Watch, tune_shape
 from tests.gpu import faulty_timer
 from tests.samples import FAST
 

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from moetune._bench import Heat, Load, Timing
-from moetune._config import Config
-from moetune._engines.sglang.workers import WORKERS
-from moetune._measure.bench import open_bench
-from moetune._shape import Shape
+from moetune._kernel.benchmark import Heat, Timing
+from moetune._kernel.config import Config
+from moetune._kernel.setup import Load
+from moetune._kernel.shape import Shape
+from moetune._runner.ray_benchmarker import open_bench
+from moetune._runner.workers import SGLANG_WORKERS as WORKERS
 
 ENGINE = "sglang"
 SMALL = Shape(experts=32, top_k=4, hidden=1024, intermediate=512)

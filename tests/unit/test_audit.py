@@ -4,7 +4,8 @@ import pytest
 
 from benchmarks import shapes
 from benchmarks.audit import audit, figures, match_figures, matches, redraws, spread
-from moetune._bench import Load, Timing
+from moetune._kernel.benchmark import Timing
+from moetune._kernel.setup import Load
 from tests.samples import FAST, SHAPE, SLOW
 
 

@@ -6,11 +6,11 @@ import pytest
 
 from benchmarks.search_quality import TapeBench
 from moetune import MoetuneError
-from moetune._option_files import read_candidate
-from moetune._options import Options, SearchSpace
-from moetune._recording import read_recording
-from moetune._tune_shape import Watch, tune_shape
-from moetune._wording import sections
+from moetune._cli.option_files import read_candidate
+from moetune._output.text import sections
+from moetune._records.options import Options, SearchSpace
+from moetune._tuning.replay import read_recording
+from moetune._tuning.shape import Watch, tune_shape
 from tests.samples import FAST, H100_RECORDING, result, work_of
 from tests.unit.world import World
 

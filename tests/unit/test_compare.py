@@ -6,17 +6,18 @@ from dataclasses import replace
 import pytest
 
 from hack.paths import ROOT
-from moetune import MoetuneError, Result, _tune
+from moetune import MoetuneError, Result
 from moetune._cli.tuning import _finish
-from moetune._measure.protocol import Recipe, Workers
-from moetune._options import Options, SearchSpace
-from moetune._report import render_report
-from moetune._standings import Standings, advise
+from moetune._kernel.protocol import Recipe, Workers
+from moetune._output.html import render_report
+from moetune._records.backend_comparison import Standings, advise
+from moetune._records.options import Options, SearchSpace
+from moetune._tuning import run as tuning
 from tests import faulty_engine
 from tests.samples import FAST, QWEN, SHAPE, result, write_json
 from tests.unit.world import World
 
-MEANS = _tune.Means(Workers(Recipe(faulty_engine.__name__, "Rivals"), None, needs_gpu=False))
+MEANS = tuning.Means(Workers(Recipe(faulty_engine.__name__, "Rivals"), None, needs_gpu=False))
 OPTIONS = Options(tokens=(1, 64, 512, 4096), search_space=SearchSpace(configs=[FAST.settings()]))
 
 
@@ -24,7 +25,7 @@ OPTIONS = Options(tokens=(1, 64, 512, 4096), search_space=SearchSpace(configs=[F
 def compared():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MOETUNE_ENGINE_ENV_PYTHONPATH", str(ROOT))
-        done = _tune.run([SHAPE], OPTIONS.model_copy(update={"compare_backends": True}), MEANS)
+        done = tuning.run([SHAPE], OPTIONS.model_copy(update={"compare_backends": True}), MEANS)
         yield Result.model_validate_json(done.model_dump_json())
 
 
@@ -64,11 +65,11 @@ def test_it_says_who_leads_where_and_what_to_use(compared, capsys):
 def test_an_earlier_tuning_is_compared_only_on_its_own_engine(compared):
     other = replace(compared.environment, triton_version="9")
     with pytest.raises(MoetuneError, match=r"is of simulated, vLLM 0, Triton 9.*Tune again"):
-        _tune.compare(compared.model_copy(update={"environment": other}), MEANS)
+        tuning.compare(compared.model_copy(update={"environment": other}), MEANS)
 
 
 def test_a_tuning_is_reused_without_its_comparison(compared):
-    again = _tune.run([SHAPE], OPTIONS, replace(MEANS, earlier=[compared]))
+    again = tuning.run([SHAPE], OPTIONS, replace(MEANS, earlier=[compared]))
     assert (again.shapes[0].reused, again.advice) == (True, None)
 
 

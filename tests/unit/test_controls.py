@@ -8,13 +8,13 @@ import pytest
 
 from benchmarks.search_quality import TapeBench, losses
 from moetune import MoetuneError
-from moetune._bench import Timing
-from moetune._checkpoint import Checkpoint, FileJournal
-from moetune._config import Config
-from moetune._option_files import read_expert_counts, read_search_space
-from moetune._options import Options, SearchSpace
-from moetune._recording import read_recording
-from moetune._tune_shape import Watch, tune_shape
+from moetune._cli.option_files import read_expert_counts, read_search_space
+from moetune._kernel.benchmark import Timing
+from moetune._kernel.config import Config
+from moetune._records.options import Options, SearchSpace
+from moetune._tuning.checkpoint import Checkpoint, FileJournal
+from moetune._tuning.replay import read_recording
+from moetune._tuning.shape import Watch, tune_shape
 from tests.samples import FAST, H100_RECORDING
 
 TAPE = read_recording(H100_RECORDING)

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from moetune._measure.cpus import usable_cpus
+from moetune._runner.cpus import usable_cpus
 
 V1 = "4:cpu,cpuacct:/pod\n3:cpuset:/\n"
 

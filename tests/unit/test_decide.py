@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from moetune._bench import Backend
-from moetune._pod.task import TASK_VARIABLE, Task
+from moetune._kernel.setup import Backend
+from moetune._records.task import TASK_VARIABLE, Task
 from moetune_operator._jobs import publish
-from moetune_operator._settings import Settings
+from moetune_operator._runtime.settings import Settings
 from tests.samples import FAST, H100_FILE, IMAGE, INLINE_SHAPE
 from tests.unit.world import World
 

@@ -1,7 +1,7 @@
 import pytest
 
-from moetune_operator._devices import GPU_LABELS, Node, discover
-from moetune_operator._settings import Settings
+from moetune_operator._kube.nodes import GPU_LABELS, Node, discover
+from moetune_operator._runtime.settings import Settings
 from tests.samples import H200
 from tests.unit.world import NVIDIA, PRODUCT, World
 

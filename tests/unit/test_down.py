@@ -5,18 +5,19 @@ from dataclasses import replace
 
 import pytest
 
-from moetune import _bench
-from moetune._bench import DownFile, Setup, Timing
-from moetune._checkpoint import Checkpoint
-from moetune._config import Config, Schedule
-from moetune._options import Options, SearchSpace
-from moetune._result import Result
-from moetune._search.findings import Findings
-from moetune._tune_shape import Watch, tune_shape
-from moetune._wording import cells
+from moetune._kernel import benchmark as _bench
+from moetune._kernel.benchmark import Timing
+from moetune._kernel.config import Config, Schedule
+from moetune._kernel.setup import DownFile, Setup
+from moetune._output.text import cells
+from moetune._records.options import Options, SearchSpace
+from moetune._records.result import Result
+from moetune._search.timings import Findings
+from moetune._tuning.checkpoint import Checkpoint
+from moetune._tuning.shape import Watch, tune_shape
 from moetune_operator._jobs.publish import Cluster, publication
-from moetune_operator._jobs.runs import Run
-from moetune_operator._spec import Spec
+from moetune_operator._jobs.run_records import Run
+from moetune_operator._resource.spec import Spec
 from tests.samples import FAST, IMAGE, SHAPE, SLOW, environment, result, tuning_job
 
 FP8 = replace(SHAPE, dtype="fp8_w8a8", block_shape=(128, 128))

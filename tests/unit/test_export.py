@@ -6,13 +6,14 @@ import pytest
 import yaml
 
 from hack.paths import ROOT
-from moetune import MoetuneError, Result, _tune
+from moetune import MoetuneError, Result
 from moetune._export.run import export
 from moetune._export.sources import MODEL_FOLDER, find_results, kept_with_model
 from moetune._export.targets import Target
-from moetune._measure.protocol import Recipe, Workers
-from moetune._options import Options
+from moetune._kernel.protocol import Recipe, Workers
+from moetune._records.options import Options
 from moetune._store.runs import open_store
+from moetune._tuning import run as tuning
 from tests import faulty_engine
 from tests.samples import (
     FAST,
@@ -147,8 +148,8 @@ def test_a_models_folder_is_reused_only_by_an_equal_tuning(moetune, tmp_path, mo
     )
 
     def tune():
-        return _tune.run(
-            [SHAPE], options, _tune.Means(workers, earlier=kept_with_model(str(model)))
+        return tuning.run(
+            [SHAPE], options, tuning.Means(workers, earlier=kept_with_model(str(model)))
         )
 
     first = tune()

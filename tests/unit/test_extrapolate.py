@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 
 from benchmarks.against_vllm import extrapolate
-from moetune._config import KEYS
+from moetune._kernel.config import KEYS
 
 TILES = (16, 32, 64, 128, 256)
 AXES = (TILES, TILES[1:], TILES[2:], (1, 16, 32, 64), (4, 8), (2, 3, 4, 5))

@@ -4,12 +4,13 @@ import random
 
 import pytest
 
-from moetune import _bench
-from moetune._bench import Failure, Setup, Timing
-from moetune._config import Config, Schedule
-from moetune._options import Options, SearchSpace
-from moetune._tune_shape import Watch, tune_shape
-from moetune._wording import sections
+from moetune._kernel import benchmark as _bench
+from moetune._kernel.benchmark import Failure, Timing
+from moetune._kernel.config import Config, Schedule
+from moetune._kernel.setup import Setup
+from moetune._output.text import sections
+from moetune._records.options import Options, SearchSpace
+from moetune._tuning.shape import Watch, tune_shape
 from tests.samples import FAST, H100_FILE, IMAGE, SHAPE, SLOW, environment, result
 from tests.unit.world import World
 

@@ -1,8 +1,8 @@
 import pytest
 
-from moetune_operator._images import is_listed, same_image
-from moetune_operator._inject import inject
-from moetune_operator._status import Mount, MountedFile, Status
+from moetune_operator._injection.inject import inject
+from moetune_operator._resource.images import is_listed, same_image
+from moetune_operator._resource.status import Mount, MountedFile, Status
 from tests.samples import H100_FILE, IMAGE
 
 FOLDER = "/etc/moetune/vllm"

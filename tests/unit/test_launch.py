@@ -10,7 +10,7 @@ import pytest
 from hack.kubelet import link_payload
 from hack.paths import ROOT, VLLM, prepared
 from moetune import MoetuneError
-from moetune._pod.run import check_engine
+from moetune._cli.task import check_engine
 from tests.samples import H100_FILE, H100_RECORDING
 
 # Python imports this at start-up wherever the image's packages are in reach.
@@ -33,7 +33,7 @@ def test_only_the_engines_process_sees_the_images_packages(tmp_path):
     subprocess.run(command, env=os.environ | {"PYTHONPATH": str(image)}, check=True)
     assert (tmp_path / H100_FILE).exists()
     # The launcher itself, and then the engine's process. Neither the tuner nor Ray.
-    assert (image / "seen").read_text().splitlines() == ["tune old", "child.py old"]
+    assert (image / "seen").read_text().splitlines() == ["tune old", "main.py old"]
 
 
 def test_an_image_without_vllm_is_told_from_one_with_it(monkeypatch):

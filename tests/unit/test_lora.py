@@ -5,15 +5,17 @@ from dataclasses import replace
 
 import pytest
 
-from moetune import MoetuneError, Result, _bench, plan
-from moetune._bench import Failure, LoraSetup, Setup, Timing
-from moetune._config import Schedule
-from moetune._console import print_result
-from moetune._lora import KERNELS, NAIVE, LoraConfig, Tile
-from moetune._options import Lora, Options, SearchSpace
-from moetune._tune_shape import Watch, tune_shape
-from moetune_operator._devices import Node
-from moetune_operator._inject import inject
+from moetune import MoetuneError, Result, plan
+from moetune._kernel import benchmark as _bench
+from moetune._kernel.benchmark import Failure, Timing
+from moetune._kernel.config import Schedule
+from moetune._kernel.lora_config import KERNELS, NAIVE, LoraConfig, Tile
+from moetune._kernel.setup import LoraSetup, Setup
+from moetune._output.console import print_result
+from moetune._records.options import Lora, Options, SearchSpace
+from moetune._tuning.shape import Watch, tune_shape
+from moetune_operator._injection.inject import inject
+from moetune_operator._kube.nodes import Node
 from tests.samples import (
     H100,
     H200,

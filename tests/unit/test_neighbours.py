@@ -7,10 +7,11 @@ import pytest
 from benchmarks.neighbours import MOVES, climb
 from benchmarks.search_quality import TapeBench
 from hack.paths import RECORDINGS
-from moetune._bench import Failure, Load
-from moetune._config import KEYS, Config
-from moetune._recording import read_recording
-from moetune._search.moves import neighbours
+from moetune._kernel.benchmark import Failure
+from moetune._kernel.config import KEYS, Config
+from moetune._kernel.setup import Load
+from moetune._search.refine.neighbours import neighbours
+from moetune._tuning.replay import read_recording
 
 AXES = dict(zip(KEYS, ((16, 32), (32, 64, 128), (64, 128), (1,), (4, 8), (3, 4)), strict=True))
 

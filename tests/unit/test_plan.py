@@ -3,7 +3,7 @@ import json
 import pytest
 
 from moetune import MoetuneError, Shape, plan
-from moetune._engines.vllm.files import file_name
+from moetune._formats.vllm import file_name
 from tests.hub import TOKEN
 from tests.samples import BLOCK_FP8, DENSE, H100, QWEN, QWEN_FP8, SHAPE, write_json
 

@@ -1,6 +1,6 @@
 import asyncio
 
-from moetune_operator._queue import Outcome, WorkQueue
+from moetune_operator._runtime.work_queue import Outcome, WorkQueue
 
 KEY = ("default", "qwen3")
 

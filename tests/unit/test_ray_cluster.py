@@ -6,16 +6,16 @@ import subprocess
 import sys
 
 from hack.paths import ROOT
-from moetune._measure.runtime import private_ray_home
+from moetune._runner.ray_runtime import private_ray_home
 from tests.samples import H100_RECORDING
 
 # In a process of its own, since Ray reads its settings once.
 SCRIPT = """
 import json, os, subprocess, sys
 from ray.cluster_utils import Cluster
-from moetune._bench import Heat, Load
-from moetune._measure.bench import open_bench
-from moetune._measure.protocol import Recipe, Workers
+from moetune._kernel.benchmark import Heat, Load
+from moetune._runner.ray_benchmarker import open_bench
+from moetune._kernel.protocol import Recipe, Workers
 from tests import faulty_engine as engine
 from tests.samples import SHAPE
 
@@ -41,9 +41,9 @@ finally:
 """
 LOCAL_SCRIPT = """
 import json, os
-from moetune._bench import Heat, Load
-from moetune._measure.bench import open_bench
-from moetune._measure.protocol import Recipe, Workers
+from moetune._kernel.benchmark import Heat, Load
+from moetune._runner.ray_benchmarker import open_bench
+from moetune._kernel.protocol import Recipe, Workers
 from tests import faulty_engine as engine
 from tests.samples import SHAPE
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from moetune import MoetuneError
-from moetune._options import Options
-from moetune._pod.task import TuneWork
+from moetune._records.options import Options
+from moetune._records.task import TuneWork
 from moetune_operator._tasks.attempt import validate
 from tests.samples import FAST, SHAPE, result
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moetune._config import Config, Schedule
+from moetune._kernel.config import Config, Schedule
 
 configs = st.builds(Config, st.sampled_from([16, 32, 64]), *[st.just(1)] * 5, st.just(()))
 counts = st.integers(1, 200)

@@ -6,13 +6,15 @@ import pytest
 
 from benchmarks.search_quality import TapeBench, disturbed, losses
 from hack.paths import RECORDINGS
-from moetune import MoetuneError, _bench
-from moetune._bench import Failure, Setup, Timing
-from moetune._config import Config, Schedule
-from moetune._options import Options
-from moetune._recording import read_recording
+from moetune import MoetuneError
+from moetune._kernel import benchmark as _bench
+from moetune._kernel.benchmark import Failure, Timing
+from moetune._kernel.config import Config, Schedule
+from moetune._kernel.setup import Setup
+from moetune._records.options import Options
 from moetune._search.space import candidates
-from moetune._tune_shape import Watch, tune_shape
+from moetune._tuning.replay import read_recording
+from moetune._tuning.shape import Watch, tune_shape
 from tests.samples import FAST, H100_RECORDING, SHAPE, environment
 
 

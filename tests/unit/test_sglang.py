@@ -4,12 +4,14 @@ import json
 
 import pytest
 
-from moetune import MoetuneError, Result, _bench, plan
-from moetune._bench import DownFile, Setup, Timing
-from moetune._config import DOWN_OFF, Config, Schedule
-from moetune._options import Options, SearchSpace
-from moetune._tune_shape import Watch, tune_shape
-from moetune_operator._inject import inject
+from moetune import MoetuneError, Result, plan
+from moetune._kernel import benchmark as _bench
+from moetune._kernel.benchmark import Timing
+from moetune._kernel.config import DOWN_OFF, Config, Schedule
+from moetune._kernel.setup import DownFile, Setup
+from moetune._records.options import Options, SearchSpace
+from moetune._tuning.shape import Watch, tune_shape
+from moetune_operator._injection.inject import inject
 from tests.samples import (
     BLOCK_FP8,
     FAST,

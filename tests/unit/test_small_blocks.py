@@ -4,11 +4,12 @@ from math import log2
 
 import pytest
 
-from moetune import _bench
-from moetune._bench import Failure, Setup, Timing
-from moetune._config import Config, Schedule
-from moetune._options import Options, SearchSpace
-from moetune._tune_shape import Watch, tune_shape
+from moetune._kernel import benchmark as _bench
+from moetune._kernel.benchmark import Failure, Timing
+from moetune._kernel.config import Config, Schedule
+from moetune._kernel.setup import Setup
+from moetune._records.options import Options, SearchSpace
+from moetune._tuning.shape import Watch, tune_shape
 from tests.samples import FAST, SHAPE, SLOW, environment
 
 BEST_LOW = Config(4, 64, 64, 1, 4, 5)  # two moves from one of the lowered leaders

@@ -9,15 +9,15 @@ import pytest
 
 from benchmarks.search_quality import TapeBench
 from moetune import Result
-from moetune._checkpoint import Checkpoint
-from moetune._engines.catalogue import ENGINES
+from moetune._base.schema import digest
 from moetune._export.sources import find_results
-from moetune._options import Options
-from moetune._recording import read_recording
-from moetune._schema import digest
+from moetune._formats.engines import ENGINES
+from moetune._records.options import Options
 from moetune._store.runs import open_store
-from moetune._tune_shape import Watch, fingerprint, tune_shape
-from moetune_operator._status import Status
+from moetune._tuning.checkpoint import Checkpoint
+from moetune._tuning.replay import read_recording
+from moetune._tuning.shape import Watch, fingerprint, tune_shape
+from moetune_operator._resource.status import Status
 from moetune_operator._tasks.manifests import NOTES_ANNOTATION, Notes
 from tests.samples import FAST, H100_FILE, H100_RECORDING, IMAGE, SHAPE, environment, write_json
 from tests.unit.world import World

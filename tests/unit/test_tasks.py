@@ -2,7 +2,7 @@
 
 import pytest
 
-from moetune_operator._settings import Settings
+from moetune_operator._runtime.settings import Settings
 from tests.samples import IMAGE
 from tests.unit.world import World
 

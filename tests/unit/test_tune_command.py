@@ -33,7 +33,7 @@ def test_a_replay_writes_the_files_and_says_what_it_is(moetune, tmp_path):
 
 def test_a_terminal_gets_a_bar():
     code = (
-        "from moetune._console import showing_progress, Progress\n"
+        "from moetune._output.console import showing_progress, Progress\n"
         "with showing_progress(replay=False) as show: show(Progress(percent=50, text='[b]half'))"
     )
     screen, terminal = pty.openpty()

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from moetune_operator._tasks.gpu_queue import Ticket, Turns
 from moetune_operator._tasks.state import TaskState
-from moetune_operator._tasks.turns import Ticket, Turns
 
 STUCK = TaskState("Blocked", "Unschedulable", "Full.")
 

@@ -5,13 +5,14 @@ from itertools import pairwise
 
 import pytest
 
-from moetune import _bench
-from moetune._bench import Failure, Setup, Timing
-from moetune._config import Config, Schedule
-from moetune._options import DEFAULT_TOKENS, Options, SearchSpace
-from moetune._search.findings import Findings
-from moetune._search.verdict import Judge
-from moetune._tune_shape import Watch, tune_shape
+from moetune._kernel import benchmark as _bench
+from moetune._kernel.benchmark import Failure, Timing
+from moetune._kernel.config import Config, Schedule
+from moetune._kernel.setup import Setup
+from moetune._records.options import DEFAULT_TOKENS, Options, SearchSpace
+from moetune._search.accept.finalists import Judge
+from moetune._search.timings import Findings
+from moetune._tuning.shape import Watch, tune_shape
 from tests.samples import FAST, SHAPE, SLOW, environment
 
 OTHER = Config(64, 64, 64, 1, 4, 3)

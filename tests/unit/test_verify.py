@@ -8,8 +8,8 @@ import pytest
 
 from hack.paths import ROOT
 from moetune import MoetuneError
-from moetune._measure.protocol import Recipe
-from moetune._verify import Comparison, Latency, verify
+from moetune._kernel.protocol import Recipe
+from moetune._tuning.verify_server import Comparison, Latency, verify
 from tests.samples import H100_FILE, QWEN, result, write_json
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from moetune import MoetuneError, plan
-from moetune._engines.vllm.files import file_name
+from moetune._formats.vllm import file_name
 from tests.samples import BLOCK_FP8, QWEN, SHAPE, write_json
 
 FP8 = {"dtype": "fp8_w8a8"}

@@ -7,11 +7,12 @@ import pytest
 from hack.paths import ROOT
 from hack.processes import wait_for
 from moetune import MoetuneError
-from moetune._bench import Heat, Load, Timing
-from moetune._engines.vllm.workers import WORKERS
-from moetune._measure.bench import open_bench
-from moetune._measure.process import EngineProcess, Host
-from moetune._measure.protocol import Recipe, Workers
+from moetune._kernel.benchmark import Heat, Timing
+from moetune._kernel.protocol import Recipe, Workers
+from moetune._kernel.setup import Load
+from moetune._runner.process import EngineProcess, Host
+from moetune._runner.ray_benchmarker import open_bench
+from moetune._runner.workers import VLLM_WORKERS as WORKERS
 from tests import faulty_engine as faults
 from tests.samples import SHAPE
 

@@ -1,7 +1,7 @@
 import pytest
 
 from moetune import MoetuneError
-from moetune_operator._workloads import Followed, follow, owner_of
+from moetune_operator._kube.workloads import Followed, follow, owner_of
 
 PROXY, VLLM = {"name": "proxy", "image": "envoy"}, {"name": "main", "image": "vllm/x:1"}
 OWN = {"name": "own", "image": "mine:1", "resources": {"limits": {"amd.com/gpu": 1}}}

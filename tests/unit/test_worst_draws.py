@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from moetune._bench import DRAWS, FRESH_ROUNDS, Failure, Timing
-from moetune._config import Schedule
-from moetune._search.claims import Claim, settle
+from moetune._kernel.benchmark import DRAWS, FRESH_ROUNDS, Failure, Timing
+from moetune._kernel.config import Schedule
+from moetune._search.accept.token_range import Claim, settle
 from tests.samples import FAST, SLOW
 
 

@@ -4,16 +4,16 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from itertools import count
 
-from moetune_operator._acting import Delete
-from moetune_operator._devices import Node
-from moetune_operator._job import TuningJob
 from moetune_operator._jobs import actions
 from moetune_operator._jobs.decide import decide
-from moetune_operator._jobs.servers import Server
-from moetune_operator._jobs.summary import timestamp
-from moetune_operator._names import TASK_LABEL
-from moetune_operator._settings import Settings
-from moetune_operator._status import Status
+from moetune_operator._jobs.serving_pods import Server
+from moetune_operator._jobs.status import timestamp
+from moetune_operator._kube.nodes import Node
+from moetune_operator._resource.job import TuningJob
+from moetune_operator._resource.names import TASK_LABEL
+from moetune_operator._resource.status import Status
+from moetune_operator._runtime.actions import Delete
+from moetune_operator._runtime.settings import Settings
 from moetune_operator._tasks import decide as tasks
 from moetune_operator._tasks.attempt import read_attempt
 from tests.samples import result, tuning_job, work_of

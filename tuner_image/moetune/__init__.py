@@ -7,19 +7,25 @@ dependencies: there, every third-party package is the serving image's own.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from moetune._version import VERSION
+from moetune._base.version import VERSION
 
 if TYPE_CHECKING:
-    from moetune._errors import MoetuneError
-    from moetune._plan import plan
-    from moetune._result import Result
-    from moetune._shape import Shape
-    from moetune._tune import tune
+    from moetune._base.errors import MoetuneError
+    from moetune._kernel.shape import Shape
+    from moetune._planning.plan import plan
+    from moetune._records.result import Result
+    from moetune._tuning.run import tune
 
 __all__ = ["MoetuneError", "Result", "Shape", "plan", "tune"]
 __version__ = VERSION
 
-_HOMES = dict(zip(__all__, ["_errors", "_result", "_shape", "_plan", "_tune"], strict=True))
+_HOMES = {
+    "MoetuneError": "_base.errors",
+    "Result": "_records.result",
+    "Shape": "_kernel.shape",
+    "plan": "_planning.plan",
+    "tune": "_tuning.run",
+}
 
 
 def __getattr__(name: str) -> Any:

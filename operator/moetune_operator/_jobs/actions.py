@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from moetune_operator._acting import Action, Agenda, Delete
-from moetune_operator._archive import Stored
-from moetune_operator._devices import Node
-from moetune_operator._job import TuningJob
-from moetune_operator._jobs.runs import Run
-from moetune_operator._jobs.servers import Server
-from moetune_operator._names import Manifest
+from moetune_operator._jobs.run_records import Run
+from moetune_operator._jobs.serving_pods import Server
+from moetune_operator._kube.nodes import Node
+from moetune_operator._kube.workloads import Workload
+from moetune_operator._resource.job import TuningJob
+from moetune_operator._resource.names import Manifest
+from moetune_operator._runtime.actions import Action, Agenda, Delete
+from moetune_operator._runtime.run_store import Stored
 from moetune_operator._tasks.state import TaskState
-from moetune_operator._workloads import Workload
 
 
 @dataclass(frozen=True)

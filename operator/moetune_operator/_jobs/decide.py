@@ -9,13 +9,10 @@ from dataclasses import dataclass, replace
 
 from pydantic import ValidationError
 
-from moetune._errors import MoetuneError
-from moetune._schema import explain
-from moetune_operator._acting import Agenda, Delete, one_line
-from moetune_operator._images import may_move
+from moetune._base.errors import MoetuneError
+from moetune._base.schema import explain
 from moetune_operator._jobs.actions import JobAction, Observation, Publish, workload_of
 from moetune_operator._jobs.devices import Devices, choose_devices
-from moetune_operator._jobs.fleet import Fleet
 from moetune_operator._jobs.publish import (
     KEPT_IMAGES,
     NOTHING,
@@ -25,16 +22,19 @@ from moetune_operator._jobs.publish import (
     publication,
     retained_files,
 )
-from moetune_operator._jobs.runs import Run, read_records
-from moetune_operator._jobs.servers import moved_to
-from moetune_operator._jobs.summary import summarise, timestamp
-from moetune_operator._jobs.tuning import DeviceOutcome, Target, Tuning
-from moetune_operator._names import published_name
-from moetune_operator._settings import Settings
-from moetune_operator._spec import Device, Spec
-from moetune_operator._status import Status
+from moetune_operator._jobs.rollout import Fleet
+from moetune_operator._jobs.run_records import Run, read_records
+from moetune_operator._jobs.run_selection import DeviceOutcome, Target, Tuning
+from moetune_operator._jobs.serving_pods import moved_to
+from moetune_operator._jobs.status import summarise, timestamp
+from moetune_operator._kube.workloads import follow
+from moetune_operator._resource.images import may_move
+from moetune_operator._resource.names import published_name
+from moetune_operator._resource.spec import Device, Spec
+from moetune_operator._resource.status import Status
+from moetune_operator._runtime.actions import Agenda, Delete, one_line
+from moetune_operator._runtime.settings import Settings
 from moetune_operator._tasks.state import TaskState, Wish
-from moetune_operator._workloads import follow
 
 _PUBLISH = "publish"
 _EARLIER_RUNS = 3  # of each device, to pin

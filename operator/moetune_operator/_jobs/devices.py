@@ -3,12 +3,12 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from moetune_operator._devices import GPU_LABELS, Node, discover
-from moetune_operator._names import GPU_RESOURCES
-from moetune_operator._settings import Settings
-from moetune_operator._spec import Device, Spec
-from moetune_operator._status import LeftOut, Status
-from moetune_operator._tasks.pods import gpu_tolerations
+from moetune_operator._kube.nodes import GPU_LABELS, Node, discover
+from moetune_operator._resource.names import GPU_RESOURCES
+from moetune_operator._resource.spec import Device, Spec
+from moetune_operator._resource.status import LeftOut, Status
+from moetune_operator._runtime.settings import Settings
+from moetune_operator._tasks.pod_specs import gpu_tolerations
 from moetune_operator._tasks.state import TaskState
 
 

@@ -1,8 +1,8 @@
 """The events that a change of status is worth."""
 
-from moetune_operator._job import TuningJob
-from moetune_operator._names import Manifest
-from moetune_operator._status import DeviceStatus, Status
+from moetune_operator._resource.job import TuningJob
+from moetune_operator._resource.names import Manifest
+from moetune_operator._resource.status import DeviceStatus, Status
 
 
 def build_events(job: TuningJob, new: Status, now: str) -> list[Manifest]:

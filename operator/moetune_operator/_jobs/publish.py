@@ -4,15 +4,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from moetune._errors import MoetuneError
-from moetune._schema import digest
-from moetune_operator._devices import Node
-from moetune_operator._inject import variable_of
-from moetune_operator._job import TuningJob
-from moetune_operator._jobs.runs import Run
-from moetune_operator._names import Manifest, published_name, slug, variable_map_name
-from moetune_operator._spec import Device, Spec
-from moetune_operator._status import LoraServer, Mount, MountedFile, MountedLora
+from moetune._base.errors import MoetuneError
+from moetune._base.schema import digest
+from moetune_operator._injection.inject import variable_of
+from moetune_operator._jobs.run_records import Run
+from moetune_operator._kube.nodes import Node
+from moetune_operator._resource.job import TuningJob
+from moetune_operator._resource.names import Manifest, published_name, slug, variable_map_name
+from moetune_operator._resource.spec import Device, Spec
+from moetune_operator._resource.status import LoraServer, Mount, MountedFile, MountedLora
 
 KEPT_IMAGES = 3  # Pods of an earlier image go on starting during an upgrade or a rollback.
 _MAX_BYTES = 2**20  # of a ConfigMap

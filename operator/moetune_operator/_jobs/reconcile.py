@@ -8,27 +8,34 @@ from functools import partial
 
 from kubernetes.dynamic.exceptions import DynamicApiError
 
-from moetune._cluster_names import OWNER_LABEL
-from moetune._errors import MoetuneError
-from moetune_operator import _metrics
-from moetune_operator._acting import Delete, carry_out
-from moetune_operator._api import Api
-from moetune_operator._archive import Archive, Stored
-from moetune_operator._devices import Node
-from moetune_operator._directory import Directory
-from moetune_operator._job import TuningJob
+from moetune._base.cluster_names import OWNER_LABEL
+from moetune._base.errors import MoetuneError
 from moetune_operator._jobs import actions
 from moetune_operator._jobs.decide import decide
 from moetune_operator._jobs.events import build_event, build_events
 from moetune_operator._jobs.publish import is_as_wanted
-from moetune_operator._jobs.servers import Server
-from moetune_operator._jobs.summary import timestamp
-from moetune_operator._names import ADDRESS_ANNOTATION, JOB_LABEL, KIND, TASK_LABEL, Key, Manifest
-from moetune_operator._queue import Outcome
-from moetune_operator._settings import Settings
-from moetune_operator._status import Status
-from moetune_operator._tasks.board import Board
-from moetune_operator._workloads import Workload
+from moetune_operator._jobs.serving_pods import Server
+from moetune_operator._jobs.status import timestamp
+from moetune_operator._kube.client import Api
+from moetune_operator._kube.name_index import Directory
+from moetune_operator._kube.nodes import Node
+from moetune_operator._kube.workloads import Workload
+from moetune_operator._resource.job import TuningJob
+from moetune_operator._resource.names import (
+    ADDRESS_ANNOTATION,
+    JOB_LABEL,
+    KIND,
+    TASK_LABEL,
+    Key,
+    Manifest,
+)
+from moetune_operator._resource.status import Status
+from moetune_operator._runtime import metrics
+from moetune_operator._runtime.actions import Delete, carry_out
+from moetune_operator._runtime.run_store import Archive, Stored
+from moetune_operator._runtime.settings import Settings
+from moetune_operator._runtime.work_queue import Outcome
+from moetune_operator._tasks.requests import Board
 
 _PASSES = 10  # Fetching, looking up, keeping, uploading, publishing and restarting take eight.
 
@@ -88,7 +95,7 @@ class JobReconciler:
                 learnt.stored[request] = self._archive.find(scopes, request)
             case actions.Keep(record=record, reused=reused):
                 learnt.config_maps[record["metadata"]["name"]] = self._claim(job, record)
-                _metrics.RUNS.labels("reused" if reused else "tuned").inc()
+                metrics.RUNS.labels("reused" if reused else "tuned").inc()
             case actions.Publish(config_maps=config_maps):
                 for each in config_maps:
                     learnt.config_maps[each["metadata"]["name"]] = self._claim(job, each)
@@ -101,7 +108,7 @@ class JobReconciler:
             case actions.Restart(workload=(kind, name), patch=patch):
                 self._api.patch(kind, job.namespace, name, patch)
                 del learnt.workloads[kind, name]
-                _metrics.RESTARTS.inc()
+                metrics.RESTARTS.inc()
                 message = f"Restarted the {kind} {name}, since its files changed."
                 self._post(
                     build_event(job, False, "Restarted", message, timestamp(datetime.now(UTC)))

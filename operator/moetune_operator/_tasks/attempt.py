@@ -6,15 +6,15 @@ from datetime import datetime
 
 from pydantic import ValidationError
 
-from moetune._errors import MoetuneError
-from moetune._pod.task import ERROR, OUTPUT, PROGRESS, TASK_VARIABLE, PlanWork, Task, TuneWork
-from moetune._progress import Progress
-from moetune._result import Result
-from moetune._schema import explain
-from moetune_operator._acting import one_line
-from moetune_operator._images import digest_of
-from moetune_operator._names import Manifest
-from moetune_operator._tasks import trouble
+from moetune._base.errors import MoetuneError
+from moetune._base.progress import Progress
+from moetune._base.schema import explain
+from moetune._records.result import Result
+from moetune._records.task import ERROR, OUTPUT, PROGRESS, TASK_VARIABLE, PlanWork, Task, TuneWork
+from moetune_operator._resource.images import digest_of
+from moetune_operator._resource.names import Manifest
+from moetune_operator._runtime.actions import one_line
+from moetune_operator._tasks import diagnose
 from moetune_operator._tasks.manifests import BAD_INPUT, NOTES_ANNOTATION, Notes
 from moetune_operator._tasks.state import STARTING, SUCCEEDED, TaskState
 
@@ -45,10 +45,10 @@ def read_attempt(
     stuck_since = crashed_at = None
     leaving = [when for pod in pods if (when := pod["metadata"].get("deletionTimestamp"))]
     pods = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
-    complete, failure = trouble.condition(job, "Complete"), trouble.condition(job, "Failed")
+    complete, failure = diagnose.condition(job, "Complete"), diagnose.condition(job, "Failed")
     crashes = [pod for pod in pods if _phase(pod) == "Failed" and not _was_evicted(pod)]
-    cause = report.get(ERROR) or (trouble.cause_of_death(crashes[-1]) if crashes else "")
-    doomed = any(trouble.exit_code(pod) == BAD_INPUT for pod in crashes)  # before the Job says so
+    cause = report.get(ERROR) or (diagnose.cause_of_death(crashes[-1]) if crashes else "")
+    doomed = any(diagnose.exit_code(pod) == BAD_INPUT for pod in crashes)  # before the Job says so
     pod = live_pod(pods)
     if complete:
         state = _outcome(job, pods, report.get(OUTPUT, ""))
@@ -56,7 +56,7 @@ def read_attempt(
         state = TaskState("Failed", "TaskFailed", cause or (failure or {}).get("message", ""))
         if failure and failure.get("reason") != "PodFailurePolicy":
             crashed_at = datetime.fromisoformat(failure["lastTransitionTime"])
-    elif _phase(pod) == "Pending" and (obstacle := trouble.obstacle(job, pod, events)):
+    elif _phase(pod) == "Pending" and (obstacle := diagnose.obstacle(job, pod, events)):
         state = TaskState("Blocked", *obstacle)
         stuck_since = datetime.fromisoformat((pod or job)["metadata"]["creationTimestamp"])
     elif leaving and not pod:  # On a dead node it never ends, and the Job makes no other.
@@ -85,7 +85,7 @@ def live_pod(pods: Sequence[Manifest]) -> Manifest:
 def needs_events(job: Manifest, pod: Manifest, now: datetime) -> bool:
     """Only once it is slow to start, since the API server reads a namespace's all to find them."""
     age = now - datetime.fromisoformat((pod or job)["metadata"]["creationTimestamp"])
-    is_over = trouble.condition(job, "Complete") or trouble.condition(job, "Failed")
+    is_over = diagnose.condition(job, "Complete") or diagnose.condition(job, "Failed")
     return not is_over and _phase(pod) == "Pending" and age.total_seconds() > 4
 
 
@@ -155,4 +155,4 @@ def _phase(pod: Manifest) -> str:
 
 
 def _was_evicted(pod: Manifest) -> bool:
-    return trouble.condition(pod, "DisruptionTarget") is not None
+    return diagnose.condition(pod, "DisruptionTarget") is not None

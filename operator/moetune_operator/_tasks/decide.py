@@ -4,16 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
-from moetune._pod.task import CHECKPOINT, TuneWork
-from moetune._result import Result
-from moetune_operator._acting import Action, Agenda, Delete
-from moetune_operator._archive import SHARED, Stored
-from moetune_operator._names import Key, Manifest
-from moetune_operator._settings import Settings
+from moetune._records.result import Result
+from moetune._records.task import CHECKPOINT, TuneWork
+from moetune_operator._resource.names import Key, Manifest
+from moetune_operator._runtime.actions import Action, Agenda, Delete
+from moetune_operator._runtime.run_store import SHARED, Stored
+from moetune_operator._runtime.settings import Settings
 from moetune_operator._tasks.attempt import Attempt, is_usable, retrying
+from moetune_operator._tasks.gpu_queue import Ticket
 from moetune_operator._tasks.manifests import Notes, build_job, build_report, owners_among
 from moetune_operator._tasks.state import STARTING, SUCCEEDED, Blueprint, TaskState, Wish
-from moetune_operator._tasks.turns import Ticket
 
 # After a Job whose three pods all crashed. Nearly six hours in all, and then it has failed.
 _RETRY_MINUTES = (1, 4, 16, 64, 256)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from moetune._cluster_names import GROUP, OWNER_LABEL
-from moetune._pod.task import CHECKPOINT, TASK_VARIABLE, Task
-from moetune._schema import Resource
-from moetune_operator._names import JOB_LABEL, TASK_LABEL, Manifest, slug
+from moetune._base.cluster_names import GROUP, OWNER_LABEL
+from moetune._base.schema import Resource
+from moetune._records.task import CHECKPOINT, TASK_VARIABLE, Task
+from moetune_operator._resource.names import JOB_LABEL, TASK_LABEL, Manifest, slug
 from moetune_operator._tasks.state import Blueprint, Wish
 
 NOTES_ANNOTATION = f"{GROUP}/notes"

@@ -7,17 +7,16 @@ from datetime import UTC, datetime
 
 from kubernetes.dynamic.exceptions import DynamicApiError
 
-from moetune._errors import MoetuneError
-from moetune_operator import _metrics
-from moetune_operator._acting import Delete, carry_out
-from moetune_operator._api import Api, refusal
-from moetune_operator._archive import Archive, Stored
-from moetune_operator._directory import Directory
-from moetune_operator._names import TASK_LABEL, Key, Manifest
-from moetune_operator._queue import Outcome
-from moetune_operator._settings import Settings
+from moetune._base.errors import MoetuneError
+from moetune_operator._kube.client import Api, refusal
+from moetune_operator._kube.name_index import Directory
+from moetune_operator._resource.names import TASK_LABEL, Key, Manifest
+from moetune_operator._runtime import metrics
+from moetune_operator._runtime.actions import Delete, carry_out
+from moetune_operator._runtime.run_store import Archive, Stored
+from moetune_operator._runtime.settings import Settings
+from moetune_operator._runtime.work_queue import Outcome
 from moetune_operator._tasks.attempt import Attempt, live_pod, needs_events, read_attempt
-from moetune_operator._tasks.board import Board
 from moetune_operator._tasks.decide import (
     LOOK_UP,
     START,
@@ -32,9 +31,10 @@ from moetune_operator._tasks.decide import (
     Upload,
     decide,
 )
+from moetune_operator._tasks.gpu_queue import Ticket, Turns
 from moetune_operator._tasks.manifests import build_access, task_of
+from moetune_operator._tasks.requests import Board
 from moetune_operator._tasks.state import TaskState
-from moetune_operator._tasks.turns import Ticket, Turns
 
 _PASSES = 10  # Making way, looking up, asking for a turn, starting and cleaning up take seven.
 _MAX_REST_SECONDS = 60
@@ -171,7 +171,7 @@ class TaskReconciler:
             # Without the name, which is new at each try and would make each a new status.
             name = f' "{report["metadata"]["name"]}"'
             raise MoetuneError(refusal(error).replace(name, "")) from None
-        _metrics.JOBS_STARTED.inc()
+        metrics.JOBS_STARTED.inc()
 
     def _conclude(self, task: Key, decision: Decision) -> None:
         states, memory = decision.states, self._memories[task]

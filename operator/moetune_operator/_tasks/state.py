@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from moetune._pod.task import PlanWork, TuneWork
-from moetune._result import Result
-from moetune._schema import digest
-from moetune_operator._names import Key, Manifest
-from moetune_operator._status import Phase
+from moetune._base.schema import digest
+from moetune._records.result import Result
+from moetune._records.task import PlanWork, TuneWork
+from moetune_operator._resource.names import Key, Manifest
+from moetune_operator._resource.status import Phase
 
 
 @dataclass(frozen=True)

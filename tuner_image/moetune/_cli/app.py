@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
+from moetune._base.errors import MoetuneError
+from moetune._base.version import VERSION
 from moetune._cli import results, tuning
-from moetune._errors import MoetuneError
-from moetune._version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(tuning.plan)
@@ -39,7 +39,7 @@ def _root(
 @app.command(hidden=True)
 def task() -> None:
     """What the operator's Jobs run."""
-    from moetune._pod.run import run_task
+    from moetune._cli.task import run_task
 
     run_task()
 

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from moetune._engines.catalogue import EngineName
-from moetune._errors import MoetuneError
-from moetune._options import MAX_TOKENS, Effort, seconds_of
-from moetune._serving import Quantization, ServedDtype
+from moetune._base.errors import MoetuneError
+from moetune._formats.engines import EngineName
+from moetune._kernel.serving import Quantization, ServedDtype
+from moetune._records.options import MAX_TOKENS, Effort, seconds_of
 
 MODEL_HELP = "A hub name, a model's folder or a config.json."
 Model = Annotated[str, typer.Argument(help=MODEL_HELP)]

@@ -6,15 +6,16 @@ from typing import Annotated
 
 import typer
 
-from moetune import _console, _verify
+from moetune._base.files import prepare_folder, write_text
 from moetune._cli import flags
+from moetune._cli.option_files import read_engine_args
 from moetune._export import run
 from moetune._export.sources import find_results
 from moetune._export.targets import Target
-from moetune._files import prepare_folder, write_text
-from moetune._option_files import read_engine_args
-from moetune._report import render_report
-from moetune._result import Result, result_path
+from moetune._output import console
+from moetune._output.html import render_report
+from moetune._records.result import Result, result_path
+from moetune._tuning import verify_server
 
 
 def report(
@@ -52,12 +53,14 @@ def verify(
         flags.parse_counts("--decode", decode),
         flags.parse_counts("--prefill", prefill),
     )
-    with _console.showing_progress(replay=False) as listener:
-        comparisons = _verify.verify(model, configs, arguments, batches, prompts, runs, listener)
+    with console.showing_progress(replay=False) as listener:
+        comparisons = verify_server.verify(
+            model, configs, arguments, batches, prompts, runs, listener
+        )
     if as_json:
         print(json.dumps({"comparisons": [each.model_dump() for each in comparisons]}, indent=2))
     else:
-        _console.print_verification(comparisons)
+        console.print_verification(comparisons)
 
 
 def export(

@@ -9,22 +9,23 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from moetune import _console, _plan
-from moetune._bench import Routing
+from moetune._base.errors import MoetuneError
+from moetune._base.files import prepare_folder
 from moetune._cli import flags
-from moetune._engines.catalogue import ENGINES, EngineName
-from moetune._errors import MoetuneError
+from moetune._cli.option_files import read_candidate, read_expert_counts, read_search_space
 from moetune._export.sources import kept_with_model
-from moetune._files import prepare_folder
-from moetune._option_files import read_candidate, read_expert_counts, read_search_space
-from moetune._options import MAX_LORA_SIZE, Effort, Options
-from moetune._result import Result, result_path
-from moetune._serving import Quantization, ServedDtype
-from moetune._shape import Shape
+from moetune._formats.engines import ENGINES, EngineName
+from moetune._kernel.serving import Quantization, ServedDtype
+from moetune._kernel.setup import Routing
+from moetune._kernel.shape import Shape
+from moetune._output import console
+from moetune._planning import plan as planning
+from moetune._records.options import MAX_LORA_SIZE, Effort, Options
+from moetune._records.result import Result, result_path
 from moetune._store.runs import open_store
 
 if TYPE_CHECKING:
-    from moetune._tune import Means
+    from moetune._tuning.run import Means
 
 _PLAN_KEYS = ("experts", "top_k", "hidden", "intermediate", "gated", "dtype", "block_shape")
 
@@ -47,13 +48,13 @@ def plan(
 ) -> None:
     """Show each GPU's share of the MoE layer, and its file's name. Needs no GPU."""
     serving = _serving(tp, dp, ep, redundant_experts, revision, dtype, quantization)
-    shapes = _plan.plan(model, **serving, engine=engine, fuse_shared_experts=fuse_shared_experts)
+    shapes = planning.plan(model, **serving, engine=engine, fuse_shared_experts=fuse_shared_experts)
     files = [(shape, ENGINES[engine].file_name(shape, device_name.strip())) for shape in shapes]
     if as_json:
         rows = [{key: asdict(s)[key] for key in _PLAN_KEYS} | {"file": f} for s, f in files]
         print(json.dumps({"shapes": rows}, indent=2))
     else:
-        _console.print_plan(files)
+        console.print_plan(files)
 
 
 def tune(
@@ -101,9 +102,10 @@ def tune(
 ) -> None:
     """Find the fastest configs on this machine's GPUs, and write the engine's files."""
     _check_extra()
-    from moetune import _recording, _tune
+    from moetune._tuning import replay as recordings
+    from moetune._tuning import run as tuning
 
-    options = _tune.options_of(
+    options = tuning.options_of(
         tokens=flags.optional_counts("--tokens", tokens),
         moe_backend=moe_backend.lower(),
         effort=effort,
@@ -113,7 +115,7 @@ def tune(
         time_limit=flags.parse_duration(time_limit),
         portable=portable,
         engine=engine,
-        lora=_tune.lora_of(
+        lora=tuning.lora_of(
             flags.optional_counts("--max-loras", max_loras, MAX_LORA_SIZE),
             flags.optional_counts("--lora-ranks", lora_ranks, MAX_LORA_SIZE),
         ),
@@ -121,16 +123,16 @@ def tune(
     )
     serving = _serving(tp, dp, ep, redundant_experts, revision, dtype, quantization)
     serving["fuse_shared_experts"] = fuse_shared_experts
-    means = _tune.Means(ray_address=ray_address)
+    means = tuning.Means(ray_address=ray_address)
     if replay is not None:
         if model is not None or not _all_default(serving):
             raise MoetuneError("--replay takes no model or parallelism: a recording has its shape.")
-        tape = _recording.read_recording(replay)
-        _recording.refuse_to_replace_measurement(tape, out)
+        tape = recordings.read_recording(replay)
+        recordings.refuse_to_replace_measurement(tape, out)
         shapes = [tape.shape]
-        means = replace(means, workers=_recording.replay_workers(options, tape))
+        means = replace(means, workers=recordings.replay_workers(options, tape))
     elif model is not None:
-        shapes = _plan.plan(model, **serving, engine=engine, lora=options.lora is not None)
+        shapes = planning.plan(model, **serving, engine=engine, lora=options.lora is not None)
         means = replace(means, earlier=kept_with_model(model))
     else:
         raise MoetuneError("Name a model to tune, or a recording with --replay.")
@@ -160,15 +162,15 @@ def compare(
 ) -> None:
     """Time tuned Triton beside vLLM's other MoE backends, and recommend one."""
     _check_extra()
-    from moetune import _tune
+    from moetune._tuning import run as tuning
 
     serving = _serving(tp, dp, ep, redundant_experts, revision, dtype, quantization)
-    means = _tune.Means(ray_address=ray_address)
+    means = tuning.Means(ray_address=ray_address)
     if model is not None and configs is None:
         counts = flags.optional_counts("--tokens", tokens)
-        options = _tune.options_of(tokens=counts, effort=effort, compare_backends=True)
+        options = tuning.options_of(tokens=counts, effort=effort, compare_backends=True)
         means = replace(means, earlier=kept_with_model(model))
-        _run(_plan.plan(model, **serving), options, means, out, store, as_json=as_json)
+        _run(planning.plan(model, **serving), options, means, out, store, as_json=as_json)
         return
     if configs is None:
         raise MoetuneError("Name a model to tune and compare, or a tuning with --configs.")
@@ -177,8 +179,8 @@ def compare(
     tuned = Result.read(result_path(configs))
     if out:
         prepare_folder(out)
-    with _console.showing_progress(replay=False) as listener:
-        result = _tune.compare(tuned, replace(means, listener=listener))
+    with console.showing_progress(replay=False) as listener:
+        result = tuning.compare(tuned, replace(means, listener=listener))
     _finish(result, out, as_json=as_json)
 
 
@@ -191,16 +193,17 @@ def _run(
     *,
     as_json: bool,
 ) -> None:
-    from moetune import _checkpoint, _tune
+    from moetune._tuning import checkpoint
+    from moetune._tuning import run as tuning
 
     options.check(shapes)
     if out:
         prepare_folder(out)
     kept = open_store(store) if store else None
-    journal = _checkpoint.FileJournal(out) if out else None
-    with _console.showing_progress(replay=means.workers is not None) as listener:
+    journal = checkpoint.FileJournal(out) if out else None
+    with console.showing_progress(replay=means.workers is not None) as listener:
         means = replace(means, listener=listener, store=kept, journal=journal)
-        result = _tune.run(shapes, options, means)
+        result = tuning.run(shapes, options, means)
     _finish(result, out, as_json=as_json)
     if journal:
         journal.remove()
@@ -212,7 +215,7 @@ def _finish(result: Result, out: Path | None, *, as_json: bool) -> None:
     if out:
         result.write(out)
     if not (as_json and (advice := result.advice)):
-        _console.print_result(result)
+        console.print_result(result)
         return
     shapes = [
         {"shape": asdict(part.shape), "leads": part.standings.leads} | part.standings.model_dump()
@@ -230,7 +233,7 @@ def _check_extra() -> None:
 
 
 def _all_default(serving: dict[str, Any]) -> bool:
-    return serving.items() <= (_plan.plan.__kwdefaults__ or {}).items()
+    return serving.items() <= (planning.plan.__kwdefaults__ or {}).items()
 
 
 def _serving(*values: object) -> dict[str, Any]:

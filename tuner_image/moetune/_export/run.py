@@ -7,12 +7,12 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from moetune._bench import Environment
-from moetune._engines.catalogue import ENGINES, describe
-from moetune._errors import MoetuneError
+from moetune._base.errors import MoetuneError
+from moetune._base.files import prepare_folder, write_text
 from moetune._export.targets import Target, delivery, locate
-from moetune._files import prepare_folder, write_text
-from moetune._result import Result
+from moetune._formats.engines import ENGINES, describe
+from moetune._kernel.setup import Environment
+from moetune._records.result import Result
 
 _LISTED = 8
 

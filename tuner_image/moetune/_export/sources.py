@@ -10,12 +10,18 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from moetune._cluster_names import OWNER_LABEL, PUBLISHED_SUFFIX, RUN_KEY, RUN_SUFFIX, check_names
-from moetune._errors import MoetuneError, summary
-from moetune._files import read_json_or_yaml
-from moetune._models.source import model_path
-from moetune._result import RESULT_FILE, Result
-from moetune._schema import explain
+from moetune._base.cluster_names import (
+    OWNER_LABEL,
+    PUBLISHED_SUFFIX,
+    RUN_KEY,
+    RUN_SUFFIX,
+    check_names,
+)
+from moetune._base.errors import MoetuneError, summary
+from moetune._base.files import read_json_or_yaml
+from moetune._base.schema import explain
+from moetune._planning.source import model_path
+from moetune._records.result import RESULT_FILE, Result
 from moetune._store.runs import open_store
 
 logger = logging.getLogger("moetune")
@@ -108,11 +114,11 @@ def _from_cluster(name: str, namespace: str | None) -> list[Any]:
     check_names(name, namespace)
     if find_spec("kubernetes") is None:
         raise MoetuneError("Reading a cluster needs moetune with the extra 'operator'.")
-    from moetune import _kubernetes
+    from moetune._base import kubernetes
 
     try:
-        client, namespace = _kubernetes.connect(), namespace or _kubernetes.current_namespace()
-        path, seconds = f"/api/v1/namespaces/{namespace}/configmaps", _kubernetes.TIMEOUT_SECONDS
+        client, namespace = kubernetes.connect(), namespace or kubernetes.current_namespace()
+        path, seconds = f"/api/v1/namespaces/{namespace}/configmaps", kubernetes.TIMEOUT_SECONDS
         body = client.request("get", f"{path}/{name}", _request_timeout=seconds).to_dict()
         owner = body["metadata"].get("labels", {}).get(OWNER_LABEL)
         if not (owner and name.endswith(PUBLISHED_SUFFIX)):

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
-from moetune._bench import Environment
-from moetune._config import KEYS, MMA_ROWS, Config, Schedule, Settings
-from moetune._engines.catalogue import ENGINES, EngineName
-from moetune._engines.workers import WORKERS
-from moetune._errors import MoetuneError
+from moetune._base.errors import MoetuneError
 from moetune._export.sources import MODEL_FOLDER
-from moetune._measure.process import START_SECONDS, EngineProcess
-from moetune._measure.runtime import local_host
-from moetune._result import Result, ShapeResult
+from moetune._formats.engines import ENGINES, EngineName
+from moetune._kernel.config import KEYS, MMA_ROWS, Config, Schedule, Settings
+from moetune._kernel.setup import Environment
+from moetune._records.result import Result, ShapeResult
+from moetune._runner.process import START_SECONDS, EngineProcess
+from moetune._runner.ray_runtime import local_host
+from moetune._runner.workers import WORKERS
 
 _KERNELS_FOLDER = "models--RedHatAI--moe/blobs/configs"
 _KERNELS_NOTE = (

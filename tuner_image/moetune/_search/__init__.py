@@ -1,1 +1,1 @@
-"""Finds the best configs on a `Bench`. Knows neither GPU nor engine."""
+"""Finds the best configs with a `Benchmarker`. It knows neither GPU nor engine."""

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import product, starmap
 
-from moetune._config import KEYS, Config
-from moetune._shape import Shape
+from moetune._kernel.config import KEYS, Config
+from moetune._kernel.shape import Shape
 
 # One good tile for each regime, from a few rows for each expert to thousands.
 SEEDS = (

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from moetune._config import Config
+from moetune._kernel.config import Config
 
 Array = NDArray[np.float64]
 _NOISE = 0.03

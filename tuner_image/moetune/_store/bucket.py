@@ -8,8 +8,8 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from moetune._errors import MoetuneError
-from moetune._files import MAX_BYTES
+from moetune._base.errors import MoetuneError
+from moetune._base.files import MAX_BYTES
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client

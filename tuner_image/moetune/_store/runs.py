@@ -9,10 +9,10 @@ from typing import Protocol
 
 from pydantic import ValidationError
 
-from moetune._errors import MoetuneError
-from moetune._files import MAX_BYTES, prepare_folder, write_text
-from moetune._result import RESULT_FILE, Result, ShapeResult
-from moetune._schema import explain
+from moetune._base.errors import MoetuneError
+from moetune._base.files import MAX_BYTES, prepare_folder, write_text
+from moetune._base.schema import explain
+from moetune._records.result import RESULT_FILE, Result, ShapeResult
 
 logger = logging.getLogger("moetune")
 

@@ -1,0 +1,1 @@
+"""Gives serving pods their files, through the webhook or a printed patch."""

@@ -1,0 +1,54 @@
+"""The webhook's handlers. It answers from the jobs' statuses in memory, and calls nothing."""
+
+import logging
+from pathlib import Path
+from typing import Any, cast
+
+import kopf
+
+from moetune._base.cluster_names import GROUP
+from moetune_operator._injection.inject import inject
+from moetune_operator._resource.names import JOB_LABEL, PLURAL, VERSION, Manifest
+from moetune_operator._resource.status import Status
+from moetune_operator._runtime import metrics
+from moetune_operator._runtime.settings import Settings
+
+logger = logging.getLogger("moetune")
+
+
+def register(
+    registry: kopf.OperatorRegistry, tuning: kopf.OperatorSettings, settings: Settings
+) -> None:
+    certificates = Path(settings.certificate_folder)
+    tuning.admission.server = kopf.WebhookServer(
+        addr=settings.address,
+        port=settings.webhook_port,
+        certfile=certificates / "tls.crt",
+        pkeyfile=certificates / "tls.key",
+        file_check_interval=5,  # A renewed certificate may come with a new authority.
+    )
+    kopf.index(GROUP, VERSION, PLURAL, id="statuses", registry=registry)(_index_status)
+    kopf.on.mutate("", "v1", "pods", id="pods", operations=["CREATE"], registry=registry)(_mutate)
+
+
+async def _index_status(body: kopf.Body, **_: Any) -> dict[tuple[str, str], Status]:
+    key = body["metadata"]["namespace"], body["metadata"]["name"]
+    served = {name: body.status[name] for name in ("configMap", "mounts") if name in body.status}
+    return {key: Status.model_validate(served)}
+
+
+async def _mutate(body: kopf.Body, patch: kopf.Patch, warnings: list[str], **kwargs: Any) -> None:
+    try:
+        job = body.meta.labels.get(JOB_LABEL)
+        if job is None:
+            return
+        known = kwargs["statuses"].get((body.meta.namespace, job), ())
+        injection = inject(body["spec"], job, next(iter(known), None))
+        warnings.extend(injection.warnings)
+        patch.fns.append(lambda pod: injection.apply_to(cast(Manifest, pod)))
+        metrics.ADMISSIONS.labels("mounted" if injection.files else "unchanged").inc()
+    except Exception:
+        # To kopf an exception is a denial, whatever the webhook's failure policy.
+        metrics.ADMISSIONS.labels("failed").inc()
+        logger.exception("Cannot give a pod its files")
+        warnings.append("moetune mounted no tuned configs: its webhook failed.")

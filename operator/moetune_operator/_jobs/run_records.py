@@ -1,0 +1,113 @@
+"""Results that a job has accepted. Each is kept in a ConfigMap that no pod can write."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Literal
+
+from pydantic import Field, ValidationError
+
+from moetune._base.cluster_names import RUN_KEY, RUN_SUFFIX
+from moetune._base.schema import Record, explain
+from moetune._records.result import Result
+from moetune_operator._resource.job import TuningJob
+from moetune_operator._resource.names import ADDRESS_ANNOTATION, DEVICE_LABEL, Manifest, child_name
+
+
+class Run(Record):
+    format_version: Literal[1] = 1
+    device: str
+    images: tuple[str, ...] = Field(min_length=1)  # the engine's image, then its aliases
+    request: str
+    generation: int
+    result: Result
+    reused: bool = False  # it had ended before this job asked
+    serial: int = 0  # the order in which the job accepted its runs
+    retune: str | None = None  # the spec's, at the time
+    image_digest: str | None = None
+    job: str | None = None
+    shared: bool = False  # that Job is in the operator's namespace
+
+    def name(self, job: TuningJob) -> str:
+        identity: list[object] = [job.uid, self.device, self.request]
+        identity += ["reused"] * self.reused + [self.serial] * bool(self.serial)
+        # The dot keeps it apart from every report's name, whatever a device is called.
+        return child_name(job.name, "run", *identity) + RUN_SUFFIX
+
+    @cached_property
+    def id(self) -> str:
+        return self.result.run
+
+    @cached_property
+    def files(self) -> dict[str, str]:
+        return self.result.files()
+
+
+@dataclass(frozen=True)
+class KeptRun:
+    run: Run
+    address: str | None  # in the bucket
+
+
+def build_record(job: TuningJob, run: Run, address: str | None) -> Manifest:
+    metadata = job.child(run.name(job), {DEVICE_LABEL: run.device})
+    return {
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "metadata": metadata | {"annotations": {ADDRESS_ANNOTATION: address} if address else {}},
+        "immutable": True,
+        "data": {RUN_KEY: run.model_dump_json()},
+    }
+
+
+@dataclass(frozen=True)
+class Records:
+    runs: list[KeptRun]  # the newest first
+    # By ConfigMap name: why this version cannot read it. A newer version may have written it.
+    unreadable: dict[str, str]
+    # The ConfigMaps of those runs that have fields which this version ignores.
+    partly_read: list[str]
+
+    @property
+    def remark(self) -> str:
+        """Tell the user about the records that were not read whole."""
+        if self.unreadable:
+            name, why = min(self.unreadable.items())
+            return (
+                f"The run record {name} cannot be read by this version of moetune ({why[:80]}). "
+                "It is kept, and its files are served until another run replaces them."
+            )
+        if self.partly_read:
+            name = self.partly_read[0]
+            return f"The run record {name} has fields that this version of moetune ignores."
+        return ""
+
+
+def read_records(job: TuningJob, config_maps: Iterable[Manifest]) -> Records:
+    """Read a job's run records. They are told by name, the one thing that a pod cannot forge."""
+    records = Records([], {}, [])
+    for body in config_maps:
+        metadata, name = body["metadata"], body["metadata"]["name"]
+        if not name.endswith(RUN_SUFFIX):
+            continue
+        run, problem = _parse(body.get("data", {}).get(RUN_KEY, ""))
+        if run is None or name != run.name(job):
+            records.unreadable[name] = problem or "its name does not match its content"
+            continue
+        records.runs.append(KeptRun(run, metadata.get("annotations", {}).get(ADDRESS_ANNOTATION)))
+        if problem:
+            records.partly_read.append(name)
+    records.runs.sort(key=lambda k: (-k.run.serial, -k.run.generation, k.run.device))
+    return records
+
+
+@lru_cache(maxsize=48)  # A reconcile reads the same records in each pass.
+def _parse(text: str) -> tuple[Run | None, str]:
+    """Return the run, without any unknown fields, and the problem if it was not read whole."""
+    problem = ""
+    for extra in ("forbid", "ignore"):
+        try:
+            return Run.model_validate_json(text, extra=extra), problem
+        except ValidationError as error:
+            problem = explain(error)
+    return None, problem

@@ -1,0 +1,203 @@
+"""Sums the devices' outcomes up in a status."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from statistics import geometric_mean
+
+from moetune._records.backend_comparison import leads_text
+from moetune._records.result import Result, backend_warning
+from moetune_operator._jobs.run_selection import DeviceOutcome
+from moetune_operator._resource.job import TuningJob
+from moetune_operator._resource.status import (
+    Condition,
+    DeviceStatus,
+    EarlierRun,
+    LoraSpeedup,
+    Speedup,
+    Status,
+    Truth,
+)
+from moetune_operator._runtime.actions import one_line
+from moetune_operator._tasks.state import TaskState
+
+_REPLAY = "Replayed from a recording, not measured."
+_Finding = tuple[Truth, str, str]  # a condition's status, reason and message
+
+
+def timestamp(moment: datetime) -> str:
+    return moment.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def summarise(
+    job: TuningJob,
+    obstacle: TaskState | None,
+    outcomes: Sequence[DeviceOutcome],
+    now: datetime,
+    remark: str = "",
+) -> Status:
+    """`obstacle` is whatever holds up the whole job."""
+    states = [obstacle] if obstacle else [outcome.state for outcome in outcomes]
+    busy = any(state.phase in ("Pending", "Running") for state in states)
+    results = {outcome.name: outcome.kept.run.result for outcome in outcomes if outcome.kept}
+    ready, effective = _ready(obstacle, outcomes), _effective(results)
+    at_rest = ready[0] == "True" or ready[1] == "Suspended"
+    findings: dict[str, _Finding] = {
+        "Ready": ready,
+        "Reconciling": ("True" if busy else "False", *ready[1:]),
+        "Stalled": ("False" if busy or at_rest else "True", *ready[1:]),
+        "Effective": effective,
+    }
+    done = sum(outcome.state.phase == "Succeeded" for outcome in outcomes)
+    remarks = [remark, *(state.note for state in states)]
+    remarks += [f"{each.name} is left out: {each.reason}." for each in job.status.left_out or ()]
+    headline = _verdict(results) if ready[0] == "True" else ready[2]
+    update = {
+        "observed_generation": job.generation,
+        "conditions": tuple(_condition(job, kind, found, now) for kind, found in findings.items()),
+        "devices_done": f"{done}/{len(outcomes)}",
+        "speedup": _speedup(list(results.values())),
+        "message": _joined(headline, *remarks),
+        "devices": tuple(map(_device, outcomes)),
+    }
+    return job.status.model_copy(update=update)
+
+
+def _ready(obstacle: TaskState | None, outcomes: Sequence[DeviceOutcome]) -> _Finding:
+    if obstacle:
+        return "False", obstacle.reason, obstacle.message
+    for phases in (("Failed",), ("Blocked",), ("Suspended",), ("Running", "Pending")):
+        if found := [outcome for outcome in outcomes if outcome.state.phase in phases]:
+            if "Running" in phases:
+                shares = ", ".join(f"{each.name} {_share(each.state)}" for each in found)
+                return "False", "Tuning", f"Tuning: {shares}."
+            # One cause, such as a wrong image, is said once.
+            state = found[0].state
+            names = ", ".join(each.name for each in found if each.state.message == state.message)
+            return "False", state.reason, f"{names}: {state.message}"
+    return "True", "Tuned", "Every device is tuned, and its files are published."
+
+
+def _share(state: TaskState) -> str:
+    return "queued" if state.reason == "Queued" else f"{state.percent}%"
+
+
+def _joined(*sentences: str) -> str:
+    return one_line(" ".join(dict.fromkeys(sentences)))
+
+
+def _effective(results: dict[str, Result]) -> _Finding:
+    if not results:
+        return "Unknown", "NotTuned", "No device is tuned yet."
+    if any(result.replay for result in results.values()):
+        return "Unknown", "Replay", _REPLAY
+    parts = [(name, part) for name, result in results.items() for part in result.shapes]
+    for name, part in parts:
+        warning = backend_warning(part.backend, results[name].engine)
+        if part.won and part.backend and warning:
+            truth: Truth = "Unknown" if part.backend.reads_files is None else "False"
+            return truth, "BackendIgnoresFiles", one_line(f"{name}: {warning}")
+    if not any(result.won for result in results.values()):
+        title = next(iter(results.values())).engine.title
+        return "False", "NothingWon", f"Nothing beat {title}'s own choice, so nothing is mounted."
+    return "True", "Faster", "Labelled pods get the tuned files when they next start."
+
+
+def _verdict(results: dict[str, Result]) -> str:
+    warnings = (warning for result in results.values() for warning in result.warnings)
+    advice = (f"{name}: {result.advice}" for name, result in results.items() if result.advice)
+    return _joined(_effective(results)[2], *warnings, *advice)
+
+
+def _speedup(results: Sequence[Result]) -> str | None:
+    if not results:
+        return None
+    means = sorted(result.speedup for result in results)
+    text = "-".join(dict.fromkeys(f"{mean:.2f}" for mean in (means[0], means[-1])))
+    return f"{text}x (replay)" if any(result.replay for result in results) else f"{text}x"
+
+
+def _condition(job: TuningJob, kind: str, finding: _Finding, now: datetime) -> Condition:
+    status, reason, message = finding
+    old = job.status.condition(kind)
+    since = old.last_transition_time if old and old.status == status else timestamp(now)
+    return Condition(
+        type=kind,
+        status=status,
+        reason=reason,
+        message=message,
+        observed_generation=job.generation,
+        last_transition_time=since,
+    )
+
+
+def _device(outcome: DeviceOutcome) -> DeviceStatus:
+    state = outcome.state
+    earlier = (
+        EarlierRun(
+            run=run.id,
+            image=run.images[0],
+            created=timestamp(run.result.created),
+            speedup=round(run.result.speedup, 3),
+        )
+        for run in outcome.earlier
+    )
+    status = DeviceStatus(
+        name=outcome.name,
+        phase=state.phase,
+        reason=state.reason,
+        message=_joined(state.message, state.note),
+        progress=state.percent,
+        job=state.job,
+        job_namespace=outcome.job_namespace,
+        earlier_runs=tuple(earlier) or None,
+    )
+    if outcome.kept is None:
+        return status
+    result = outcome.kept.run.result
+    env = result.environment
+    versions = {
+        env.engine: env.engine_version,
+        "triton": env.triton_version,
+        "torch": env.torch_version,
+    }
+    backends = dict.fromkeys(part.backend.name for part in result.shapes if part.backend)
+    origin = "Taken from an earlier run." if outcome.kept.run.reused else ""
+    facts = {
+        "message": _joined(
+            state.message or f"{origin} {_verdict({outcome.name: result})}", state.note
+        ),
+        "device_name": env.device_name,
+        "versions": {name: one_line(version) for name, version in versions.items()},
+        "run": outcome.kept.run.id,
+        "replay": result.replay,
+        "files": tuple(outcome.kept.run.files),
+        "address": outcome.kept.address,
+        "speedup": Speedup(mean=round(result.speedup, 3), best=round(result.best_speedup, 3)),
+        "backend": one_line(", ".join(backends)) or None,
+        "recommended_flag": result.advice and result.advice.flag,
+        "comparison": _comparison(result),
+        "lora": _lora(result),
+    }
+    return status.model_copy(update=facts)
+
+
+def _comparison(result: Result) -> str | None:
+    sentences = [
+        f"{part.shape}: {leads_text(part.standings.leads)}."
+        for part in result.shapes
+        if part.standings
+    ]
+    return _joined(*sentences) or None
+
+
+def _lora(result: Result) -> tuple[LoraSpeedup, ...] | None:
+    """Each over all shapes."""
+    speedups = (
+        LoraSpeedup(
+            **alike[0].adapters._asdict(),
+            mean=round(geometric_mean(each.speedup() for each in alike), 3),
+            with_plugin=round(geometric_mean(each.speedup(plugin=True) for each in alike), 3),
+        )
+        for alike in zip(*(part.lora for part in result.shapes), strict=True)
+    )
+    return tuple(speedups) or None

@@ -1,0 +1,1 @@
+"""Calls the API server, and reads its nodes and workloads."""

@@ -1,0 +1,118 @@
+"""The few calls that the operator makes to the API server, on plain manifests."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from kubernetes.dynamic.exceptions import ConflictError, DynamicApiError, NotFoundError
+
+from moetune._base import kubernetes
+from moetune_operator._resource.names import API_VERSION, KIND, Manifest
+
+API_VERSIONS = {
+    **dict.fromkeys(["ConfigMap", "Event", "Node", "Pod", "Secret", "ServiceAccount"], "v1"),
+    **dict.fromkeys(["DaemonSet", "Deployment", "StatefulSet"], "apps/v1"),
+    **dict.fromkeys(["Role", "RoleBinding"], "rbac.authorization.k8s.io/v1"),
+    "Job": "batch/v1",
+    "LeaderWorkerSet": "leaderworkerset.x-k8s.io/v1",
+    "MutatingWebhookConfiguration": "admissionregistration.k8s.io/v1",
+    KIND: API_VERSION,
+}
+_PAGE = 200
+
+
+class Api:
+    def __init__(self, kubeconfig: Path | None = None) -> None:
+        self._client = kubernetes.connect(kubeconfig)
+
+    def get(self, kind: str, namespace: str, name: str) -> Manifest | None:
+        try:
+            return self._call("get", _path(kind, namespace, name))
+        except NotFoundError:
+            return None
+
+    def select(
+        self, kind: str, namespace: str, labels: str, fields: str = "", *, cached: str = ""
+    ) -> list[Manifest]:
+        """The oldest first. With `cached`, from the server's memory, and at least that version."""
+        options = {"label_selector": labels, "field_selector": fields, "resource_version": cached}
+        found = self._call("get", _path(kind, namespace), None, **options)["items"]
+        return sorted(found, key=lambda body: body["metadata"]["creationTimestamp"])
+
+    def scan(self, kind: str, namespace: str = "", labels: str = "") -> Iterator[Manifest]:
+        """A page at a time, for lists that may be large."""
+        path, token = _path(kind, namespace), None
+        while True:
+            page = self._call("get", path, label_selector=labels, limit=_PAGE, _continue=token)
+            yield from page["items"]
+            if not (token := page["metadata"].get("continue")):
+                return
+
+    def create(self, body: Manifest, dry_run: str = "") -> Manifest | None:
+        """None if its name is taken."""
+        try:
+            path = _path(body["kind"], body["metadata"]["namespace"])
+            return self._call("post", path, body, dry_run=dry_run)
+        except ConflictError as error:
+            if _answer(error).get("reason") != "AlreadyExists":  # A quota's count can conflict too.
+                raise
+            return None
+
+    def replace(self, body: Manifest) -> Manifest:
+        path = _path(body["kind"], body["metadata"].get("namespace", ""), body["metadata"]["name"])
+        return self._call("put", path, body)
+
+    def patch(
+        self, kind: str, namespace: str, name: str, patch: Manifest, part: str = ""
+    ) -> Manifest:
+        path = f"{_path(kind, namespace, name)}/{part}".rstrip("/")
+        return self._call("patch", path, patch, content_type="application/merge-patch+json")
+
+    def delete(self, kind: str, namespace: str, name: str) -> None:
+        with suppress(NotFoundError):
+            # A Job's default is to leave its pods running.
+            self._call("delete", _path(kind, namespace, name), {"propagationPolicy": "Background"})
+
+    def write_status(self, job: Manifest, status: Manifest) -> Manifest | None:
+        """None if the job has changed since it was read."""
+        path = _path(KIND, job["metadata"]["namespace"], job["metadata"]["name"]) + "/status"
+        try:
+            return self._call("put", path, job | {"status": status})
+        except (ConflictError, NotFoundError):
+            return None
+
+    def _call(self, verb: str, path: str, body: Manifest | None = None, **options: Any) -> Manifest:
+        answer: Manifest = self._client.request(
+            verb,
+            path,
+            body=body,
+            serializer=lambda client, body: body,
+            _request_timeout=kubernetes.TIMEOUT_SECONDS,
+            **{name: value for name, value in options.items() if value},
+        )
+        return answer
+
+
+def plural(kind: str) -> str:
+    return f"{kind.lower()}s"
+
+
+def _path(kind: str, namespace: str, name: str = "") -> str:
+    root = "api" if API_VERSIONS[kind] == "v1" else "apis"
+    scope = f"namespaces/{namespace}/" if namespace else ""
+    return f"/{root}/{API_VERSIONS[kind]}/{scope}{plural(kind)}/{quote(name, safe='')}".rstrip("/")
+
+
+def _answer(error: DynamicApiError) -> Manifest:
+    try:
+        return dict(json.loads(error.body or ""))
+    except (TypeError, ValueError):
+        return {}
+
+
+def refusal(error: DynamicApiError) -> str:
+    """The API server's own words."""
+    return str(_answer(error).get("message") or f"{error.status} {error.reason}")

@@ -1,0 +1,1 @@
+"""The MoeTuningJob type: its spec, status, definition and names."""

@@ -1,0 +1,45 @@
+"""A MoeTuningJob as the reconciler sees it."""
+
+from dataclasses import dataclass
+
+from moetune._base.cluster_names import OWNER_LABEL
+from moetune_operator._resource.names import API_VERSION, KIND, Key, Manifest
+from moetune_operator._resource.status import Status
+
+
+@dataclass(frozen=True)
+class TuningJob:
+    name: str
+    namespace: str
+    uid: str
+    generation: int
+    raw_spec: Manifest
+    status: Status
+
+    @classmethod
+    def of(cls, body: Manifest) -> "TuningJob":
+        meta = body["metadata"]
+        status = Status.model_validate(body.get("status") or {})
+        return cls(
+            meta["name"], meta["namespace"], meta["uid"], meta["generation"], body["spec"], status
+        )
+
+    @property
+    def key(self) -> Key:
+        return self.namespace, self.name
+
+    @property
+    def reference(self) -> Manifest:
+        return {"apiVersion": API_VERSION, "kind": KIND, "name": self.name, "uid": self.uid}
+
+    def child(self, name: str, labels: dict[str, str] | None = None) -> Manifest:
+        """Metadata for an object that is deleted with this job, so that no finalizer is needed."""
+        return {
+            "name": name,
+            "namespace": self.namespace,
+            "labels": (labels or {}) | {OWNER_LABEL: self.name},
+            "ownerReferences": [self.reference | {"controller": True}],
+        }
+
+    def owns(self, body: Manifest) -> bool:
+        return any(ref["uid"] == self.uid for ref in body["metadata"].get("ownerReferences", ()))

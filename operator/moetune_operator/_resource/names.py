@@ -1,0 +1,41 @@
+"""The resource's coordinates, our labels, and how the objects that we make are named."""
+
+import re
+from typing import Any, Literal, get_args
+
+from moetune._base.cluster_names import GROUP, PUBLISHED_SUFFIX
+from moetune._base.schema import digest
+
+VERSION, KIND, PLURAL = "v1alpha1", "MoeTuningJob", "moetuningjobs"
+API_VERSION = f"{GROUP}/{VERSION}"
+
+JOB_LABEL = f"{GROUP}/job"  # users set it, on pods that want a job's files
+DEVICE_LABEL = f"{GROUP}/device"
+TASK_LABEL = f"{GROUP}/task"
+ADDRESS_ANNOTATION = f"{GROUP}/address"
+FILES_ANNOTATION = f"{GROUP}/files"  # on a serving pod: what it was given
+RESTART_ANNOTATION = f"{GROUP}/restarted-for"  # on a workload's pod template
+
+GpuResource = Literal["nvidia.com/gpu", "amd.com/gpu"]
+GPU_RESOURCES: tuple[GpuResource, ...] = get_args(GpuResource)
+WorkloadKind = Literal["Deployment", "StatefulSet", "DaemonSet", "LeaderWorkerSet"]
+
+Manifest = dict[str, Any]
+Key = tuple[str, str]  # namespace and name
+
+
+def slug(text: str, length: int) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower())[:length].strip("-")
+
+
+def child_name(job: str, role: str, *identity: object) -> str:
+    """Short enough for a Job, whose name becomes a label of its pods."""
+    return f"{slug(job, 24)}-{slug(role, 22)}-{digest(*identity, length=8)}"
+
+
+def published_name(job: str) -> str:
+    return job + PUBLISHED_SUFFIX
+
+
+def variable_map_name(published: str) -> str:
+    return f"{published}.env"

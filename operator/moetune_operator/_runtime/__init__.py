@@ -1,0 +1,1 @@
+"""What both reconcilers run on: settings, queues, metrics, kopf and the bucket."""

@@ -1,0 +1,68 @@
+"""Runs kopf in the way that the controller and the webhook both need."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import kopf
+from prometheus_client import disable_created_metrics, start_http_server
+from pydantic import ValidationError
+
+from moetune._base.schema import explain
+from moetune_operator._runtime.settings import SETTINGS_VARIABLE, Settings
+
+Register = Callable[[kopf.OperatorRegistry, kopf.OperatorSettings, Settings], None]
+
+
+def run(register: Register) -> None:
+    try:
+        settings = Settings.from_environment()
+    except ValidationError as error:
+        sys.exit(f"Bad {SETTINGS_VARIABLE}: {explain(error)}")
+    formats = {"json": kopf.LogFormat.JSON, "text": kopf.LogFormat.FULL}
+    kopf.configure(log_format=formats[settings.log_format])
+    logging.captureWarnings(True)
+    # kopf logs each handled event and probe, which would drown what the operator has to say.
+    for name in ("kopf.objects", "aiohttp.access"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+
+    tuning = kopf.OperatorSettings()
+    tuning.posting.enabled = False  # Events are posted on change only, by the reconciler.
+    # A load balancer may drop an idle watch without a word, so none is trusted for long.
+    tuning.watching.server_timeout = 300
+    tuning.watching.client_timeout = 330
+    tuning.watching.connect_timeout = 20
+    tuning.watching.chunk_size = 200
+    tuning.queueing.idle_timeout = 1
+    # kopf's own limit, under a minute, is less than a control plane's upgrade takes.
+    tuning.networking.error_backoffs = (1, 1, 2, *[3] * 200)
+    # Limited to some namespaces, it may list neither namespaces nor resource definitions.
+    tuning.scanning.disabled = bool(settings.watch_namespaces)
+
+    registry = kopf.OperatorRegistry()
+    kopf.on.login(registry=registry)(_login)
+    register(registry, tuning, settings)
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    start_http_server(settings.metrics_port, settings.address)
+    kopf.run(
+        registry=registry,
+        settings=tuning,
+        clusterwide=not settings.watch_namespaces,
+        namespaces=settings.watch_namespaces,
+        standalone=True,  # A standby kopf would serve the webhook from frozen indexes.
+        liveness_endpoint=f"http://{settings.address}:{settings.health_port}/healthz",
+    )
+
+
+def _login(**kwargs: Any) -> kopf.ConnectionInfo | None:
+    host = os.environ.get("KUBERNETES_SERVICE_HOST")
+    if host is None:
+        return kopf.login_with_kubeconfig(**kwargs)
+    account = kopf.login_with_service_account(**kwargs)
+    # By address, as other clients do. kopf's own default needs the cluster's DNS.
+    server = f"[{host}]" if ":" in host else host
+    port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
+    return replace(account, server=f"https://{server}:{port}") if account else None

@@ -1,0 +1,63 @@
+"""What the chart tells the operator."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field
+
+from moetune._base.schema import Resource
+from moetune._base.version import VERSION
+from moetune_operator._resource.spec import Device
+
+SETTINGS_VARIABLE = "MOETUNE_SETTINGS"
+
+
+class BucketSettings(Resource):
+    bucket: str = ""
+    prefix: str = ""
+    endpoint: str = ""
+    region: str = ""
+
+
+class HubSettings(Resource):
+    endpoint: str = ""
+    proxy: str = ""
+    ca_bundle: str = ""
+
+
+class Settings(Resource):
+    namespace: str = "moetune"  # the operator's own
+    watch_namespaces: tuple[str, ...] = ()  # all, if empty
+    trusted_images: tuple[str, ...] = ()
+    gpu_types: tuple[Device, ...] = ()
+    max_gpus: Annotated[int, Field(ge=1)] = 4
+    patience_seconds: int = 300
+    may_restart: bool = True
+
+    tuner_image: str = f"moetune-tuner:{VERSION}"
+    tuner_pull_policy: str = "IfNotPresent"
+    tuner_pull_secrets: tuple[dict[str, str], ...] = ()
+    tuner_resources: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    tuner_security_context: dict[str, Any] = Field(default_factory=dict)
+    tuner_tolerations: tuple[dict[str, Any], ...] = ()
+    tuner_labels: dict[str, str] = Field(default_factory=dict)
+    tuner_priority_class: str = ""
+    tuner_deadline_seconds: int = 4 * 3600
+    hub: HubSettings = HubSettings()
+    s3: BucketSettings = BucketSettings()
+    # If set, pods replay the recordings in the ConfigMap of this name, and use no GPU.
+    replay_config_map: str = ""
+
+    # If set, the controller keeps a certificate for the webhook of this name.
+    certificate_for: str = ""
+
+    log_format: Literal["json", "text"] = "json"
+    address: str = "0.0.0.0"
+    health_port: int = 8080
+    metrics_port: int = 9090
+    webhook_port: int = 9443
+    certificate_folder: str = "/etc/moetune/tls"
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        return cls.model_validate_json(os.environ.get(SETTINGS_VARIABLE, "{}"))

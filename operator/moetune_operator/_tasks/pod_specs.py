@@ -1,0 +1,209 @@
+"""Describes the pods that plan and tune."""
+
+from collections.abc import Sequence
+
+from moetune._base.schema import digest
+from moetune._kernel.serving import Overrides
+from moetune._kernel.shape import Shape
+from moetune._records.task import PlanWork, Recordings, TuneWork
+from moetune_operator._kube.nodes import Node, resource_of, slices_among
+from moetune_operator._resource.images import is_listed, may_move
+from moetune_operator._resource.names import DEVICE_LABEL, Manifest
+from moetune_operator._resource.spec import Claim, Device, Hub, Pod, Spec
+from moetune_operator._runtime.settings import Settings
+from moetune_operator._tasks.state import Blueprint
+
+PAYLOAD = "/opt/moetune"  # in the tuner's image
+_SHARED, _MODEL, _RECORDINGS, _CA = "/mnt/moetune", "/mnt/model", "/mnt/recordings", "/mnt/ca"
+_LOCKED_DOWN = {
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "readOnlyRootFilesystem": True,
+}
+_PLAN_RESOURCES = {
+    "requests": {"cpu": "100m", "memory": "256Mi"},
+    "limits": {"cpu": "1", "memory": "512Mi"},
+}
+
+
+def gpu_tolerations(spec: Spec, settings: Settings) -> list[Manifest]:
+    return [*(each.manifest() for each in spec.pod.tolerations), *settings.tuner_tolerations]
+
+
+def plan_blueprint(spec: Spec, settings: Settings) -> Blueprint:
+    model, hub = spec.model, spec.model.hub or Hub()
+    proxy = hub.proxy or settings.hub.proxy
+    reach = {"HF_ENDPOINT": hub.endpoint or settings.hub.endpoint}
+    reach |= {"HTTPS_PROXY": proxy, "HTTP_PROXY": proxy}
+    container = _container(spec, settings.tuner_image, PAYLOAD, _PLAN_RESOURCES, reach)
+    container["imagePullPolicy"] = settings.tuner_pull_policy
+    pod = _pod(spec, settings, container)
+    overrides = Overrides(**spec.serving.model_dump(by_alias=False, exclude={"moe_backend"}))
+    if source := model.config_map_ref:
+        _mount(pod, "model", _MODEL, _config_map(source.name))
+        origin = f"{source.key} in the ConfigMap {source.name}"
+        work = PlanWork(model=f"{_MODEL}/{source.key}", overrides=overrides, mounted_from=origin)
+    elif claim := model.claim:
+        _mount(pod, "model", _MODEL, _claim(claim))
+        pod["tolerations"] = gpu_tolerations(spec, settings)  # It may be a GPU node's own disk.
+        folder = claim.path.strip("/")
+        origin = f"{folder or 'model'} in the claim {claim.name}"
+        work = PlanWork(model=f"{_MODEL}/{folder}", overrides=overrides, mounted_from=origin)
+    else:
+        if authority := hub.ca_config_map_ref:
+            _mount(pod, "ca", _CA, _config_map(authority.name))
+        work = PlanWork(
+            model=str(model.name),
+            revision=model.revision,
+            overrides=overrides,
+            authorities=settings.hub.ca_bundle,
+            authorities_file=f"{_CA}/{authority.key}" if authority else None,
+        )
+    if token := model.token_secret_ref:
+        container["env"].append(
+            {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token.manifest()}}
+        )
+    labels = settings.tuner_labels | spec.pod.labels
+    return Blueprint("plan", work, pod, labels, spec.pod.annotations)
+
+
+def tune_work(spec: Spec, settings: Settings, device: Device, shapes: Sequence[Shape]) -> TuneWork:
+    replay = Recordings(folder=_RECORDINGS, device=device.name)
+    claim = _reused_claim(spec)
+    return TuneWork(
+        shapes=tuple(shapes),
+        options=spec.options,
+        replay=replay if settings.replay_config_map else None,
+        model_folder=claim and f"{_MODEL}/{claim.path.strip('/')}",
+    )
+
+
+def request_key(spec: Spec, device: Device, work: TuneWork, moved_to: str | None = None) -> str:
+    """All that a result depends on, as far as that is known without a GPU.
+
+    Defaults are left out, so that a version of moetune with more fields tunes nothing again.
+    """
+    asked = work.model_dump(mode="json", exclude_defaults=True)
+    env = [variable.manifest() for variable in spec.pod.env]
+    nodes = device.node_selector, device.allow_sliced
+    if claim := _reused_claim(spec):
+        asked["claim"] = claim.name
+    return digest(spec.engine.image, moved_to, nodes, asked, env, length=32)
+
+
+def is_shared(spec: Spec, settings: Settings) -> bool:
+    """Whether the job has no say in what its GPU pod does, so that others may trust the result."""
+    trusted = is_listed(spec.engine.image, settings.trusted_images)
+    return trusted and spec.pod == Pod() and _reused_claim(spec) is None
+
+
+def tune_blueprint(
+    spec: Spec,
+    settings: Settings,
+    device: Device,
+    work: TuneWork,
+    request: str,
+    nodes: Sequence[Node],
+    pull_secrets: Sequence[str],
+) -> Blueprint:
+    shared, gpus = is_shared(spec, settings), min(device.gpus, settings.max_gpus)
+    amounts = spec.pod.resources.manifest() if spec.pod.resources else settings.tuner_resources
+    limits = amounts.get("limits", {}) | {resource_of(device, nodes): gpus}
+    payload = f"{_SHARED}/payload"
+    container = _container(spec, spec.engine.image, payload, amounts | {"limits": limits}, {})
+    pod = _pod(spec, settings, container)
+    if shared:
+        container["imagePullPolicy"] = "Always" if may_move(spec.engine.image) else "IfNotPresent"
+    else:
+        pod["imagePullSecrets"] += [{"name": name} for name in pull_secrets]
+        container |= {"imagePullPolicy": spec.engine.pull_policy} if spec.engine.pull_policy else {}
+    pod |= {"nodeSelector": device.node_selector, "tolerations": gpu_tolerations(spec, settings)}
+    if slices := slices_among(device, nodes):
+        avoid = [{"key": key, "operator": "NotIn", "values": [value]} for key, value in slices]
+        terms = {"nodeSelectorTerms": [{"matchExpressions": avoid}]}
+        pod["affinity"] = {
+            "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}
+        }
+    if spec.pod.runtime_class_name:
+        pod["runtimeClassName"] = spec.pod.runtime_class_name
+    _mount(pod, "payload", _SHARED, {"emptyDir": {}})
+    _mount(pod, "shm", "/dev/shm", {"emptyDir": {"medium": "Memory"}})  # Ray needs more than 64 MB.
+    pod["initContainers"] = [
+        {
+            "name": "bring-tuner",
+            "image": settings.tuner_image,
+            "imagePullPolicy": settings.tuner_pull_policy,
+            "command": ["cp", "-RT", "--preserve=links,timestamps", PAYLOAD, payload],
+            "volumeMounts": [{"name": "payload", "mountPath": _SHARED}],
+            "resources": _PLAN_RESOURCES,
+            "securityContext": _LOCKED_DOWN,
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+        }
+    ]
+    if claim := _reused_claim(spec):
+        _mount(pod, "model", _MODEL, _claim(claim))
+    if work.replay:
+        _mount(pod, "recordings", _RECORDINGS, _config_map(settings.replay_config_map))
+    labels = settings.tuner_labels | spec.pod.labels | {DEVICE_LABEL: device.name}
+    return Blueprint(device.name, work, pod, labels, spec.pod.annotations, gpus, request, shared)
+
+
+def _container(
+    spec: Spec, image: str, payload: str, resources: Manifest, variables: dict[str, str]
+) -> Manifest:
+    # The image may have no such user and no writable home, and torch asks for both.
+    identity = {"HOME": "/tmp", "USER": "moetune", "HF_HOME": "/tmp/huggingface"}
+    defaults = {
+        name: {"name": name, "value": value.replace("$", "$$")}
+        for name, value in (identity | variables).items()
+        if value
+    }
+    given = {variable.name: variable.manifest() for variable in spec.pod.env}
+    return {
+        "name": "tuner",
+        "image": image,
+        "command": ["python3", f"{payload}/launch.py", "task"],
+        "workingDir": "/tmp",
+        "env": list((defaults | given).values()),
+        "resources": resources,
+        "securityContext": _LOCKED_DOWN,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": [],
+    }
+
+
+def _pod(spec: Spec, settings: Settings, container: Manifest) -> Manifest:
+    secrets = [*settings.tuner_pull_secrets, *(s.manifest() for s in spec.pod.image_pull_secrets)]
+    pod = {
+        "restartPolicy": "Never",
+        "activeDeadlineSeconds": settings.tuner_deadline_seconds,
+        "enableServiceLinks": False,  # A Service named vllm would set VLLM_PORT, which breaks vLLM.
+        "securityContext": settings.tuner_security_context,
+        "imagePullSecrets": secrets,
+        "tolerations": [toleration.manifest() for toleration in spec.pod.tolerations],
+        "containers": [container],
+        "volumes": [],
+    }
+    if priority := spec.pod.priority_class_name or settings.tuner_priority_class:
+        pod["priorityClassName"] = priority
+    _mount(pod, "tmp", "/tmp", {"emptyDir": {}})
+    return pod
+
+
+def _reused_claim(spec: Spec) -> Claim | None:
+    claim = spec.model.claim
+    return claim if claim and claim.reuse_tuned else None
+
+
+def _claim(claim: Claim) -> Manifest:
+    return {"persistentVolumeClaim": {"claimName": claim.name, "readOnly": True}}
+
+
+def _config_map(name: str) -> Manifest:
+    """Optional, since the pod can then say what is missing. The kubelet would only wait."""
+    return {"configMap": {"name": name, "optional": True}}
+
+
+def _mount(pod: Manifest, name: str, path: str, source: Manifest) -> None:
+    pod["volumes"].append({"name": name} | source)
+    pod["containers"][0]["volumeMounts"].append({"name": name, "mountPath": path})

@@ -1,0 +1,1 @@
+"""Errors, files, schemas and names that every other package uses."""

@@ -1,0 +1,80 @@
+"""Reading the files that users give us, and writing ours without losing theirs."""
+
+import gzip
+import json
+import os
+import tempfile
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from moetune._base.errors import MoetuneError
+
+MAX_MIB = 16
+MAX_BYTES = MAX_MIB * 2**20
+_MAX_YAML_BYTES = 2**18  # Its parser is slow.
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object, plain or gzipped, in UTF-8, -16 or -32, with or without a BOM."""
+    try:
+        value = json.loads(_read(path))
+    except (ValueError, RecursionError) as error:
+        raise MoetuneError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise MoetuneError(f"{path} holds no JSON object.")
+    return value
+
+
+def read_json_or_yaml(path: Path) -> Any:
+    data = _read(path)
+    with suppress(ValueError, RecursionError):
+        return json.loads(data)  # YAML takes no tabs, which indent much JSON.
+    if len(data) > _MAX_YAML_BYTES:
+        raise MoetuneError(f"{path} is not valid JSON, and too large for YAML (256 KiB at most).")
+    try:
+        return yaml.safe_load(data)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        mark = getattr(error, "problem_mark", None)
+        where = f" in line {mark.line + 1}" if mark else ""
+        raise MoetuneError(f"{path} is neither JSON nor YAML: {problem}{where}.") from None
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            zipped = file.peek(2).startswith(b"\x1f\x8b")
+            data = (gzip.GzipFile(fileobj=file) if zipped else file).read(MAX_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise MoetuneError(f"Cannot read {path}: {_reason(error)}.") from None
+    if len(data) > MAX_BYTES:
+        raise MoetuneError(f"{path} is larger than the limit of {MAX_MIB} MiB.")
+    return data
+
+
+def prepare_folder(folder: Path) -> None:
+    """Fail before the work is done, not after."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise MoetuneError(f"Cannot write to the folder {folder}: {_reason(error)}.") from None
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace the file in one step, since a server may be starting from this folder."""
+    draft = path.with_name(f".moetune-{os.getpid()}")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise MoetuneError(f"Cannot write {path}: {_reason(error)}.") from None
+
+
+def _reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)

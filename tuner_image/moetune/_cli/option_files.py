@@ -1,0 +1,52 @@
+"""Reads the options that users give as files."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from moetune._base.errors import MoetuneError
+from moetune._base.files import read_json_or_yaml
+from moetune._base.schema import explain
+from moetune._kernel.config import Settings
+from moetune._records.candidate import candidate_of
+from moetune._records.options import ExpertCounts, SearchSpace
+
+
+def read_search_space(path: Path) -> SearchSpace:
+    """A list of configs or the values for each key, bare or under `configs` or `values`."""
+    data = read_json_or_yaml(path)
+    if isinstance(data, list):
+        data = {"configs": data}
+    elif isinstance(data, dict):
+        wrapped = {str(key).lower(): value for key, value in data.items()}
+        data = wrapped if wrapped and wrapped.keys() <= {"configs", "values"} else {"values": data}
+    else:
+        raise MoetuneError(f"{path} holds neither a list of configs nor values for each key.")
+    try:
+        return SearchSpace.model_validate(data)
+    except ValidationError as error:
+        raise MoetuneError(f"Bad search space in {path}: {explain(error)}.") from None
+
+
+def read_candidate(path: Path) -> dict[int, Settings]:
+    try:
+        return candidate_of(read_json_or_yaml(path))
+    except ValueError as error:
+        raise MoetuneError(f"{path} is no config file: {error}.") from None
+
+
+def read_expert_counts(path: Path) -> tuple[int, ...]:
+    try:
+        return TypeAdapter[tuple[int, ...]](ExpertCounts).validate_python(read_json_or_yaml(path))
+    except ValidationError as error:
+        raise MoetuneError(
+            f"{path} must list how many tokens each expert got: {explain(error)}."
+        ) from None
+
+
+def read_engine_args(path: Path) -> dict[str, Any]:
+    data = read_json_or_yaml(path)
+    if not isinstance(data, dict):
+        raise MoetuneError(f"{path} must map the engine's arguments to their values.")
+    return {str(name).replace("-", "_"): value for name, value in data.items()}

@@ -1,0 +1,121 @@
+"""Does the task that the operator gave this pod."""
+
+import os
+import ssl
+import subprocess
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from moetune._base.errors import EngineError, MoetuneError, UnreachableError
+from moetune._base.progress import Progress
+from moetune._base.schema import explain
+from moetune._cli.task_reporter import Reporter
+from moetune._export.sources import kept_with_model
+from moetune._formats.engines import ENGINES, EngineName
+from moetune._kernel.protocol import Workers
+from moetune._output import console
+from moetune._planning.layers import load_layers
+from moetune._records.task import LAYERS, TASK_VARIABLE, PlanWork, Recordings, Task, TuneWork
+from moetune._runner.process import engine_python
+from moetune._runner.ray_runtime import local_host
+from moetune._tuning import run as tuning
+from moetune._tuning.replay import read_recording, replay_workers
+
+
+def run_task() -> None:
+    try:
+        task = Task.model_validate_json(os.environ.get(TASK_VARIABLE, ""))
+    except ValidationError as error:
+        raise MoetuneError(
+            f"{TASK_VARIABLE} holds no task for this version of the tuner: {explain(error)}."
+        ) from None
+    reporter = Reporter(task)
+    reporter.start()
+    try:
+        work = task.work
+        output = _plan(work) if isinstance(work, PlanWork) else _tune_shapes(work, reporter)
+    except MoetuneError as error:
+        reporter.fail(str(error))
+        if isinstance(error, UnreachableError):  # The exit code makes the Job try again.
+            raise EngineError(str(error)) from None
+        raise
+    reporter.finish(output)
+
+
+def _plan(work: PlanWork) -> str:
+    if work.mounted_from and not Path(work.model).exists():
+        raise MoetuneError(f"There is no {work.mounted_from}.")
+    _trust(work)
+    layers = load_layers(work.model, work.revision, work.overrides, work.mounted_from)
+    output = LAYERS.dump_json(layers).decode()
+    print(output)
+    return output
+
+
+def _trust(work: PlanWork) -> None:
+    """Beside the system's authorities, since a mirror may redirect to a public host."""
+    if not (work.authorities or work.authorities_file):
+        return
+    try:
+        own = Path(work.authorities_file).read_bytes() if work.authorities_file else b""
+    except FileNotFoundError:
+        raise MoetuneError("model.hub.caConfigMapRef names no ConfigMap with that key.") from None
+    # PEM is ASCII, so this drops only a BOM, the other half of UTF-16, or part of a comment.
+    joined = b"\n".join([own, work.authorities.encode(), b""])
+    given = joined.replace(b"\0", b"").decode("ascii", "ignore")
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=given)
+    except ssl.SSLError:
+        raise MoetuneError("The hub's certificate authority is no certificate in PEM.") from None
+    system = ssl.get_default_verify_paths().cafile
+    bundle = Path(tempfile.gettempdir(), "authorities.pem")
+    bundle.write_bytes(given.encode() + (Path(system).read_bytes() if system else b""))
+    os.environ["SSL_CERT_FILE"] = os.environ["REQUESTS_CA_BUNDLE"] = str(bundle)
+
+
+def check_engine(engine: EngineName) -> None:
+    """At once, since a wrong image would otherwise hold its GPU until Ray has started."""
+    env = {k: v for k, v in {**os.environ, **local_host().env}.items() if v is not None}
+    code = f"import importlib.util as u; print(u.find_spec('{engine}') is None)"
+    found = subprocess.run([engine_python(), "-P", "-c", code], env=env, capture_output=True)
+    if found.stdout.endswith(b"True\n"):
+        raise MoetuneError(
+            f"The image has no {ENGINES[engine].title} for its {engine_python()}. "
+            "Name the image that serves."
+        )
+
+
+def _tune_shapes(work: TuneWork, reporter: Reporter) -> str:
+    if not work.replay:
+        check_engine(work.options.engine)
+    workers = _replay(work.replay, work) if work.replay else None
+    earlier = kept_with_model(work.model_folder) if work.model_folder else ()
+    with console.showing_progress(replay=work.replay is not None) as show:
+
+        def listener(progress: Progress) -> None:
+            show(progress)
+            reporter.progress(progress)
+
+        means = tuning.Means(workers, listener, journal=reporter, earlier=earlier)
+        result = tuning.run(work.shapes, work.options, means)
+    console.print_result(result)
+    folder = Path(tempfile.gettempdir(), "moetune-result")
+    result.write(folder)
+    print(f"The files are in {folder}.")
+    return result.model_dump_json()
+
+
+def _replay(recordings: Recordings, work: TuneWork) -> Workers:
+    paths = sorted(Path(recordings.folder).glob("*"))
+    tapes = [read_recording(p) for p in paths if p.name.startswith(f"{recordings.device}.")]
+    chosen = []
+    for shape in work.shapes:
+        # A recording is of one rank, and does not say of how many.
+        tape = next((t for t in tapes if t.shape == replace(shape, ranks=1)), None)
+        if tape is None:
+            raise MoetuneError(f"There is no recording of {shape} for {recordings.device}.")
+        chosen.append(replace(tape, shape=shape))
+    return replay_workers(work.options, *chosen)

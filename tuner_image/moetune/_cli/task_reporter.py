@@ -1,0 +1,76 @@
+"""Writes a pod's report to its ConfigMap."""
+
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from moetune._base import kubernetes
+from moetune._base.errors import EngineError, summary
+from moetune._base.progress import Progress
+from moetune._records.task import CHECKPOINT, ERROR, OUTPUT, PROGRESS, Task
+
+_PROGRESS_SECONDS = 5
+_MAX_CHECKPOINT = 900_000  # A ConfigMap holds 1 MiB.
+_DELAYS = (1, 2, 4, 8, 15, 30, 60)  # long enough for an API server to restart
+
+
+class Reporter:
+    def __init__(self, task: Task) -> None:
+        self._path = f"/api/v1/namespaces/{task.namespace}/configmaps/{task.report}"
+        self._client: Any = None
+        self._next_progress = 0.0
+        self._checkpoint = ""  # as the report last had it
+        self._unsaved: dict[str, str] = {}
+
+    def start(self) -> None:
+        """Clears an earlier pod's report but for its checkpoint. Fails now if the end would."""
+        if not kubernetes.in_reach():
+            print("This is no pod, so nothing is reported to an operator.", file=sys.stderr)
+        self._deliver(dict.fromkeys((PROGRESS, ERROR, OUTPUT)))
+
+    def progress(self, progress: Progress) -> None:
+        if time.monotonic() >= self._next_progress:
+            failed = self._patch({PROGRESS: progress.model_dump_json(), **self._unsaved})
+            self._next_progress = time.monotonic() + (60 if failed else _PROGRESS_SECONDS)
+
+    def read(self) -> str:
+        """The checkpoint of an earlier pod of this Job."""
+        return self._checkpoint
+
+    def write(self, text: str) -> None:
+        """It goes out with the next progress. Once it is too large, the last that fitted stays."""
+        if len(text) <= _MAX_CHECKPOINT:
+            self._unsaved = {CHECKPOINT: text}
+
+    def fail(self, message: str) -> None:
+        self._patch({ERROR: message})  # If this is lost, the operator reads the log's end.
+
+    def finish(self, output: str) -> None:
+        self._deliver({OUTPUT: output, CHECKPOINT: None})
+
+    def _deliver(self, data: Mapping[str, str | None]) -> None:
+        for delay in (0, *_DELAYS):
+            time.sleep(delay)
+            if (problem := self._patch(data)) is None:
+                return
+            print(f"Cannot write the report: {problem}", file=sys.stderr)
+        raise EngineError(f"Cannot write the report: {problem}")
+
+    def _patch(self, data: Mapping[str, str | None]) -> str | None:
+        """The problem, if there is one."""
+        if not kubernetes.in_reach():
+            return None
+        try:
+            self._client = self._client or kubernetes.connect()
+            report = self._client.request(
+                "patch",
+                self._path,
+                body={"data": dict(data)},
+                content_type="application/merge-patch+json",
+                _request_timeout=kubernetes.TIMEOUT_SECONDS,
+            )
+        except Exception as error:  # The client raises its own errors and urllib3's.
+            return summary(error)
+        self._checkpoint = report.to_dict().get("data", {}).get(CHECKPOINT, "")
+        return None

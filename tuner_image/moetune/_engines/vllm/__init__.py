@@ -1,1 +1,0 @@
-"""vLLM. `files` needs no vLLM; the other modules run only in the engine's process."""

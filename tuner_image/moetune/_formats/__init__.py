@@ -1,0 +1,1 @@
+"""Describes each engine and its config files, without importing the engine."""

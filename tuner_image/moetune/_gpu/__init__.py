@@ -1,1 +1,0 @@
-"""Timing on a GPU, for any engine. Runs only in the engine's process."""

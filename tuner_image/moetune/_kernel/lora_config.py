@@ -1,0 +1,62 @@
+"""The configs of vLLM's four fused-MoE LoRA kernels. Imports only the standard library."""
+
+from typing import NamedTuple
+
+from moetune._kernel.config import Config
+
+KERNELS = ("w13_shrink", "w13_expand", "w2_shrink", "w2_expand")
+NAIVE = "naive_block_assignment"
+
+
+class Adapters(NamedTuple):
+    """A server's --max-loras and --max-lora-rank."""
+
+    max_loras: int
+    rank: int
+
+    def __str__(self) -> str:
+        return f"--max-loras {self.max_loras} --max-lora-rank {self.rank}"
+
+
+class Tile(NamedTuple):
+    """Named as in vLLM's files."""
+
+    block_n: int
+    block_k: int
+    group_size_m: int
+    num_warps: int
+    num_stages: int
+    split_k: int = 1
+
+
+class LoraConfig(NamedTuple):
+    block_m: int  # Tokens are sorted once, so all kernels must agree on it.
+    tiles: tuple[Tile, Tile, Tile, Tile]  # in the order of KERNELS
+    naive: bool | None = None  # whether to skip the sort. Only the plugin heeds it.
+
+    @classmethod
+    def unpack(cls, config: Config) -> "LoraConfig":
+        values = dict(config.extra)
+        a, b, c, d = (Tile(*(values[f"{name}.{key}"] for key in Tile._fields)) for name in KERNELS)
+        return cls(config.block_m, (a, b, c, d), bool(values[NAIVE]) if NAIVE in values else None)
+
+    def pack(self) -> Config:
+        """In the form that a bench times and a judge compares."""
+        values = {
+            f"{name}.{key}": value
+            for name, tile in zip(KERNELS, self.tiles, strict=True)
+            for key, value in tile._asdict().items()
+        }
+        return Config.from_settings({"BLOCK_SIZE_M": self.block_m} | values | self._flag())
+
+    def with_tile(self, index: int, tile: Tile) -> "LoraConfig":
+        a, b, c, d = (tile if at == index else old for at, old in enumerate(self.tiles))
+        return self._replace(tiles=(a, b, c, d))
+
+    def entry(self, kernel: str) -> dict[str, int]:
+        """As in that kernel's file. The sort is decided where the first kernel's is read."""
+        settings = {"block_m": self.block_m, **self.tiles[KERNELS.index(kernel)]._asdict()}
+        return settings | self._flag() if kernel == KERNELS[0] else settings
+
+    def _flag(self) -> dict[str, int]:
+        return {} if self.naive is None else {NAIVE: self.naive}

@@ -1,1 +1,0 @@
-"""From a model's config.json to its MoE layers."""

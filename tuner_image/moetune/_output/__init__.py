@@ -1,0 +1,1 @@
+"""Shows results to people, in a terminal or as an HTML page."""

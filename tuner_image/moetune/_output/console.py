@@ -1,0 +1,99 @@
+"""What a person sees: progress while the tuner runs, and tables when it is done."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+
+from moetune._base.progress import Listener, Progress
+from moetune._kernel.shape import Shape
+from moetune._output import text as wording
+from moetune._records.result import Result
+from moetune._tuning.verify_server import Comparison, Latency
+
+
+def _console(*, stderr: bool = False) -> Console:
+    """Prints names as they are: `[128,128]` is no markup, and a path is not to be broken."""
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    if not console.is_terminal:
+        console.width = 200  # A log has no edge to cut a table at.
+    return console
+
+
+@contextmanager
+def showing_progress(*, replay: bool) -> Iterator[Listener]:
+    """A bar on a terminal, and plain lines anywhere else."""
+    console = _console(stderr=True)
+    mark = "replay: " if replay else ""
+    if not console.is_interactive:
+        started = time.monotonic()
+        yield lambda step: console.print(
+            f"{time.monotonic() - started:5.0f}s {step.percent:3d}% {mark}{step.text}"
+        )
+        return
+    columns = (
+        progress.SpinnerColumn(),
+        progress.BarColumn(bar_width=16),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+    )
+    with progress.Progress(*columns, console=console, transient=True) as bar:
+        task = bar.add_task("", total=100)
+
+        def update(step: Progress) -> None:
+            bar.update(task, completed=step.percent, description=mark + step.text)
+
+        yield update
+
+
+def print_plan(shapes: Sequence[tuple[Shape, str]]) -> None:
+    console = _console()
+    for shape, file in shapes:
+        console.print(str(shape), style="bold")
+        console.print(f"  {file}")
+
+
+def print_result(result: Result) -> None:
+    console = _console()
+    if result.replay:
+        console.print(wording.REPLAY_NOTICE, style="bold yellow")
+    console.print(*wording.opening(result), sep="\n")
+    for part in result.shapes:
+        console.print(f"\n{part.shape}", style="bold")
+        console.print(*map(result.path_of, part.tables), sep="\n")
+        for text, warning in wording.notes(result, part):
+            console.print(f"Warning: {text}" if warning else text, style="yellow" * warning)
+        for index, section in enumerate(wording.sections(result, part)):
+            console.print("\n" * bool(index) + "\n".join(section.lines))
+            if section.rows:
+                console.print(_table(section))
+    if closing := wording.closing(result):
+        console.print("", *closing, sep="\n", style="bold")
+
+
+def print_verification(comparisons: Sequence[Comparison]) -> None:
+    def times(side: Latency) -> str:
+        return f"{side.median_ms:.3f} ({side.quartiles_ms[0]:.2f}-{side.quartiles_ms[1]:.2f})"
+
+    def row(c: Comparison) -> tuple[str, ...]:
+        step = f"{c.phase} {c.size}, {c.clock}"
+        return step, times(c.without), times(c.tuned), f"{c.speedup:.3f}x", c.verdict
+
+    console = _console()
+    console.print("vLLM loaded the files. Milliseconds for one step: median (quartiles).")
+    console.print("Wall is the whole step, and GPU the model's pass in it.")
+    columns, rows = ("step", "without", "with", "speed-up", "verdict"), list(map(row, comparisons))
+    console.print(_table(wording.Section((), columns, rows, ends_in_text=True)))
+
+
+def _table(section: wording.Section) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    for heading in section.columns:
+        is_text = section.ends_in_text and heading == section.columns[-1]
+        table.add_column(heading, justify="left" if is_text else "right", no_wrap=True)
+    for row in section.rows:
+        table.add_row(*row)
+    return table

@@ -1,0 +1,69 @@
+"""Looks up a setting under the several names and nestings that model authors use."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from moetune._base.errors import MoetuneError
+
+# Sections that may hold the language model. Vision and audio towers have like-named fields.
+_SECTIONS = (
+    *("thinker_config", "text_config", "language_config", "llm_config", "config", "text"),
+    *("ffn_config", "moe"),
+)
+
+
+class Fields:
+    """A config's settings, where an inner section's take precedence."""
+
+    def __init__(self, sections: list[Mapping[str, Any]]) -> None:
+        self._sections = sections
+
+    @classmethod
+    def nestings(cls, config: Mapping[str, Any], *outer: Mapping[str, Any]) -> Iterator["Fields"]:
+        """Each place where the language model may be described, the deepest first."""
+        for name in _SECTIONS:
+            if isinstance(config.get(name), dict):
+                yield from cls.nestings(config[name], config, *outer)
+        yield cls([config, *outer])
+
+    def within(self, section: Mapping[str, Any]) -> "Fields":
+        return Fields([section, *self._sections])
+
+    def section(self, name: str) -> Mapping[str, Any]:
+        value = self.get(name)
+        return value if isinstance(value, dict) else {}
+
+    def find(self, *names: str) -> tuple[str, Any] | None:
+        """The first of these that is set, with its name."""
+        for section in self._sections:
+            for name in names:
+                if section.get(name) is not None:
+                    return name, section[name]
+        return None
+
+    def get(self, *names: str) -> Any:
+        found = self.find(*names)
+        return found[1] if found else None
+
+    def defines(self, *names: str) -> bool:
+        """Whether the innermost section itself sets one of these."""
+        return any(self._sections[0].get(name) for name in names)
+
+    def word(self, *names: str) -> str | None:
+        value = self.get(*names)
+        return None if value is None else str(value).strip().lower()
+
+    def sizes(self, what: str, *names: str) -> list[int]:
+        """A whole number, or one for each layer."""
+        # By name first: an expert's own width further out beats the dense width further in.
+        found = next(filter(None, map(self.find, names)), None)
+        if found is None:
+            raise MoetuneError(
+                f"its config does not give {what} ({', '.join(names[:3])} or the like). "
+                "Add that field, or give a job the inline spec.model.shape"
+            )
+        name, value = found
+        values = value if isinstance(value, list) and value else [value]
+        if not all(type(n) is int or (type(n) is float and n.is_integer()) for n in values):
+            raise MoetuneError(f"its {name} is {str(value)[:40]!r}, which is no whole number")
+        return [int(n) for n in values]

@@ -1,0 +1,136 @@
+"""Reads the MoE layers from a config by the names of its fields, not by its architecture."""
+
+from itertools import cycle
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from moetune._base.errors import MoetuneError
+from moetune._base.schema import explain
+from moetune._kernel.layer import Layer
+from moetune._kernel.serving import Overrides
+from moetune._kernel.shape import Activation
+from moetune._planning.fields import Fields
+from moetune._planning.shared_experts import shared_experts
+from moetune._planning.source import Description, describe
+from moetune._planning.weights import served_weights
+
+_EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts", "n_experts")
+_TOP_K = (
+    *("num_experts_per_tok", "num_experts_per_token", "moe_top_k", "experts_per_token"),
+    *("top_k_experts", "moe_topk", "moe_k", "moe_router_topk", "n_experts_per_tok"),
+)
+_HIDDEN = ("hidden_size", "d_model", "dim", "n_embd")
+# A latent MoE projects tokens down first, so its experts are narrower than the model.
+_LATENT = ("moe_latent_size", "routed_expert_hidden_size", "moe_hidden_size")
+_EXPERT_WIDTH = (
+    *("moe_intermediate_size", "expert_intermediate_size", "expert_hidden_dim"),
+    *("expert_ffn_hidden_size", "expert_inner_dim", "override_routed_hidden_dim"),
+    "moe_expert_inner_dim",
+)
+_COMMON_WIDTH = ("ffn_hidden_size", "intermediate_size", "hidden_dim", "n_inner")
+# In these families the common width is the dense layers', and so no stand-in for the experts'.
+_TWO_WIDTHS = ("qwen", "deepseek", "glm", "kimi", "ernie", "bailing", "step", "gemma", "longcat")
+_ACTIVATION = ("mlp_hidden_act", "hidden_activation", "hidden_act", "activation_function")
+_ACTIVATIONS: dict[str, Activation] = {name: name for name in get_args(Activation)} | {
+    **dict.fromkeys(["swish", "swiglu"], "silu"),
+    **dict.fromkeys(["gelu_pytorch_tanh", "gelu_new"], "gelu_tanh"),
+}
+_LIMITS = ("swiglu_limit", "swiglu_limits", "expert_swiglu_limit_list")
+# What vLLM's code for a model does, and its config does not say. By the start of model_type.
+_IN_CODE: dict[str, dict[str, Any]] = {
+    "gpt_oss": {"activation": "swigluoai", "bias": True},
+    "minimax_m3": {"activation": "swigluoai"},
+    "nemotron": {"gated": False},
+    "nomic_bert": {"gated": False},
+    "moondream": {"activation": "gelu"},
+    "kimi_linear": {"min_rank_width": 256},
+    "inkling": {"pads_experts": True},
+}
+_JOINED_LORA = ("gpt_oss", "gemma4", "qwen3_vl_moe", "qwen3_5", "qwen3_omni", "interns1_pro")
+
+
+def load_layers(
+    model: str, revision: str | None, overrides: Overrides, name: str | None = None
+) -> list[Layer]:
+    """The distinct MoE layers of a hub model, folder or file. `name` stands for it in messages."""
+    description = describe(model, revision)
+    try:
+        blocks = _blocks(_language_model(description))
+        found = [each for fields in blocks for each in _layers(fields, description, overrides)]
+        if not found:
+            raise _dense()
+        return list(dict.fromkeys(found))
+    except ValidationError as error:
+        problem = MoetuneError(f"its config is not usable: {explain(error)}")
+    except MoetuneError as error:
+        problem = error
+    raise type(problem)(f"Cannot tune {name or model}: {problem}.")
+
+
+def _blocks(fields: Fields) -> list[Fields]:
+    """A model that was pruned layer by layer gives each layer's own sizes."""
+    return [fields.within(block) for block in _moe_blocks(fields)] or [fields]
+
+
+def _moe_blocks(fields: Fields) -> list[dict[str, Any]]:
+    blocks = fields.get("block_configs")
+    listed = blocks if isinstance(blocks, list) else ()
+    return [each for each in listed if isinstance(each, dict) and each.get("block_type") == "moe"]
+
+
+def _layers(fields: Fields, description: Description, overrides: Overrides) -> list[Layer]:
+    family = fields.word("model_type") or ""
+    latent = _LATENT if fields.get(*_LATENT) else ()
+    common = () if family.startswith(_TWO_WIDTHS) else _COMMON_WIDTH
+    columns = [
+        fields.sizes("the number of experts", *_EXPERTS),
+        # Never plain top_k, which in many configs is the sampler's.
+        fields.sizes("the experts per token", *_TOP_K, "topk"),
+        fields.sizes("the hidden size", *latent, *_HIDDEN),
+        fields.sizes("an expert's width", *_EXPERT_WIDTH, *common),
+    ]
+    depth = max(map(len, columns))
+    if any(len(column) not in (1, depth) for column in columns):
+        raise MoetuneError("its per-layer lists differ in length")
+    rows = dict.fromkeys(row[1:] for row in zip(range(depth), *map(cycle, columns), strict=False))
+    weights = served_weights(fields, description.quant_config, overrides)
+    shared = dict(weights) | shared_experts(fields, weights, overrides.fuse_shared_experts)
+    shared["joined_lora"] = family.startswith(_JOINED_LORA)
+    activation = _activation(fields)
+    shared |= {"activation": activation, "gated": activation != "relu2"}
+    shared |= next((facts for start, facts in _IN_CODE.items() if family.startswith(start)), {})
+    limits = fields.get(*_LIMITS)
+    limited = any(limits) if isinstance(limits, list) else bool(limits)
+    shared["clamped"] = limited and shared["gated"] and shared["activation"] == "silu"
+    return [
+        Layer(experts=experts, top_k=top_k, hidden=hidden, intermediate=width, **shared)
+        for experts, top_k, hidden, width in rows
+        if experts not in (0, 1)
+    ]
+
+
+def _language_model(description: Description) -> Fields:
+    nestings = list(Fields.nestings(description.config))
+    for names in (_EXPERTS, _TOP_K + _EXPERT_WIDTH):  # The second leads to the missing field.
+        for fields in nestings:
+            if fields.defines(*names) or _moe_blocks(fields):
+                if fields.get("enable_moe_block", "use_moe") is False or fields.get(*_EXPERTS) == 0:
+                    raise _dense()
+                return fields
+    if not any(fields.defines(*_HIDDEN, "model_type", "architectures") for fields in nestings):
+        raise MoetuneError("it is no model config: it has no model_type and no hidden_size")
+    if not any(fields.defines(*_HIDDEN) for fields in nestings):
+        return nestings[0]  # Its sizes are defaults in code, so it may well have experts.
+    raise _dense()
+
+
+def _dense() -> MoetuneError:
+    return MoetuneError("it is a dense model, with no mixture-of-experts layer")
+
+
+def _activation(fields: Fields) -> Activation:
+    name = fields.word(*_ACTIVATION) or "silu"  # what vLLM's layer takes when a model names none
+    if name not in _ACTIVATIONS:
+        raise MoetuneError(f"its activation {name[:40]!r} is none of {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]

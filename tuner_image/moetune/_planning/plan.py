@@ -1,0 +1,48 @@
+"""Which shapes a model needs tuned. Needs no GPU and no engine."""
+
+import os
+
+from pydantic import ValidationError
+
+from moetune._base.errors import MoetuneError, NothingToTuneError
+from moetune._base.schema import explain
+from moetune._formats.engines import EngineName
+from moetune._kernel.layer import Parallelism
+from moetune._kernel.serving import Overrides
+from moetune._kernel.shape import Shape
+from moetune._planning.layers import load_layers
+from moetune._planning.sharding import shard
+
+
+def plan(
+    model: str | os.PathLike[str],
+    *,
+    tp: int = 1,
+    dp: int = 1,
+    ep: bool = False,
+    redundant_experts: int = 0,
+    revision: str | None = None,
+    dtype: str = "auto",
+    quantization: str = "auto",
+    engine: str = "vllm",
+    fuse_shared_experts: bool | None = None,
+    lora: bool = False,
+) -> list[Shape]:
+    """The per-rank shapes of a hub model, a folder or a config.json, one for each file."""
+    if engine not in list(EngineName):
+        raise MoetuneError(f"The engine is {' or '.join(EngineName)}, not {engine[:40]!r}.")
+    if fuse_shared_experts is not None and engine != EngineName.SGLANG:
+        raise MoetuneError("Only SGLang fuses shared experts: add --engine sglang.")
+    types = {"dtype": dtype, "quantization": quantization}
+    try:
+        way = Parallelism(tensor=tp, data=dp, expert=ep, redundant_experts=redundant_experts)
+        overrides = Overrides.model_validate(types | {"fuse_shared_experts": fuse_shared_experts})
+    except ValidationError as error:
+        raise MoetuneError(f"Bad option {explain(error)}.") from None
+    try:
+        layers = load_layers(os.fspath(model), revision, overrides)
+    except NothingToTuneError as error:
+        if lora:
+            raise MoetuneError(f"{error} For its LoRA kernels, add --quantization none.") from None
+        raise
+    return shard(layers, [way], EngineName(engine), lora=lora)

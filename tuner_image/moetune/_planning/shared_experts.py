@@ -1,0 +1,37 @@
+"""Whether SGLang serves a model's shared experts as further routed ones, on NVIDIA GPUs."""
+
+from typing import Any
+
+from moetune._kernel.layer import Weights
+from moetune._planning.fields import Fields
+from moetune._planning.weights import excludes_shared_experts
+
+_LIKE_DEEPSEEK = ("DeepseekV3ForCausalLM", "GlmMoeDsaForCausalLM")
+# By the start of model_type. Expert parallelism turns it off, but for the second.
+_UNDER_TENSOR, _ALWAYS = ("glm4_moe", "glm4v_moe", "minimax_m3"), ("qwen3_next",)
+
+
+def shared_experts(fields: Fields, weights: Weights, fuse: bool | None) -> dict[str, Any]:
+    """The fields of a `Layer`. `fuse` overrides SGLang's own choice."""
+    count = fields.get("n_shared_experts", "num_shared_experts")
+    if width := fields.get("shared_expert_intermediate_size"):
+        count = int(width == fields.get("moe_intermediate_size"))
+    if type(count) is not int or not 0 < count <= 8 or fuse is False:
+        return {}
+    family, architectures = fields.word("model_type") or "", fields.get("architectures")
+    is_deepseek = isinstance(architectures, list) and any(
+        name in _LIKE_DEEPSEEK for name in architectures[:1]
+    )
+    if fuse or family.startswith(_ALWAYS):
+        fusion = "always"
+    elif is_deepseek and (fields.get("n_routed_experts"), count) == (256, 1):
+        fusion = "never" if weights.dtype == "int4_w4a16" else "tensor"
+    else:
+        fusion = "tensor" if family.startswith(_UNDER_TENSOR) else "never"
+    if (
+        not fuse
+        and weights.quant_method == "compressed-tensors"
+        and excludes_shared_experts(fields)
+    ):
+        fusion = "never"
+    return {} if fusion == "never" else {"shared_experts": count, "shared_fusion": fusion}

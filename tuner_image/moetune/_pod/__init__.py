@@ -1,1 +1,0 @@
-"""The tuner as the operator's Jobs run it."""

@@ -1,0 +1,247 @@
+"""The record of one tuning. It is stored, and the operator reads it as untrusted input."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, AwareDatetime, Field, ValidationError, model_validator
+
+from moetune._base.errors import MoetuneError
+from moetune._base.files import prepare_folder, read_json, write_text
+from moetune._base.schema import Record, explain
+from moetune._formats.engines import ENGINES, Engine
+from moetune._formats.vllm import down_name
+from moetune._formats.vllm_lora import lora_files
+from moetune._kernel.config import KEYS, Config, Schedule, Settings
+from moetune._kernel.setup import Backend, BaselineSource, Environment
+from moetune._kernel.shape import Shape
+from moetune._records.backend_comparison import Advice, Standings, advise
+from moetune._records.config_checks import Count, Launchable, LaunchableDown, Microseconds
+from moetune._records.lora_result import LoraResult
+from moetune._records.options import DEFAULT_TOKENS, Options
+from moetune._records.run_name import run_name
+
+RESULT_FILE = "result.json"
+REPLAY_MARK = " (replay: not measured)"
+
+
+def _check_device_name(name: str) -> str:
+    if not re.fullmatch(r"[!-~][ -~]{0,99}", name) or ".." in name:
+        raise ValueError(f"{name[:40]!r} is no device name")
+    return name
+
+
+DeviceName = Annotated[str, AfterValidator(_check_device_name)]
+
+
+class Row(Record):
+    """The outcome at one token count. Where nothing won, after is before."""
+
+    tokens: Count
+    before_us: Microseconds
+    after_us: Microseconds
+    floor_us: Annotated[float, Field(ge=0)] | None = None
+    before: Launchable
+    after: Launchable
+    # The down projection's config, where it is no longer the engine's.
+    down: LaunchableDown | None = None
+    # The time of a file that was brought in to beat, where its config ran.
+    candidate_us: Microseconds | None = None
+
+    @property
+    def won(self) -> bool:
+        return self.after != self.before or self.down is not None
+
+    @property
+    def speedup(self) -> float:
+        return self.before_us / self.after_us
+
+
+class ShapeResult(Record):
+    shape: Shape
+    file: str
+    fingerprint: str
+    baseline: BaselineSource
+    backend: Backend | None
+    configs_tried: int
+    # How many configs were dropped, by reason.
+    dropped: dict[str, int]
+    # Why the result is less than it could be. One that has any is not reused.
+    warnings: Annotated[tuple[str, ...], Field(max_length=8)] = ()
+    reused: bool = False
+    rows: Annotated[tuple[Row, ...], Field(min_length=1)]
+    # The engine's heuristic took token counts between those of the rows.
+    won_between: bool = False
+    # The file's content, by token count.
+    configs: Annotated[dict[Count, Launchable], Field(min_length=1, max_length=1024)]
+    # That of the `_down` file. Empty where the engine reads none.
+    down_configs: dict[Count, LaunchableDown] = Field(default_factory=dict, max_length=1024)
+    lora: Annotated[tuple[LoraResult, ...], Field(max_length=16)] = ()
+    standings: Standings | None = None
+
+    @property
+    def schedule(self) -> Schedule:
+        """What the engine makes of the files."""
+        main, down = (
+            Schedule.nearest({count: Config.from_settings(c) for count, c in table.items()})
+            for table in (self.configs, self.down_configs)
+        )
+        return Schedule.of(
+            (n, main.at(n).with_down(down.at(n) if self.down_configs else None))
+            for n in sorted({*main.starts, *down.starts})
+        )
+
+    @property
+    def tables(self) -> dict[str, dict[int, Settings]]:
+        """By file name. They were timed together, so neither is to be used alone."""
+        down = {down_name(self.file): self.down_configs} if self.down_configs else {}
+        return {self.file: self.configs} | down
+
+    @property
+    def won(self) -> bool:
+        return self.won_between or any(row.won for row in self.rows)
+
+    def as_reused(self) -> "ShapeResult":
+        """Without the comparison, since a fingerprint does not cover the other backends."""
+        return self.model_copy(update={"reused": True, "standings": None})
+
+
+class Result(Record):
+    """What one run found on one GPU type."""
+
+    model_config = Record.model_config | {"str_max_length": 250}
+
+    format_version: Literal[1] = 1
+    tuner_version: str
+    replay: bool
+    created: AwareDatetime
+    seconds: float
+    environment: Environment
+    options: Options
+    configs_tried: int
+    shapes: Annotated[tuple[ShapeResult, ...], Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        device = _check_device_name(self.environment.device_name)
+        if self.replay != (self.environment.recording is not None):
+            raise ValueError("replay does not agree with the environment")
+        if self.environment.engine != self.options.engine:
+            raise ValueError("the environment is not of the options' engine")
+        self.engine.subfolder(self.environment.triton_version)
+        adapters = self.options.lora.adapters if self.options.lora else []
+        for part in self.shapes:
+            self._check_configs(part)
+            if part.file != self.engine.file_name(part.shape, device):
+                raise ValueError(f"{part.file[:80]!r} is not the file's name for its shape")
+            if [each.adapters for each in part.lora] != adapters:
+                raise ValueError("the LoRA results are not those that the options ask for")
+        return self
+
+    def _check_configs(self, part: ShapeResult) -> None:
+        if not part.shape.group_size and any(len(c) < len(KEYS) for c in part.configs.values()):
+            raise ValueError(f"a config of {part.file[:80]!r} lacks a key")
+        configs = [*part.configs.values(), *part.down_configs.values()]
+        if foreign := set().union(*configs) - {*KEYS, *self.engine.extra_keys}:
+            raise ValueError(f"{min(foreign)} is no key of {self.engine.title}'s kernel")
+        if self.engine.takes_whole_configs and any(set(KEYS) - set(each) for each in configs):
+            raise ValueError(f"a config of {part.file[:80]!r} lacks a key")
+
+    @property
+    def engine(self) -> Engine:
+        return ENGINES[self.options.engine]
+
+    @property
+    def won(self) -> bool:
+        return any(part.won or any(each.won for each in part.lora) for part in self.shapes)
+
+    @property
+    def advice(self) -> Advice | None:
+        """On the backend, where they were compared."""
+        standings = [part.standings for part in self.shapes if part.standings]
+        return advise(standings) if standings else None
+
+    @classmethod
+    def read(cls, path: Path | str) -> Self:
+        """From a result.json."""
+        try:
+            return cls.model_validate(read_json(Path(path)))
+        except ValidationError as error:
+            raise MoetuneError(f"{path} is not a result of moetune: {explain(error)}.") from None
+
+    @property
+    def run(self) -> str:
+        """The run's name, which stays the same in every version of moetune."""
+        return run_name(self.model_dump())
+
+    @property
+    def speedup(self) -> float:
+        """The geometric mean over all shapes and token counts."""
+        return mean_speedup(row for part in self.shapes for row in part.rows)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(each for part in self.shapes for each in part.warnings))
+
+    @property
+    def best_speedup(self) -> float:
+        return max(row.speedup for part in self.shapes for row in part.rows)
+
+    def files(self) -> dict[str, str]:
+        """The engine's files, by their path in the folder that its variable names."""
+        experts = {path: text for part in self.shapes for path, text in self.files_of(part).items()}
+        return experts | self.lora_files()
+
+    def files_of(self, part: ShapeResult) -> dict[str, str]:
+        # The only key that vLLM ignores, and so the only place for the mark.
+        version = self.environment.triton_version + (REPLAY_MARK if self.replay else "")
+        return {
+            self.path_of(name): self.engine.file_text(table, version)
+            for name, table in part.tables.items()
+        }
+
+    def lora_files(self) -> dict[str, str]:
+        """One set for all shapes."""
+        tuned = [(p.shape, each.adapters, each.schedule) for p in self.shapes for each in p.lora]
+        tokens = self.options.tokens or DEFAULT_TOKENS
+        return lora_files(tuned, tokens, self.environment.device_name)
+
+    def path_of(self, name: str) -> str:
+        return self.engine.subfolder(self.environment.triton_version) + name
+
+    def stale_files(self, folder: Path) -> list[Path]:
+        """Those of another run, which the engine would pair with files never timed with them."""
+        downs = [down_name(part.file) for part in self.shapes if not part.down_configs]
+        own = folder / self.path_of("")
+        # SGLang falls back to the folders of other Triton versions.
+        places = sorted(own.parent.glob("*")) if own != folder else [own]
+        return [place / name for place in places for name in downs if (place / name).is_file()]
+
+    def write(self, folder: Path | str) -> None:
+        """Write the engine's files and result.json."""
+        prepare_folder(Path(folder, self.path_of("")))
+        for stale in self.stale_files(Path(folder)):
+            stale.replace(stale.with_suffix(".json.old"))
+        for name, text in (self.files() | {RESULT_FILE: self.model_dump_json(indent=1)}).items():
+            write_text(Path(folder, name), text)
+
+
+def result_path(path: Path) -> Path:
+    """Users name a result by its file, or by the folder that `tune` wrote."""
+    return path / RESULT_FILE if path.is_dir() else path
+
+
+def mean_speedup(rows: Iterable[Row]) -> float:
+    return geometric_mean(row.speedup for row in rows)
+
+
+def backend_warning(backend: Backend | None, engine: Engine) -> str | None:
+    """What to tell the user where the engine may not read the file."""
+    if backend is None or backend.reads_files:
+        return None
+    reads = "may not read" if backend.reads_files is None else "ignores"
+    cure = f" Start the server with {backend.flag} to use it." if backend.flag else ""
+    which = f"{backend.name}, which {reads} the file"
+    return f"{engine.title}'s MoE backend for this shape is {which}.{cure}"

@@ -1,0 +1,55 @@
+"""The contract between the operator and a pod: a task goes in, a report comes out."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from moetune._base.schema import Record
+from moetune._kernel.layer import Layer
+from moetune._kernel.serving import Overrides
+from moetune._kernel.shape import Shape
+from moetune._records.options import Options
+
+TASK_VARIABLE = "MOETUNE_TASK"
+# The keys of the report, a ConfigMap that only this pod and the operator may write.
+PROGRESS, ERROR, OUTPUT, CHECKPOINT = "progress", "error", "output", "checkpoint"
+
+LAYERS = TypeAdapter[list[Layer]](Annotated[list[Layer], Field(min_length=1, max_length=16)])
+
+
+class PlanWork(Record):
+    """Read a model's layers. The output is `LAYERS`."""
+
+    kind: Literal["plan"] = "plan"
+    model: str
+    revision: str | None = None
+    overrides: Overrides = Overrides()
+    # Set where the model is a mounted file, and not a hub name: what to call it in messages.
+    mounted_from: str | None = None
+    # More certificate authorities to trust, for a mirror or proxy: as PEM, or a mounted file.
+    authorities: str = ""
+    authorities_file: str | None = None
+
+
+class Recordings(Record):
+    """Replay the files in `folder` whose names start with `device` and a dot."""
+
+    folder: str
+    device: str
+
+
+class TuneWork(Record):
+    """Tune shapes on this pod's GPUs. The output is a `Result`."""
+
+    kind: Literal["tune"] = "tune"
+    shapes: tuple[Shape, ...]
+    options: Options
+    replay: Recordings | None = None
+    # A mounted model, whose exported results are reused.
+    model_folder: str | None = None
+
+
+class Task(Record):
+    namespace: str
+    report: str
+    work: Annotated[PlanWork | TuneWork, Field(discriminator="kind")]

@@ -1,0 +1,45 @@
+"""Starts the engine's processes before Ray, so that the two slow starts overlap."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from moetune._kernel.protocol import Workers
+from moetune._runner.cpus import usable_cpus
+from moetune._runner.process import EngineProcess, Host
+
+GPU_VARIABLE = "CUDA_VISIBLE_DEVICES"
+_MAX_COMPILERS = 32  # A batch has no more kernels than this, and each fork needs memory.
+
+
+def compile_workers(cpus: int, timers: int) -> int:
+    return min(max(cpus - timers, 1), _MAX_COMPILERS)
+
+
+class HeadStart:
+    """A guess at what Ray's actors will need. Where it is wrong, they start their own."""
+
+    def __init__(self, host: Host, workers: Workers) -> None:
+        # As Ray does for its actors. torch would start a thread for each of the node's CPUs.
+        threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
+        self._host = host = replace(host, env={**threads, **host.env})
+        # By the GPU that each sees.
+        self.timers: dict[str | None, EngineProcess] = {}
+        for gpu in _likely_gpus() if workers.needs_gpu else [None]:
+            own = replace(host, env={**host.env, GPU_VARIABLE: gpu}) if gpu else host
+            self.timers[gpu] = EngineProcess(own, workers.timer)
+        self.compiler = None
+        if workers.compiler and self.timers:
+            forks = compile_workers(usable_cpus(), 1)
+            self.compiler = EngineProcess(host, workers.compiler, forks)
+
+    def close(self) -> None:
+        for process in filter(None, [*self.timers.values(), self.compiler]):
+            process.close()
+        self._host.clean_up()
+
+
+def _likely_gpus() -> list[str]:
+    if GPU_VARIABLE in os.environ:
+        return list(dict.fromkeys(filter(None, os.environ[GPU_VARIABLE].split(","))))
+    return [str(index) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]

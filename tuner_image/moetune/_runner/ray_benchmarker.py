@@ -1,0 +1,147 @@
+"""The `Bench` on Ray: a heat is timed as soon as its kernels are compiled."""
+
+import secrets
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from typing import Any
+
+from moetune._base.errors import EngineError, MoetuneError, summary
+from moetune._formats.engines import describe
+from moetune._kernel.benchmark import Heat, Outcome
+from moetune._kernel.protocol import Kernel, Workers
+from moetune._kernel.setup import Environment, Load, Setup
+from moetune._runner.actors import CompileActor, TimingActor
+from moetune._runner.prestart import HeadStart, compile_workers
+from moetune._runner.process import EngineProcess, Host
+from moetune._runner.ray_runtime import connected_ray, local_host, local_ray
+
+
+@contextmanager
+def open_bench(workers: Workers, ray_address: str | None = None) -> Iterator["RayBench"]:
+    # On another machine, the engine is whatever that node's own variables say.
+    host = Host(secrets.token_hex(8)) if ray_address else local_host()
+    with ExitStack() as stack:
+        ready = None if ray_address else stack.enter_context(closing(HeadStart(host, workers)))
+        ray = stack.enter_context(connected_ray(ray_address) if ray_address else local_ray())
+        bench = RayBench(ray, host, workers, ready)
+        stack.callback(bench.stop)
+        yield bench
+
+
+def probe(workers: Workers) -> Environment | None:
+    """The environment that the timers here would report, if that can be told without them."""
+    try:
+        with closing(EngineProcess(local_host(), workers.probe or workers.timer)) as process:
+            environment: Environment = process.call("environment", patience=workers.patience)
+    except MoetuneError:
+        return None
+    return environment
+
+
+class RayBench:
+    def __init__(self, ray: Any, host: Host, workers: Workers, ready: HeadStart | None) -> None:
+        gpus = int(ray.available_resources().get("GPU", 0)) if workers.needs_gpu else 0
+        if workers.needs_gpu and not gpus:
+            if ray.cluster_resources().get("GPU"):
+                raise MoetuneError("Every GPU of the Ray cluster is in use.")
+            raise MoetuneError(
+                "No GPU is visible, and tuning needs one. Check nvidia-smi and "
+                "CUDA_VISIBLE_DEVICES, or in a pod the node's GPU driver and runtime class."
+            )
+        self._ray = ray
+        timer = ray.remote(TimingActor).options(
+            num_gpus=min(gpus, 1), num_cpus=0, allow_out_of_order_execution=True
+        )
+        self._timers = [timer.remote(host, workers) for _ in range(max(gpus, 1))]
+        self._nodes = self._start_timers(dict(ready.timers) if ready else {})
+        compiler = ready.compiler if ready else None
+        self._compilers = self._start_compilers(host, workers, compiler) if workers.compiler else {}
+        self._builds: dict[tuple[str, Kernel], Any] = {}
+        self._timer_for: dict[int, int] = {}
+        self._environment: Environment | None = None
+
+    @property
+    def environment(self) -> Environment:
+        if self._environment is None:
+            found = self._get([timer.environment.remote() for timer in self._timers])
+            kinds = set(map(describe, found))
+            if len(kinds) > 1:
+                raise MoetuneError(
+                    f"The GPUs differ ({'; '.join(sorted(kinds))}). "
+                    "Choose one type, as with CUDA_VISIBLE_DEVICES."
+                )
+            self._environment = found[0]
+        return self._environment
+
+    def load(self, load: Load) -> Setup:
+        setups: list[Setup] = self._get([timer.load.remote(load) for timer in self._timers])
+        return max(setups, key=lambda setup: setup.shared_with is not None)
+
+    def run(self, heats: Sequence[Heat]) -> list[Outcome]:
+        return self.start(heats)()
+
+    def start(self, heats: Sequence[Heat]) -> Callable[[], list[Outcome]]:
+        turns = [(self._turn(heat.tokens), heat) for heat in heats]
+        needs = [self._timers[turn].kernels.remote(heat) for turn, heat in turns]
+        runs = []
+        for (turn, heat), need in zip(turns, needs, strict=True):
+            kernels = [(c, k) for c, kernels in self._get(need).items() for k in kernels]
+            builds = [self._build(self._nodes[turn], kernel) for _, kernel in kernels]
+            runs.append(self._timers[turn].run.remote(heat, [c for c, _ in kernels], *builds))
+        return partial(self._get, runs)
+
+    def ask(self, method: str, *args: object) -> Any:
+        return self._get(self._timers[0].ask.remote(method, *args))
+
+    def stop(self) -> None:
+        stops = [actor.stop.remote() for actor in [*self._timers, *self._compilers.values()]]
+        self._ray.wait(stops, num_returns=len(stops), timeout=5)
+
+    def _start_timers(self, ready: dict[str | None, EngineProcess]) -> list[str]:
+        """Returns their nodes."""
+        places = self._get([timer.place.remote() for timer in self._timers])
+        own = [ready.pop(gpu, None) for _, gpu in places]
+        for unwanted in ready.values():
+            unwanted.close()
+        self._get([timer.start.remote(p) for timer, p in zip(self._timers, own, strict=True)])
+        return [node for node, _ in places]
+
+    def _start_compilers(
+        self, host: Host, workers: Workers, ready: EngineProcess | None
+    ) -> dict[str, Any]:
+        """One on each node that times, since that is where the cache must be."""
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        cpus = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in self._ray.nodes()}
+        compilers = {}
+        for node, timers in Counter(self._nodes).items():
+            spare = compile_workers(cpus[node], timers)
+            actor = self._ray.remote(CompileActor).options(
+                num_cpus=0,  # A reservation could wait for ever on a cluster that others use.
+                max_concurrency=spare,
+                scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+            )
+            compilers[node] = actor.remote(host, workers, spare, ready)
+        return compilers
+
+    def _turn(self, tokens: int) -> int:
+        """A token count stays on one GPU, since two of a type differ by more than rivals do."""
+        return self._timer_for.setdefault(tokens, len(self._timer_for) % len(self._timers))
+
+    def _build(self, node: str, kernel: Kernel) -> Any:
+        if (node, kernel) not in self._builds:
+            self._builds[node, kernel] = self._compilers[node].compile.remote(kernel)
+        return self._builds[node, kernel]
+
+    def _get(self, references: Any) -> Any:
+        try:
+            return self._ray.get(references)
+        except self._ray.exceptions.RayError as error:
+            cause = getattr(error, "cause", None)
+            if isinstance(cause, EngineError):
+                raise EngineError(f"The engine failed: {cause}") from None
+            if isinstance(cause, MoetuneError):
+                raise cause from None
+            raise EngineError(f"Ray failed: {summary(cause or error)}") from error

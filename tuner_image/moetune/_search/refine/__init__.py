@@ -1,0 +1,1 @@
+"""Local searches that start from the best configs of the Bayesian search."""

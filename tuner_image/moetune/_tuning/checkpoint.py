@@ -1,0 +1,67 @@
+"""What a tuning has found so far, so that a killed one can go on."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, Protocol, Self
+
+from pydantic import PositiveFloat, ValidationError
+
+from moetune._base.files import write_text
+from moetune._base.schema import Record
+from moetune._kernel.config import Config
+from moetune._records.result import ShapeResult
+from moetune._search.timings import Findings
+
+
+class Journal(Protocol):
+    def read(self) -> str: ...
+
+    def write(self, text: str) -> None: ...
+
+
+class FileJournal:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "checkpoint.json"
+
+    def read(self) -> str:
+        return self._path.read_text(errors="replace") if self._path.is_file() else ""
+
+    def write(self, text: str) -> None:
+        write_text(self._path, text)
+
+    def remove(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+
+class Checkpoint(Record):
+    """Each part is used only where its fingerprint matches."""
+
+    format_version: Literal[1] = 1
+    finished: tuple[ShapeResult, ...] = ()
+    # The search that is under way.
+    fingerprint: str = ""
+    times: tuple[tuple[Config, dict[int, PositiveFloat]], ...] = ()
+    dropped: tuple[tuple[Config, str], ...] = ()
+
+    @classmethod
+    def read(cls, journal: Journal | None) -> Self:
+        with suppress(ValidationError):  # A damaged one costs only the time that it would save.
+            return cls.model_validate_json(journal.read() if journal else "{}")
+        return cls()
+
+    def searching(self, fingerprint: str, findings: Findings) -> "Checkpoint":
+        times: dict[Config, dict[int, float]] = {}
+        for tokens, timed in findings.times.items():
+            for config, us in timed.items():
+                times.setdefault(config, {})[tokens] = round(us, 2)
+        return Checkpoint(
+            finished=self.finished,
+            fingerprint=fingerprint,
+            times=tuple(times.items()),
+            dropped=tuple(findings.dropped.items()),
+        )
+
+    def findings(self, fingerprint: str, tokens: tuple[int, ...]) -> Findings:
+        saved = self if fingerprint == self.fingerprint else Checkpoint()
+        times = {n: {config: us[n] for config, us in saved.times if n in us} for n in tokens}
+        return Findings(times, dict(saved.dropped))

@@ -1,0 +1,121 @@
+"""Reads a recording: one shape's timings of many configs, taken earlier on a real GPU."""
+
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
+
+from moetune._base.errors import MoetuneError
+from moetune._base.files import read_json
+from moetune._base.schema import digest, explain
+from moetune._formats.engines import EngineName
+from moetune._formats.vllm import file_name
+from moetune._kernel.benchmark import Failure
+from moetune._kernel.config import KEYS, Config
+from moetune._kernel.layer import Layer, Parallelism
+from moetune._kernel.protocol import Recipe, Workers
+from moetune._kernel.setup import Environment, Routing
+from moetune._planning.sharding import shard
+from moetune._records.config_checks import check_launchable
+from moetune._records.options import Options
+from moetune._records.result import REPLAY_MARK, RESULT_FILE, DeviceName
+from moetune._worker.replay import Tape
+
+_Values = Annotated[list[PositiveInt], Field(min_length=len(KEYS), max_length=len(KEYS))]
+
+
+class _Row(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    config: _Values
+    us: list[Annotated[float, Field(ge=0.01, le=1e9)]] | None = None
+    failed: str | None = None
+
+
+class _Versions(BaseModel):
+    model_config = ConfigDict(str_max_length=64)
+
+    vllm: str
+    triton: str
+    torch: str
+
+
+class _Recording(BaseModel):
+    device_name: DeviceName
+    versions: _Versions
+    shape: Layer
+    tokens: Annotated[list[PositiveInt], Field(min_length=1, max_length=64)]
+    keys: list[str]
+    default: list[_Values]
+    rows: Annotated[list[_Row], Field(max_length=50_000)]
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if sorted(self.keys) != sorted(KEYS):
+            raise ValueError(f"keys must be {', '.join(KEYS)}, in any order")
+        if not len(self.default) == len(self.tokens) == len(set(self.tokens)):
+            raise ValueError("there must be one default for each distinct token count")
+        for index, row in enumerate(self.rows):
+            if row.us is not None and len(row.us) != len(self.tokens):
+                raise ValueError(f"rows.{index} must have one timing for each token count")
+            check_launchable(self.config(row.config).settings())
+        timed = [row.config for row in self.rows if row.us]
+        if untimed := [values for values in self.default if values not in timed]:
+            raise ValueError(f"the default {untimed[0]} has no timings")
+        return self
+
+    def config(self, values: list[int]) -> Config:
+        return Config.from_settings(dict(zip(self.keys, values, strict=True)))
+
+
+def read_recording(path: Path) -> Tape:
+    try:
+        recording = _Recording.model_validate(read_json(path))
+    except ValidationError as error:
+        raise MoetuneError(f"{path} is not a recording: {explain(error)}.") from None
+    return Tape(
+        environment=Environment(
+            device_name=recording.device_name,
+            engine="vllm",
+            engine_version=recording.versions.vllm,
+            triton_version=recording.versions.triton,
+            torch_version=recording.versions.torch,
+            kernel_digest="",
+            recording=digest(recording),
+        ),
+        shape=shard([recording.shape], [Parallelism()])[0],
+        defaults=dict(zip(recording.tokens, map(recording.config, recording.default), strict=True)),
+        rows={
+            recording.config(row.config): (
+                dict(zip(recording.tokens, row.us, strict=True))
+                if row.us
+                else Failure(str(row.failed))
+            )
+            for row in recording.rows
+            if row.us or row.failed  # The others were never compiled.
+        },
+    )
+
+
+def replay_workers(options: Options, *tapes: Tape) -> Workers:
+    if options.expert_counts or options.routing is not Routing.BOTH:
+        raise MoetuneError("A recording has its own routing, so a replay cannot be given one.")
+    if options.engine is not EngineName.VLLM or options.lora or options.compare_backends:
+        raise MoetuneError("A recording is of vLLM's Triton experts: no SGLang, LoRA or backends.")
+    for tape in tapes:
+        if unknown := [count for count in options.tokens or () if count not in tape.defaults]:
+            known = ", ".join(map(str, tape.defaults))
+            raise MoetuneError(
+                f"The recording has no timings at {unknown[0]} tokens, only {known}."
+            )
+    return Workers(Recipe("moetune._worker.replay", "ReplayTimer", tapes), None, needs_gpu=False)
+
+
+def refuse_to_replace_measurement(tape: Tape, folder: Path) -> None:
+    for name, mark in (
+        (file_name(tape.shape, tape.environment.device_name), REPLAY_MARK),
+        (RESULT_FILE, '"replay": true'),
+    ):
+        path = folder / name
+        if path.is_file() and mark.encode() not in path.read_bytes():
+            raise MoetuneError(f"A replay may not replace {path}. Choose another folder.")

@@ -1,0 +1,1 @@
+"""Checks and times kernels on a GPU, for any engine."""

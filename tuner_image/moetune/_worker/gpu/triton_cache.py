@@ -1,0 +1,79 @@
+"""Moves Triton's compiling out of the timing process.
+
+The timer notes which specialisations a call would compile. Other processes build those into the
+disk cache, where the timer's real call then finds them.
+"""
+
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from moetune._kernel.protocol import Kernel
+
+
+@contextmanager
+def noting_kernels(functions: Collection[Any]) -> Iterator[list[Kernel]]:
+    """Within, a launch of these functions that needs compiling is skipped and listed."""
+    noted: list[Kernel] = []
+
+    def note(*, fn: Any, compile: dict[str, Any], **_: object) -> bool:
+        function = fn.jit_function
+        if not any(function is wanted for wanted in functions):
+            return False
+        gpu = triton.runtime.driver.active.get_current_target()
+        target = (gpu.backend, gpu.arch, gpu.warp_size)
+        noted.append(Kernel(fn.module, function.__name__, compile["specialization_data"], target))
+        return True
+
+    before, triton.knobs.runtime.jit_cache_hook = triton.knobs.runtime.jit_cache_hook, note
+    try:
+        yield noted
+    finally:
+        triton.knobs.runtime.jit_cache_hook = before
+
+
+@contextmanager
+def warming_up(*, driver: bool) -> Iterator[None]:
+    """Meanwhile, Triton hashes its library and builds its driver, as its first launch would.
+
+    What fails here fails again there. Starting CUDA is left out: it imports under a lock.
+    """
+    with ThreadPoolExecutor() as beside:
+        beside.submit(lambda: import_module("triton.runtime.cache").triton_key())
+        if driver:
+            beside.submit(lambda: triton.runtime.driver.active)
+        yield
+
+
+class TritonCompiler:
+    def __init__(self, module: str) -> None:
+        """Does once, before the forks, what each of them would otherwise do."""
+        with warming_up(driver=False):
+            import_module(module)
+
+    def compile(self, kernel: Kernel) -> None:
+        triton.runtime.driver.set_active(_NoDevice(GPUTarget(*kernel.target)))
+        bare(getattr(import_module(kernel.module), kernel.name)).preload(kernel.specialisation)
+
+
+def bare(kernel: Any) -> Any:
+    """The function that is compiled, which heuristics may wrap."""
+    return kernel.fn if isinstance(kernel, triton.runtime.Heuristics) else kernel
+
+
+class _NoDevice:
+    """All of a driver that compiling needs. A real one would put a CUDA context in each fork."""
+
+    def __init__(self, target: GPUTarget) -> None:
+        self._target = target
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_target(self) -> GPUTarget:
+        return self._target

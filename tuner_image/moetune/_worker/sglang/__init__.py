@@ -1,0 +1,1 @@
+"""The worker for SGLang. `start` is its entry point."""

@@ -1,0 +1,55 @@
+"""The `Timer` for SGLang."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from importlib import import_module
+from types import SimpleNamespace
+
+import torch
+from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
+from sglang.srt.runtime_context import get_context
+
+from moetune._formats.engines import EngineName
+from moetune._formats.sglang import KERNEL_MODULE
+from moetune._kernel.setup import Environment, Load, Setup
+from moetune._worker.gpu.timer import Gpu, GpuTimer, fitting
+from moetune._worker.gpu.workload import Workload
+from moetune._worker.probe import environment_with
+from moetune._worker.sglang import lookup
+from moetune._worker.sglang.experts import SglangExperts
+
+_kernels = import_module(KERNEL_MODULE)
+
+
+class SglangTimer(GpuTimer):
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__(gpu, (_kernels.fused_moe_kernel, _kernels.fused_moe_kernel_gptq_awq))
+        get_context().override_server_args().install()  # the flags' defaults
+        # The output's buffer is asked of a group of GPUs, which one GPU does not have.
+        fused_moe.get_parallel = lambda: SimpleNamespace(tp_group=None)
+        fused_moe.use_symmetric_memory = lambda *args, **kwargs: nullcontext()
+
+    def environment(self) -> Environment:
+        return environment_with(EngineName.SGLANG, torch.cuda.get_device_name(0))
+
+    def load(self, load: Load) -> Setup:
+        self._unload()
+        shape = load.shape
+        lookup.check_file_name(shape, self.environment().device_name)
+        baseline, source = lookup.baseline(shape)
+        down = lookup.down_file(shape, load.tokens)
+        with fitting(shape):
+            workload = Workload(load, _fp8(), self._gpu.device)
+            self._mount(shape, workload, SglangExperts(shape, workload, down))
+        return replace(
+            self._setup(load, baseline, source),
+            backend=lookup.serving_backend(shape, load.moe_backend),
+            optional_keys=down.toggles,
+            max_block_k=shape.block_shape[1] if shape.block_shape else None,
+            down=down,
+        )
+
+
+def _fp8() -> torch.dtype:
+    """It differs between makes of GPU."""
+    return import_module("sglang.kernels.ops.quantization.fp8_kernel").fp8_dtype

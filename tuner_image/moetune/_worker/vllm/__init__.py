@@ -1,0 +1,1 @@
+"""The worker for vLLM. `start` is its entry point."""

@@ -1,0 +1,105 @@
+"""Asks the installed vLLM which MoE backend would serve a shape. Only Triton's reads our files."""
+
+from contextlib import suppress
+from importlib import import_module
+from inspect import signature
+from typing import Any
+
+from vllm.model_executor.layers.fused_moe.experts.fallback import FallbackExperts
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.quantization.utils import quant_utils as keys
+
+from moetune._base.errors import MoetuneError, summary
+from moetune._kernel.setup import Backend
+from moetune._kernel.shape import Shape
+from moetune._worker.vllm.experts import layer_config
+
+_FLAG = "--moe-backend triton"
+
+
+def serving_backend(shape: Shape, moe_backend: str, *, with_lora: bool = False) -> Backend:
+    try:
+        name, experts = _select(shape, moe_backend, with_lora)
+    except (ValueError, NotImplementedError) as error:
+        raise MoetuneError(
+            f"vLLM cannot serve {shape} with --moe-backend {moe_backend}: {summary(error)}"
+        ) from None
+    except Exception as error:  # Choosing imports every backend, and a broken one is not ours.
+        return Backend(name=f"unknown ({summary(error)[:120]})", reads_files=None, flag=_FLAG)
+    if name == "BATCHED_TRITON":
+        raise MoetuneError(
+            "vLLM would serve with its batched Triton kernel, which reads the same file but is "
+            "not the kernel that moetune times."
+        )
+    if issubclass(experts, TritonExperts):
+        return Backend(name=name, reads_files=True)
+    flag = None
+    with suppress(ValueError, NotImplementedError):
+        flag = _FLAG if issubclass(_select(shape, "triton", with_lora)[1], TritonExperts) else None
+    # These hand some batches to Triton.
+    sometimes = issubclass(experts, FallbackExperts)
+    return Backend(name=name, reads_files=None if sometimes else False, flag=flag)
+
+
+def refusal(shape: Shape, moe_backend: str, *, with_lora: bool) -> str | None:
+    """Why a server with this flag would not serve the shape with that backend."""
+    try:
+        if shape.weight_bits == 16:  # Choosing would fall back to auto, without a word.
+            _oracle("unquantized").map_unquantized_backend(moe_backend)
+        name, experts = _select(shape, moe_backend, with_lora)
+    except (ValueError, NotImplementedError) as error:
+        why = " ".join(str(error).split()).rpartition(" configuration since ")[2]
+        if why.startswith("kernel does not support current device"):  # It says so of both.
+            return "not installed, or not for this GPU"
+        unfit = "Expected one of" in why or "does not support quantization scheme" in why
+        return "not for these weights" if unfit else why
+    if name.startswith("BATCHED"):
+        return "needs all-to-all communication between GPUs"
+    if issubclass(experts, TritonExperts):
+        return "runs Triton's kernel itself"
+    return "does not take LoRA" if with_lora and not experts.supports_lora() else None
+
+
+def _select(shape: Shape, moe_backend: str, with_lora: bool) -> tuple[str, Any]:
+    layer = layer_config(shape, moe_backend, with_lora)
+    if shape.weight_bits == 16:
+        backend, experts = _oracle("unquantized").select_unquantized_moe_backend(layer)
+    elif shape.dtype == "fp8_w8a8":
+        cutlass = shape.quant_method == "compressed-tensors"
+        scheme = _fp8_keys(shape, moe_backend)
+        backend, experts = _oracle("fp8").select_fp8_moe_backend(layer, *scheme, cutlass)
+    elif shape.group_size:
+        backend, experts = _select_grouped(shape, layer)
+    else:
+        backend, experts = _oracle("int8").select_int8_moe_backend(layer)
+    return backend.name, experts
+
+
+def _oracle(name: str) -> Any:
+    return import_module(f"vllm.model_executor.layers.fused_moe.oracle.{name}")
+
+
+def _fp8_keys(shape: Shape, moe_backend: str) -> tuple[Any, Any]:
+    if shape.block_shape:
+        # Any other backend that is pinned pads the width, and keeps the checkpoint's blocks.
+        block = shape.block_shape if moe_backend in ("auto", "triton") else (128, 128)
+        weights = keys.create_fp8_quant_key(static=True, group_shape=keys.GroupShape(*block))
+        return weights, keys.kFp8Dynamic128Sym
+    if shape.per_channel:
+        return keys.kFp8StaticChannelSym, keys.kFp8DynamicTokenSym
+    inputs = keys.kFp8StaticTensorSym if shape.static_inputs else keys.kFp8DynamicTensorSym
+    return keys.kFp8StaticTensorSym, inputs
+
+
+def _select_grouped(shape: Shape, layer: Any) -> Any:
+    oracle = _oracle("int_wna16")
+    select = oracle.select_wna16_moe_backend
+    key = keys.kInt4Static if shape.weight_bits == 4 else keys.kInt8Static
+    if "quant_config" not in signature(select).parameters:
+        return select(layer, key)
+    checkpoint = oracle.WNA16WeightFormat(shape.weight_bits, shape.group_size)
+    if shape.quant_method == "awq":  # Triton does not take this layout.
+        awq = import_module("vllm.model_executor.layers.quantization.auto_awq").AutoAWQConfig
+        settings = {"bits": 4, "group_size": shape.group_size, "zero_point": shape.zero_points}
+        checkpoint = awq.from_config(settings)
+    return select(layer, key, checkpoint, shape.zero_points, shape.bias, allow_tile_padding=True)

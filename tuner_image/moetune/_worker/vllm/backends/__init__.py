@@ -1,0 +1,1 @@
+"""Times vLLM's other MoE backends, for `moetune compare`."""

@@ -1,0 +1,152 @@
+"""Another of vLLM's MoE backends, built by the classes that load a checkpoint into it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any, get_args
+from unittest.mock import patch
+
+import torch
+from vllm.config import kernel
+from vllm.distributed import parallel_state
+from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.utils import flashinfer
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from moetune._base.errors import MoetuneError
+from moetune._kernel.setup import Load
+from moetune._kernel.shape import Shape
+from moetune._worker.gpu.weights import Matrix, input_dtype, random_matrix, static_scales
+from moetune._worker.gpu.workload import Batch
+from moetune._worker.vllm.backend import refusal
+from moetune._worker.vllm.experts import layer_config
+
+_CHECKPOINT_BLOCK = 128
+
+
+def rival_names() -> list[str]:
+    names = get_args(getattr(kernel, "InTreeMoEBackend", kernel.MoEBackend))
+    return [name for name in names if name not in ("auto", "triton")]
+
+
+class Rival:
+    def __init__(self, load: Load, name: str, fp8: torch.dtype, device: str) -> None:
+        shape = self.shape = _padded(load.shape)
+        self._name = name
+        if why := refusal(shape, name, with_lora=load.with_lora):
+            raise MoetuneError(why)
+        self.up = random_matrix(shape, shape.up_width, shape.hidden, fp8, device)
+        self.down = random_matrix(shape, shape.hidden, shape.intermediate, fp8, device)
+        config = replace(layer_config(shape, name, load.with_lora), max_num_tokens=load.max_tokens)
+        experts = ExpertMapManager(
+            *(load.max_tokens, shape.top_k, shape.routed_experts, 0, None),
+            *(config.moe_parallel_config, "linear", False),
+        )
+        with _as_a_rank(shape, device):
+            self._layer = RoutedExperts(
+                *("model.layers.0.mlp.experts", input_dtype(shape), config, _checkpoint(shape)),
+                expert_map_manager=experts,
+                ckpt_up_proj_name="up_proj" if shape.gated else None,
+                swiglu_limit=config.swiglu_limit,
+            ).to(device)
+            self._fill()
+            self._layer.quant_method.process_weights_after_loading(self._layer)
+
+    def prepared(self, batch: Batch) -> Any:
+        """A call that can be captured. A monolithic kernel routes by itself, and is timed so."""
+        layer, ids, weights = self._layer, batch.expert_ids, batch.expert_weights
+        if not layer.quant_method.is_monolithic:
+            return lambda: layer.forward_modular(batch.inputs, weights, ids)
+        logits = weights.new_full((len(ids), self.shape.routed_experts), -1e4)
+        logits = logits.scatter(1, ids.long(), weights.log()).to(batch.inputs.dtype)
+        return lambda: layer.forward_monolithic(batch.inputs, logits)
+
+    def warm_up(self, batch: Batch) -> None:
+        """A server lets FlashInfer tune itself on its largest batch."""
+        with flashinfer.autotune() if self._name.startswith("flashinfer") else nullcontext():
+            self.prepared(batch)()
+
+    def _fill(self) -> None:
+        scales = (*static_scales(self.shape, self.up), None, None)
+        for prefix, matrix, scale in (("w13", self.up, scales[0]), ("w2", self.down, scales[1])):
+            for suffix, values in _stored(matrix, scale).items():
+                parameter = getattr(self._layer, f"{prefix}_{suffix}", None)
+                if parameter is not None and values is not None:
+                    _copy(parameter.data, values, halves=2 if prefix == "w13" else 1)
+
+
+def _padded(shape: Shape) -> Shape:
+    """Only Triton takes fp8 blocks that were cut finer. For the others, vLLM pads the width."""
+    if not shape.block_shape or min(shape.block_shape) >= _CHECKPOINT_BLOCK:
+        return shape
+    width = -(-shape.intermediate // _CHECKPOINT_BLOCK) * _CHECKPOINT_BLOCK
+    return replace(shape, intermediate=width, block_shape=(_CHECKPOINT_BLOCK, _CHECKPOINT_BLOCK))
+
+
+@contextmanager
+def _as_a_rank(shape: Shape, device: str) -> Iterator[None]:
+    """Loading asks how many GPUs there are, and for nothing else of them."""
+    group = SimpleNamespace(world_size=shape.ranks, rank_in_group=0, rank=0)
+    with (
+        patch.object(parallel_state, "_TP", group),
+        set_default_torch_dtype(input_dtype(shape)),
+        torch.device(device),
+    ):
+        yield
+
+
+def _checkpoint(shape: Shape) -> Any:
+    """compressed-tensors also stands in for GPTQ, AWQ and others, which end in the same kernels."""
+    if shape.weight_bits == 16:
+        return None
+    block = list(shape.block_shape) if shape.block_shape else None
+    if shape.dtype == "fp8_w8a8" and not (shape.per_channel or shape.quant_method):
+        inputs = "static" if shape.static_inputs else "dynamic"
+        settings = {"quant_method": "fp8", "activation_scheme": inputs, "weight_block_size": block}
+        return get_quantization_config("fp8").from_config(settings)
+    kind = {"num_bits": shape.weight_bits, "type": "float" if "fp8" in shape.dtype else "int"}
+    weights: dict[str, Any] = {"strategy": "tensor", "symmetric": not shape.zero_points}
+    activations: dict[str, Any] = {"strategy": "tensor", "dynamic": not shape.static_inputs}
+    if shape.group_size:
+        weights |= {"strategy": "group", "group_size": shape.group_size}
+    elif block:
+        weights |= {"strategy": "block", "block_structure": block}
+        activations |= {"strategy": "group", "group_size": block[1]}
+    elif shape.per_channel or shape.input_bits == 16:
+        weights["strategy"], activations["strategy"] = "channel", "token"
+    group = {"targets": ["Linear"], "weights": kind | weights}
+    group |= {"input_activations": kind | activations} if shape.input_bits == 8 else {}
+    form = "pack" if shape.input_bits == 16 else kind["type"]
+    whole = {"format": f"{form}-quantized", "config_groups": {"group_0": group}, "ignore": []}
+    return get_quantization_config("compressed-tensors").from_config(whole)
+
+
+def _stored(matrix: Matrix, input_scale: torch.Tensor | None) -> dict[str, torch.Tensor | None]:
+    """By each name that a parameter may have. Integers are packed into 32 bits."""
+    values, zeros = matrix.values, matrix.zeros
+    unsigned = values.view(torch.uint8) ^ 128 if values.dtype == torch.int8 else values
+    if zeros is not None:
+        zeros = zeros.transpose(1, 2).contiguous().view(torch.int32).transpose(1, 2)
+    return {
+        "weight": values,
+        "weight_packed": unsigned.view(torch.int32),
+        "weight_scale": matrix.scales,
+        "weight_scale_inv": matrix.scales,
+        "weight_zero_point": zeros,
+        "input_scale": input_scale,
+        "bias": matrix.bias,
+    }
+
+
+def _copy(target: torch.Tensor, values: torch.Tensor, halves: int) -> None:
+    if values[0].numel() == 1:  # one scale for each expert, or for all
+        target.copy_(values.reshape(-1, *[1] * (target.dim() - 1)))
+    elif target.shape == values.shape:
+        target.copy_(values)
+    else:  # The backend has padded the width, of the gate and of the rest alike.
+        target.zero_()
+        for room, part in zip(target.chunk(halves, 1), values.chunk(halves, 1), strict=True):
+            room[tuple(map(slice, part.shape))] = part

@@ -1,0 +1,154 @@
+"""vLLM's fused-MoE LoRA kernels, called as its experts call them, and their configs without us."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from importlib import import_module, metadata
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from vllm.config.lora import LoRAConfig
+from vllm.lora.layers.utils import try_get_optimal_moe_lora_config
+from vllm.lora.ops.triton_ops import utils
+from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
+
+from moetune._formats.vllm import LORA_MODULE
+from moetune._kernel.config import Config, Schedule
+from moetune._kernel.lora_config import KERNELS, LoraConfig, Tile
+from moetune._kernel.setup import Load, LoraSetup
+from moetune._worker.gpu.lora_workload import AdapterLoad
+from moetune._worker.gpu.triton_cache import bare
+from moetune._worker.gpu.workload import Batch
+from moetune._worker.vllm import plugin
+from moetune._worker.vllm.experts import expert_map
+
+_ops: Any = import_module(LORA_MODULE)
+FUNCTIONS = [
+    bare(kernel)
+    for name, kernel in vars(_ops).items()
+    if name.startswith("_fused_moe_lora") and name.endswith("_kernel")
+]
+_LAUNCHERS = ("_fused_moe_lora_shrink", "_fused_moe_lora_expand")
+_FUSED_LAUNCHERS = ("_run_fused_moe_lora_one_shot", "_run_fused_moe_lora_small_batch")
+_PREFIX = "fused_moe_lora_"
+# What vLLM takes for a key that is left out.
+_LEFT_OUT = {"BLOCK_SIZE_M": 64, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 32}
+_LEFT_OUT |= {"GROUP_SIZE_M": 8, "NUM_WARPS": 4, "NUM_STAGES": 3, "SPLIT_K": 1}
+_SPARSITY = 8  # vLLM skips the sort while this many slots are left for each routed token.
+
+
+class LoraKernels:
+    def __init__(self, load: Load, adapters: AdapterLoad) -> None:
+        assert load.adapters is not None
+        shape = self._shape = load.shape
+        self._weights = adapters
+        self._count, self._rank = load.adapters
+        like, most = adapters.inner, load.max_tokens
+        self._up = like.new_zeros(most, shape.top_k, shape.up_width)
+        self._down = like.new_zeros(most, shape.top_k, shape.hidden)
+        self._enabled = torch.ones(self._count + 1, dtype=torch.int, device=like.device)
+        self._expert_map = expert_map(shape, like.device)
+        settings = LoRAConfig(max_loras=self._count)
+        self._punica = PunicaWrapperGPU(
+            max(most, self._count + 1), 1, like.device, lora_config=settings
+        )
+        # As when a server captures its graphs: with room for every adapter.
+        everyone = torch.arange(-1, self._count, dtype=torch.int32, device=like.device)
+        self._punica.token_mapping_meta.prepare_tensors(everyone)
+        self._has_plugin = plugin.knows(metadata.version("vllm"))
+        if self._has_plugin:  # Without its key it changes nothing.
+            plugin.register()
+
+    def __call__(self, config: Config, batch: Batch, copy: int = 0) -> tuple[torch.Tensor, ...]:
+        with patch.object(utils, "get_lora_op_configs", partial(_entry, LoraConfig.unpack(config))):
+            return self.apply(batch, use_files=True)
+
+    def apply(self, batch: Batch, *, use_files: bool) -> tuple[torch.Tensor, ...]:
+        shape, weights, tokens = self._shape, self._weights, len(batch.inputs)
+        up, down = self._up[:tokens], self._down[:tokens]
+        w1, w2 = (torch.empty(size, device="meta") for size in shape.weight_sizes)
+        common = {
+            "w1": w1,
+            "w2": w2,
+            "topk_weights": batch.expert_weights,
+            "num_tokens": tokens,
+            "top_k": shape.top_k,
+            "top_k_num": shape.top_k,
+            "max_loras": self._count,
+            "adapter_enabled": self._enabled,
+            "fully_sharded": False,
+            "use_tuned_config": use_files,
+        }
+        sorted_ids, expert_ids, padded, mapping = self._punica.add_lora_w13(
+            *(up, batch.inputs, weights.up_a, weights.up_b, batch.expert_ids),
+            expert_map=self._expert_map,
+            local_num_experts=shape.experts,
+            num_slices=shape.lora_slices,
+            token_lora_mapping=batch.adapters,
+            **common,
+        )
+        self._punica.add_lora_w2(
+            *(down, weights.inner[: tokens * shape.top_k], weights.down_a, weights.down_b),
+            sorted_token_ids_lora=sorted_ids,
+            expert_ids_lora=expert_ids,
+            num_tokens_post_padded_lora=padded,
+            token_lora_mapping=mapping,
+            tp_rank=0,
+            **common,
+        )
+        return up, down
+
+    def poison(self, tokens: int) -> None:
+        """The kernels add to what is there."""
+        self._up[:tokens].zero_()
+        self._down[:tokens].zero_()
+
+    def baseline(self) -> Schedule:
+        """Without the folder variable, vLLM derives the four from the experts' own config."""
+        sizes, top_k = self._shape.weight_sizes, self._shape.top_k
+
+        def derived(tokens: int) -> Config:
+            return _config_of(
+                try_get_optimal_moe_lora_config(
+                    _PREFIX + name, *sizes, self._rank, top_k, None, tokens
+                )
+                for name in KERNELS
+            )
+
+        return Schedule.probed(derived)
+
+    def setup(self, tokens: Iterable[int]) -> LoraSetup:
+        shape = self._shape
+        unfiled = _config_of(
+            utils.get_lora_op_configs(_PREFIX + name, self._count, 1, shape.hidden, self._rank, 1)
+            for name in KERNELS
+        )
+        last_naive = shape.experts * self._count // (shape.top_k * _SPARSITY)
+        last_tiled = getattr(utils, "FUSED_MOE_LORA_TWO_KERNEL_MAX_TOKENS", 0)
+        return LoraSetup(
+            unfiled=unfiled,
+            tiled=tuple(count for count in tokens if self._heeds_tiles(unfiled, count)),
+            steps=(last_naive + 1, last_tiled + 1),
+            last_naive=last_naive if self._has_plugin and not shape.remote_experts else None,
+        )
+
+    def _heeds_tiles(self, config: Config, tokens: int) -> bool:
+        """Found by trying. Elsewhere one fused kernel runs, which takes only the tile's height."""
+        with ExitStack() as patches:
+            shrink, *_ = [
+                patches.enter_context(patch.object(_ops, name, create=True))
+                for name in (*_LAUNCHERS, *_FUSED_LAUNCHERS)
+            ]
+            self(config, self._weights.uneven.head(tokens))
+        return bool(shrink.called)
+
+
+def _entry(config: LoraConfig, op_type: str, **_: object) -> dict[str, int]:
+    return config.entry(op_type.removeprefix(_PREFIX))
+
+
+def _config_of(entries: Iterable[Mapping[str, int]]) -> Config:
+    settings = [_LEFT_OUT | utils._normalize_lora_config_keys(each) for each in entries]
+    a, b, c, d = (Tile(*(each[key] for key in list(_LEFT_OUT)[1:])) for each in settings)
+    return LoraConfig(settings[0]["BLOCK_SIZE_M"], (a, b, c, d)).pack()

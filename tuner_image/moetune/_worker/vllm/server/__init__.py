@@ -1,0 +1,1 @@
+"""Times the whole vLLM engine, for `moetune verify`."""

@@ -1,0 +1,37 @@
+"""The processes that tune vLLM."""
+
+import os
+from importlib import import_module
+
+from moetune._formats.engines import EngineName
+from moetune._formats.vllm import FOLDER_VARIABLE
+from moetune._kernel.protocol import Timer
+from moetune._worker.probe import package_of
+
+
+def start_timer() -> Timer:
+    # The baseline is what vLLM does without us, and not an earlier run's file.
+    os.environ.pop(FOLDER_VARIABLE, None)
+    _prepare()
+    import_module("vllm")  # It sets variables for torch and CUDA.
+    from moetune._worker.gpu.timer import Gpu
+    from moetune._worker.gpu.triton_cache import warming_up
+
+    with warming_up(driver=True):
+        from moetune._worker.vllm.timer import VllmTimer
+
+    return VllmTimer(Gpu.open())
+
+
+def start_server() -> object:
+    _prepare()
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that we drive each step
+    os.environ["VLLM_LOGGING_LEVEL"] = "INFO"  # at which it says which file it loaded
+    from moetune._worker.vllm.server.server import Server
+
+    return Server()
+
+
+def _prepare() -> None:
+    package_of(EngineName.VLLM)
+    os.environ["VLLM_NO_USAGE_STATS"] = "1"
