@@ -5,7 +5,7 @@ BIN := .venv/bin
 VENV := .venv/.installed
 VERSION = $(shell $(BIN)/moetune --version)
 
-.PHONY: demo test lint prepare crds images constraints bench-search bench-fleet clean
+.PHONY: demo test test-unit lint prepare crds images constraints bench-search bench-fleet clean
 
 demo: $(VENV)
 	$(BIN)/python -m hack.prepare cluster
@@ -16,6 +16,10 @@ demo: $(VENV)
 # Those mostly wait, so three processes fit on two cores.
 test: prepare
 	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# These need no engine, cluster or image, and start neither Ray nor MinIO.
+test-unit: $(VENV)
+	$(BIN)/pytest -n 2 tests/unit tests/benchmarks $(ARGS)
 
 prepare: $(VENV)
 	$(BIN)/python -m hack.prepare cluster engines wheels sandbox

@@ -46,7 +46,7 @@ def time_ours(model: str, cores: int, out: Path) -> dict[str, Any]:
 
 
 def time_theirs(script: Path, shape: Shape, strata: int, cache: Path) -> dict[str, Any]:
-    """Its inner loop as it runs it. Its start-up and cache clearing are left out, in its favour."""
+    """Time the inner loop of vLLM's tuner, without its start-up and cache clearing."""
     os.environ["TRITON_CACHE_DIR"] = str(cache)
     import torch
     import triton
@@ -72,21 +72,21 @@ def time_theirs(script: Path, shape: Shape, strata: int, cache: Path) -> dict[st
 def extrapolate(
     grid: Sequence[dict[str, int]], cost: Callable[[dict[str, int]], float], strata: int
 ) -> dict[str, Any]:
-    """From two random configs in each stratum.
+    """Estimate the whole grid's time from two random configs in each stratum.
 
-    A config that spills registers costs ten times as much as another, so a plain sample is
+    A config that spills registers costs ten times as much as another, so a plain sample would be
     decided by how many of those it happens to hold.
     """
 
-    def load(config: dict[str, int]) -> tuple[float, int]:
+    def register_pressure(config: dict[str, int]) -> tuple[float, int]:
         tile = config["BLOCK_SIZE_M"] * config["BLOCK_SIZE_N"]
         return tile / config["num_warps"], config["BLOCK_SIZE_K"]
 
-    ordered, draw = sorted(grid, key=load), random.Random(0)
+    ordered, rng = sorted(grid, key=register_pressure), random.Random(0)
     total = variance = 0.0
     for index in range(strata):
         stratum = ordered[index * len(grid) // strata : (index + 1) * len(grid) // strata]
-        costs = list(map(cost, draw.sample(stratum, 2)))
+        costs = list(map(cost, rng.sample(stratum, 2)))
         total += len(stratum) * statistics.mean(costs)
         variance += len(stratum) ** 2 * statistics.variance(costs) / 2
     return {

@@ -7,12 +7,12 @@ from itertools import chain, product
 from statistics import geometric_mean, mean, stdev
 from typing import Any
 
-from moetune._kernel.benchmark import Failure, Heat, ShapeBench, Timing
+from moetune._kernel.benchmark import BenchmarkRequest, Failure, ShapeBenchmarker, Timing
 from moetune._kernel.config import Config
-from moetune._kernel.setup import Load
+from moetune._kernel.setup import BenchmarkSpec
 from moetune._search.accept.paired import median_speedup
 
-_ROUNDS, RANDOM_COUNTS = 16, 48
+_REPETITIONS, RANDOM_COUNTS = 16, 48
 _ROUTINGS = ("uniform", "skewed")
 _SEED = 1  # The tuning chose its winners on 0.
 # For each token count: the config with the file, without it, and the heuristic's.
@@ -31,7 +31,7 @@ class Point:
 
 @dataclass(frozen=True)
 class Match:
-    """One race of our file and a rival's winner, with the engine's choices beside them."""
+    """Our config and the hill climb's winner, timed together with the engine's configs."""
 
     ours: Point
     rival: Point
@@ -39,37 +39,50 @@ class Match:
 
 
 def audit(
-    bench: ShapeBench, load: Load, keys: Iterable[int], choose: Choose, counts: int = RANDOM_COUNTS
+    benchmarker: ShapeBenchmarker,
+    spec: BenchmarkSpec,
+    keys: Iterable[int],
+    choose: Choose,
+    counts: int = RANDOM_COUNTS,
 ) -> list[Point]:
-    """At each key of the files, and at `counts` random token counts between and beyond them."""
-    draw = random.Random(1)
-    between = (round(load.max_tokens ** draw.random()) for _ in range(counts))
-    return _points(bench, load, _entrants(load, chain(keys, between), choose), _SEED)
+    """Time the file at each of its keys, and at `counts` random token counts."""
+    rng = random.Random(1)
+    between = (round(spec.max_tokens ** rng.random()) for _ in range(counts))
+    return _points(benchmarker, spec, _configs_by_count(spec, chain(keys, between), choose), _SEED)
 
 
-def redraws(
-    bench: ShapeBench, load: Load, choose: Choose, times: int, also: Iterable[int] = ()
+def resamples(
+    benchmarker: ShapeBenchmarker,
+    spec: BenchmarkSpec,
+    choose: Choose,
+    times: int,
+    also: Iterable[int] = (),
 ) -> list[list[Point]]:
-    """At the tuned token counts and `also`, each time on other weights and routings."""
-    entrants = _entrants(load, also, choose)
-    return [_points(bench, load, entrants, _SEED + 1 + draw) for draw in range(times)]
+    """Time the tuned token counts and `also` several times, on other weights and routings."""
+    configs = _configs_by_count(spec, also, choose)
+    return [_points(benchmarker, spec, configs, _SEED + 1 + index) for index in range(times)]
 
 
 def matches(
-    bench: ShapeBench, load: Load, rivals: Mapping[int, Config], choose: Choose
+    benchmarker: ShapeBenchmarker,
+    spec: BenchmarkSpec,
+    winners: Mapping[int, Config],
+    choose: Choose,
 ) -> list[Match]:
-    choices = zip(rivals.items(), choose(list(rivals)), strict=True)
-    entrants = {count: (rival, *others) for (count, rival), others in choices}
-    raced = []
-    for count, laps in _race(bench, load, entrants, _SEED).items():
-        rival, ours, *theirs = entrants[count]
-        our_point, its_point = (_point(count, laps, config, *theirs) for config in (ours, rival))
-        raced.append(Match(our_point, its_point, _speedups(laps[rival], laps[ours])))
-    return raced
+    choices = zip(winners.items(), choose(list(winners)), strict=True)
+    configs = {count: (rival, *others) for (count, rival), others in choices}
+    found = []
+    for count, timings in _time_interleaved(benchmarker, spec, configs, _SEED).items():
+        rival, ours, *baselines = configs[count]
+        our_point, its_point = (
+            _point(count, timings, config, *baselines) for config in (ours, rival)
+        )
+        found.append(Match(our_point, its_point, _speedups(timings[rival], timings[ours])))
+    return found
 
 
 def figures(tuned: Sequence[int], points: Sequence[Point]) -> dict[str, Any]:
-    """Means and bests are over the tuned token counts, and the worst is over all."""
+    """Summarise the points: means and bests over the tuned token counts, and the worst of all."""
 
     def of(speedups: Callable[[Point], tuple[float, ...]]) -> dict[str, Any]:
         at_tuned = zip(*(speedups(point) for point in points if point.tokens in tuned), strict=True)
@@ -87,21 +100,21 @@ def figures(tuned: Sequence[int], points: Sequence[Point]) -> dict[str, Any]:
     }
 
 
-def spread(tuned: Sequence[int], draws: Sequence[Sequence[Point]]) -> dict[str, Any]:
-    """How far each mean and best moves from one draw to the next, and the worst of all draws."""
-    found = [figures(tuned, points) for points in draws]
+def spread(tuned: Sequence[int], samples: Sequence[Sequence[Point]]) -> dict[str, Any]:
+    """Return how far each mean and best varies between samples, and the worst of all."""
+    found = [figures(tuned, points) for points in samples]
 
     def of(over: str, routing: str, figure: str) -> dict[str, float]:
         values = [each[over][routing][figure] for each in found]
         return {"average": round(mean(values), 4), "deviation": round(stdev(values), 4)}
 
     paths = product(("over_engine", "over_heuristic"), _ROUTINGS, ("mean", "best"))
-    worst = figures(tuned, list(chain(*draws)))["over_engine"]["worst"]
+    worst = figures(tuned, list(chain(*samples)))["over_engine"]["worst"]
     return {".".join(path): of(*path) for path in paths} | {"worst": worst}
 
 
-def match_figures(raced: Sequence[Match]) -> dict[str, Any]:
-    """Under uniform and under skewed routing."""
+def match_figures(found: Sequence[Match]) -> dict[str, Any]:
+    """Summarise the matches, under uniform and under skewed routing."""
 
     def of(speedups: Iterable[tuple[float, ...]]) -> dict[str, list[float]]:
         by_routing = list(zip(*speedups, strict=True))
@@ -111,8 +124,8 @@ def match_figures(raced: Sequence[Match]) -> dict[str, Any]:
             "worst": [round(min(each), 3) for each in by_routing],
         }
 
-    sides = {"ours": [match.ours for match in raced], "rival": [match.rival for match in raced]}
-    return {"over_rival": of(match.over_rival for match in raced)} | {
+    sides = {"ours": [match.ours for match in found], "rival": [match.rival for match in found]}
+    return {"over_rival": of(match.over_rival for match in found)} | {
         side: {
             "over_engine": of(point.over_engine for point in points),
             "over_heuristic": of(point.over_heuristic for point in points),
@@ -121,34 +134,50 @@ def match_figures(raced: Sequence[Match]) -> dict[str, Any]:
     }
 
 
-def _entrants(load: Load, also: Iterable[int], choose: Choose) -> dict[int, tuple[Config, ...]]:
-    tokens = sorted(count for count in {*load.tokens, *also} if 1 <= count <= load.max_tokens)
+def _configs_by_count(
+    spec: BenchmarkSpec, also: Iterable[int], choose: Choose
+) -> dict[int, tuple[Config, ...]]:
+    tokens = sorted(count for count in {*spec.tokens, *also} if 1 <= count <= spec.max_tokens)
     return dict(zip(tokens, choose(tokens), strict=True))
 
 
-def _race(
-    bench: ShapeBench, load: Load, entrants: Mapping[int, Sequence[Config]], seed: int
+def _time_interleaved(
+    benchmarker: ShapeBenchmarker,
+    spec: BenchmarkSpec,
+    configs: Mapping[int, Sequence[Config]],
+    seed: int,
 ) -> dict[int, dict[Config, Timing]]:
-    bench.load(replace(load, seed=seed))
-    heats = [Heat(tuple(dict.fromkeys(each)), count, _ROUNDS) for count, each in entrants.items()]
-    laps: dict[int, dict[Config, Timing]] = {count: {} for count in entrants}
-    for count, outcome in zip(entrants, bench.run(heats), strict=True):
+    benchmarker.load(replace(spec, seed=seed))
+    requests = [
+        BenchmarkRequest(tuple(dict.fromkeys(each)), count, _REPETITIONS)
+        for count, each in configs.items()
+    ]
+    timings: dict[int, dict[Config, Timing]] = {count: {} for count in configs}
+    for count, outcome in zip(configs, benchmarker.run(requests), strict=True):
         for config, timing in outcome.items():
             if isinstance(timing, Failure):
                 raise RuntimeError(f"{config} at {count} tokens: {timing.reason}")
-            laps[count][config] = timing
-    return laps
+            timings[count][config] = timing
+    return timings
 
 
 def _points(
-    bench: ShapeBench, load: Load, entrants: Mapping[int, Sequence[Config]], seed: int
+    benchmarker: ShapeBenchmarker,
+    spec: BenchmarkSpec,
+    configs: Mapping[int, Sequence[Config]],
+    seed: int,
 ) -> list[Point]:
-    return [_point(n, laps, *entrants[n]) for n, laps in _race(bench, load, entrants, seed).items()]
+    return [
+        _point(n, timings, *configs[n])
+        for n, timings in _time_interleaved(benchmarker, spec, configs, seed).items()
+    ]
 
 
-def _point(tokens: int, laps: Mapping[Config, Timing], *configs: Config) -> Point:
+def _point(tokens: int, timings: Mapping[Config, Timing], *configs: Config) -> Point:
     new, engine, heuristic = configs
-    over_engine, over_heuristic = (_speedups(laps[old], laps[new]) for old in (engine, heuristic))
+    over_engine, over_heuristic = (
+        _speedups(timings[old], timings[new]) for old in (engine, heuristic)
+    )
     return Point(tokens, new != engine, over_engine, over_heuristic)
 
 

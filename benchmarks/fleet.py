@@ -26,7 +26,7 @@ from hack.paths import ROOT
 from hack.processes import Process, wait_for
 from moetune import Result
 from moetune._formats.vllm import file_name
-from moetune._records.task import OUTPUT, TASK_VARIABLE, Task, TuneWork
+from moetune._records.task import OUTPUT, Task, TuneWork
 from moetune_operator._kube.nodes import GPU_LABELS
 from moetune_operator._resource.names import (
     API_VERSION,
@@ -79,7 +79,7 @@ def run(jobs: int) -> dict[str, Any]:
 
 
 def _populate(cluster: LocalCluster, others: int) -> None:
-    """The unrelated objects are in the jobs' own namespaces, where they weigh most."""
+    """Create nodes and namespaces, and unrelated objects in the jobs' own namespaces."""
     for product in _GPUS:
         cluster.kubelet.add_node(product.lower(), {GPU_LABELS[0]: product})
     cluster.kubelet.add_node("cpu", {}, gpus=0)
@@ -112,7 +112,7 @@ def _apply(cluster: LocalCluster, jobs: int, shapes: int) -> None:
 
 
 def _play_until_ready(cluster: LocalCluster, jobs: int, runs: int) -> None:
-    """Each pod returns its result as soon as it is on a node."""
+    """Stand in for the pods, each of which returns its result as soon as it is on a node."""
     measured, api = Result.read(_MEASURED), cluster.plane.api
 
     waiting = "status.phase=Pending,spec.nodeName!="
@@ -121,7 +121,7 @@ def _play_until_ready(cluster: LocalCluster, jobs: int, runs: int) -> None:
     def step() -> bool:
         for pod in api.select("Pod", NAMESPACE, TASK_LABEL, waiting, cached="0"):
             env = {v["name"]: v["value"] for v in pod["spec"]["containers"][0]["env"]}
-            task = Task.model_validate_json(env[TASK_VARIABLE])
+            task = Task.from_variables(env)
             assert isinstance(task.work, TuneWork)
             result = _result(measured, task.work, pod["spec"]["nodeSelector"][GPU_LABELS[0]])
             api.patch("ConfigMap", NAMESPACE, task.report, {"data": {OUTPUT: result}})
@@ -145,7 +145,7 @@ def _result(measured: Result, work: TuneWork, product: str) -> str:
 
 
 def _settle(cluster: LocalCluster) -> None:
-    """Until the reconciles that were still queued have run."""
+    """Wait until the queued reconciles have run."""
     counts = [-1.0]
 
     def is_quiet() -> bool:
@@ -157,7 +157,7 @@ def _settle(cluster: LocalCluster) -> None:
 
 
 def _idle(cluster: LocalCluster, jobs: int) -> dict[str, int]:
-    """A quiet spell, and then a restart, after which it looks at every job again."""
+    """Measure an idle period, and then a restart, after which every job is reconciled again."""
     writes = len(cluster.plane.operator_writes())
     time.sleep(_IDLE_SECONDS)
     peak = _peak_mib(cluster, "controller")
@@ -172,7 +172,7 @@ def _idle(cluster: LocalCluster, jobs: int) -> dict[str, int]:
 
 
 def _admit(cluster: LocalCluster) -> dict[str, float]:
-    """A labelled pod's 99th percentile, less the median of a pod with no label."""
+    """Measure a labelled pod's p99 admission time, less an unlabelled pod's median."""
 
     def milliseconds(labels: dict[str, str]) -> float:
         pod, started = _pod("server", _NAMESPACES[0], labels), time.perf_counter()

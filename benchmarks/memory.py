@@ -11,7 +11,7 @@ class MemoryWatch:
         threading.Thread(target=self._sample, daemon=True).start()
 
     def peak_gib(self) -> float:
-        """Above what was in use at the start, and since the last call."""
+        """Return the peak since the last call, less what was in use at the start."""
         peak, self._peak = self._peak, _used_gib()
         return round(peak - self._idle, 1)
 

@@ -1,9 +1,9 @@
-"""A second opinion on the search: a plain hill climb. Needs a GPU and vLLM.
+"""Searches by a plain hill climb, as a check on moetune's search. Needs a GPU and vLLM.
 
-    python -m benchmarks.neighbours WINNERS.json [--only NAME ...]
+python -m benchmarks.neighbours WINNERS.json [--only NAME ...]
 
-It has one goal, the shortest time at each token count under one routing. It owes no margin and
-no promise for other routings or token counts. `benchmarks.shapes --rivals` races its winners.
+It only looks for the shortest time at each token count under one routing, and guarantees nothing
+for other routings or token counts. `benchmarks.shapes --rivals` times its winners against ours.
 """
 
 import argparse
@@ -12,58 +12,66 @@ import time
 from pathlib import Path
 
 from benchmarks.suite import SHAPES, expert_counts
-from moetune._kernel.benchmark import Heat, ShapeBench, Timing
-from moetune._kernel.config import KEYS, Config
-from moetune._kernel.setup import Load, Routing
-from moetune._runner.ray_benchmarker import open_bench
-from moetune._runner.workers import VLLM_WORKERS as WORKERS
+from moetune._kernel.benchmark import BenchmarkRequest, ShapeBenchmarker, Timing
+from moetune._kernel.config import Config
+from moetune._kernel.parameters import KEYS
+from moetune._kernel.setup import BenchmarkSpec, Routing
+from moetune._runner.ray_benchmarker import open_benchmarker
+from moetune._runner.workers import WORKERS
 from moetune._search.accept.paired import typical
-from moetune._search.pending import Backlog
+from moetune._search.pending import PendingBatches
 from moetune._search.refine.neighbours import (
-    DEEPER_FOR_STAGES,
-    WIDER_WITH_WARPS,
+    BLOCK_K_FOR_STAGES,
+    BLOCK_N_WITH_WARPS,
     neighbours,
     singles,
 )
-from moetune._search.space import SEEDS, candidates, depths
-from moetune._search.timings import Findings
+from moetune._search.space import SEEDS, block_k_values, candidates
+from moetune._search.timings import SearchTimings
 
 TOKENS = tuple(2**power for power in range(14))
-_STEPS, _FINALISTS, _FINAL_ROUNDS = 3, 3, 10
+_ITERATIONS, _FINALISTS, _REPETITIONS = 3, 3, 10
 _TILES = (16, 32, 64, 128, 256)
-MOVES = (
+STEPS = (
     *singles(KEYS),
     {"BLOCK_SIZE_N": 1, "BLOCK_SIZE_K": -1},
-    WIDER_WITH_WARPS,
+    BLOCK_N_WITH_WARPS,
     {"BLOCK_SIZE_M": 1, "BLOCK_SIZE_N": -1},
-    DEEPER_FOR_STAGES,
+    BLOCK_K_FOR_STAGES,
 )
 
 
-def climb(bench: ShapeBench, load: Load) -> dict[int, Config]:
-    """From the engine's choices and our own seeds, through the leader's neighbours."""
-    setup, block = bench.load(load), load.shape.block_shape
-    ks = depths(min(block) if block else None)
+def climb(benchmarker: ShapeBenchmarker, spec: BenchmarkSpec) -> dict[int, Config]:
+    """Climb from the engine's configs and our seeds, through the best config's neighbours."""
+    kernel_info, block = benchmarker.load(spec), spec.shape.block_shape
+    ks = block_k_values(min(block) if block else None)
     values = (_TILES, _TILES, ks, (1, 4, 8, 16, 32, 64), (2, 4, 8), (2, 3, 4, 5, 6, 7, 8))
     axes = dict(zip(KEYS, values, strict=True))
-    space = candidates(load.shape, setup.shared_memory, axes)
-    allowed = {config[:6] for config in (setup.grid.configs if setup.grid else space)}
-    seeds = [c._replace(block_k=min(c.block_k, ks[-1]), extra=setup.needed_keys) for c in SEEDS]
+    space = candidates(spec.shape, kernel_info.shared_memory, axes)
+    allowed = {config[:6] for config in (kernel_info.grid.configs if kernel_info.grid else space)}
+    seeds = [
+        c._replace(block_k=min(c.block_k, ks[-1]), extra=kernel_info.needed_keys) for c in SEEDS
+    ]
 
-    findings = Findings.empty(load.tokens)
-    backlog = Backlog(bench, findings, {count: setup.baseline.at(count) for count in load.tokens})
-    for schedule in filter(None, (setup.baseline, setup.heuristic)):
-        backlog.start((schedule.at(count), count) for count in load.tokens)
-    trials = [(seed, count) for seed in seeds for count in load.tokens]
-    for _ in range(1 + _STEPS):
-        backlog.start((config, count) for config, count in trials if config[:6] in allowed)
-        backlog.settle()
-        leaders = {count: findings.ranking(count)[0] for count in load.tokens}
-        trials = [(c, n) for n, leader in leaders.items() for c in neighbours(leader, axes, MOVES)]
+    timings = SearchTimings.empty(spec.tokens)
+    pending = PendingBatches(
+        benchmarker, timings, {count: kernel_info.baseline.at(count) for count in spec.tokens}
+    )
+    for by_tokens in filter(None, (kernel_info.baseline, kernel_info.heuristic)):
+        pending.start((by_tokens.at(count), count) for count in spec.tokens)
+    trials = [(seed, count) for seed in seeds for count in spec.tokens]
+    for _ in range(1 + _ITERATIONS):
+        pending.start((config, count) for config, count in trials if config[:6] in allowed)
+        pending.drain()
+        best_configs = {count: timings.ranking(count)[0] for count in spec.tokens}
+        trials = [(c, n) for n, best in best_configs.items() for c in neighbours(best, axes, STEPS)]
 
-    finals = [Heat(tuple(findings.ranking(n)[:_FINALISTS]), n, _FINAL_ROUNDS) for n in load.tokens]
+    finals = [
+        BenchmarkRequest(tuple(timings.ranking(n)[:_FINALISTS]), n, _REPETITIONS)
+        for n in spec.tokens
+    ]
     winners = {}
-    for count, outcome in zip(load.tokens, bench.run(finals), strict=True):
+    for count, outcome in zip(spec.tokens, benchmarker.run(finals), strict=True):
         times = {c: typical(timing) for c, timing in outcome.items() if isinstance(timing, Timing)}
         winners[count] = min(times, key=times.__getitem__)
     return winners
@@ -82,11 +90,13 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=SHAPES)
     args = parser.parse_args()
     tables = {}
-    with open_bench(WORKERS) as bench:
+    with open_benchmarker(WORKERS["vllm"]) as benchmarker:
         for name in args.only or SHAPES:
             started, counts = time.monotonic(), expert_counts(name)
             routing = Routing.SKEWED if counts else Routing.UNIFORM
-            winners = climb(bench, Load(SHAPES[name], TOKENS, "auto", counts, routing=routing))
+            winners = climb(
+                benchmarker, BenchmarkSpec(SHAPES[name], TOKENS, "auto", counts, routing=routing)
+            )
             tables[name] = {count: config.settings() for count, config in winners.items()}
             args.out.write_text(json.dumps(tables))
             print(f"{name}: {time.monotonic() - started:.0f} s", flush=True)

@@ -10,55 +10,55 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
 
-from moetune._kernel.benchmark import Bench, Failure, Heat, Outcome
+from moetune._kernel.benchmark import Benchmarker, BenchmarkRequest, Failure, Outcome
 from moetune._kernel.config import Config
-from moetune._kernel.setup import Environment, Load, Setup
+from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
 from moetune._records.options import Options
 from moetune._records.result import ShapeResult
 from moetune._tuning.replay import read_recording
-from moetune._tuning.shape import Watch, tune_shape
-from moetune._worker.replay import ReplayTimer, Tape
+from moetune._tuning.shape import SearchHooks, tune_shape
+from moetune._worker.replay import Recording, ReplayTimer
 
 
-class TapeBench(Bench):
+class ReplayBenchmarker(Benchmarker):
     """Replays in this process, which spares starting Ray."""
 
-    def __init__(self, tape: Tape) -> None:
-        self._timer = ReplayTimer(tape)
+    def __init__(self, recording: Recording) -> None:
+        self._timer = ReplayTimer(recording)
         self.asked: set[Config] = set()
 
     @property
     def environment(self) -> Environment:
         return self._timer.environment()
 
-    def load(self, load: Load) -> Setup:
-        return self._timer.load(load)
+    def load(self, spec: BenchmarkSpec) -> KernelInfo:
+        return self._timer.load(spec)
 
-    def run(self, heats: Sequence[Heat]) -> list[Outcome]:
-        self.asked.update(config for heat in heats for config in heat.configs)
-        return [self._timer.run(heat) for heat in heats]
+    def run(self, requests: Sequence[BenchmarkRequest]) -> list[Outcome]:
+        self.asked.update(config for request in requests for config in request.configs)
+        return [self._timer.run(request) for request in requests]
 
 
-def losses(tape: Tape, result: ShapeResult) -> list[float]:
-    """At each token count, the written config's recorded time over the best one's."""
-    timed = {config: row for config, row in tape.rows.items() if not isinstance(row, Failure)}
+def losses(recording: Recording, result: ShapeResult) -> list[float]:
+    """Return the written config's recorded time over the best one's, at each token count."""
+    timed = {config: row for config, row in recording.rows.items() if not isinstance(row, Failure)}
     return [
         timed[Config.from_settings(result.configs[tokens])][tokens]
         / min(row[tokens] for row in timed.values())
-        for tokens in tape.defaults
+        for tokens in recording.defaults
     ]
 
 
-def disturbed(tape: Tape, noise: float, seed: int) -> Tape:
-    """As if recorded again. This shows whether a good result was only luck."""
-    draw = random.Random(seed)
+def disturbed(recording: Recording, noise: float, seed: int) -> Recording:
+    """Return the recording with noise added, which shows whether a good result was only luck."""
+    rng = random.Random(seed)
     rows = {
         config: row
         if isinstance(row, Failure)
-        else {tokens: us * draw.lognormvariate(0, noise) for tokens, us in row.items()}
-        for config, row in tape.rows.items()
+        else {tokens: us * rng.lognormvariate(0, noise) for tokens, us in row.items()}
+        for config, row in recording.rows.items()
     }
-    return replace(tape, rows=rows)
+    return replace(recording, rows=rows)
 
 
 def main() -> None:
@@ -71,10 +71,12 @@ def main() -> None:
     for path in args.recordings:
         tried, means, worst = [], [], []
         for seed in range(args.repeats):
-            tape = disturbed(read_recording(path), args.noise, seed)
-            bench = TapeBench(tape)
-            found = losses(tape, tune_shape(bench, tape.shape, Options(), Watch()))
-            tried.append(len(bench.asked))
+            recording = disturbed(read_recording(path), args.noise, seed)
+            benchmarker = ReplayBenchmarker(recording)
+            found = losses(
+                recording, tune_shape(benchmarker, recording.shape, Options(), SearchHooks())
+            )
+            tried.append(len(benchmarker.asked))
             means.append(geometric_mean(found) - 1)
             worst.append(max(found) - 1)
         print(f"{path.name:45} {max(tried):5} {max(means):10.2%} {max(worst):11.2%}")

@@ -18,7 +18,7 @@ class Choices:
         get_context().override_server_args().install()  # the flags' defaults
 
     def at(self, shape: Shape, tokens: Sequence[int], folder: str) -> list[tuple[Config, ...]]:
-        """With the folder, without it, and with no bundled file either."""
+        """Return each count's config with the folder, without it, and by the heuristic."""
         with patch.dict(os.environ, {FOLDER_VARIABLE: folder}):
             ours = self._now(shape, tokens)
         theirs = self._now(shape, tokens)

@@ -13,7 +13,7 @@ from moetune._worker.vllm import lookup
 
 class Choices:
     def at(self, shape: Shape, tokens: Sequence[int], folder: str) -> list[tuple[Config, ...]]:
-        """With the folder, without it, and with no bundled file either."""
+        """Return each count's config with the folder, without it, and by the heuristic."""
         ours, our_downs = self._with(shape, tokens, folder)
         theirs, their_downs = self._with(shape, tokens, os.devnull)
         heuristic = map(lookup.heuristic(shape).at, tokens)

@@ -70,7 +70,7 @@ class ControlPlane:
         wait_for("the API server", lambda: self._answers("get", "--raw", "/readyz"))
 
     def operator_calls(self) -> list[Manifest]:
-        """All that moetune has asked of the API server, by that server's own log."""
+        """Return all that moetune has asked of the API server, from that server's own log."""
         with (self.folder / "audit.log").open() as log:
             calls = (json.loads(line) for line in log if line.endswith("\n"))
             return [{"verb": call["verb"], **call.get("objectRef", {})} for call in calls]
@@ -79,13 +79,13 @@ class ControlPlane:
         return [c for c in self.operator_calls() if c["verb"] not in ("get", "list", "watch")]
 
     def webhook_calls(self) -> int:
-        """How often the API server has called the webhook, by its own count."""
+        """Return how often the API server has called the webhook, by its own count."""
         lines = self.kubectl("get", "--raw", "/metrics").splitlines()
         counts = (line for line in lines if line.startswith("apiserver_admission_webhook_request_"))
         return sum(int(line.split()[-1]) for line in counts if "pods.moetune.dev" in line)
 
     def kubeconfig_of(self, namespace: str, account: str) -> Path:
-        """With a service account's rights, and no more."""
+        """Return a kubeconfig with a service account's rights, and no more."""
         token = self.kubectl("create", "token", "-n", namespace, account, "--duration=24h")
         return self._kubeconfig(f"{namespace}.{account}", token.strip())
 

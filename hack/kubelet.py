@@ -179,7 +179,7 @@ def project(kubectl: Kubectl, namespace: str, volume: Manifest, folder: Path) ->
 
 
 def link_payload(folder: Path) -> Path:
-    """What the tuner's image holds, made of links to this checkout and this Python's packages."""
+    """Build the tuner's payload from links to this checkout and this Python's packages."""
     packages = folder / "python{}.{}".format(*sys.version_info[:2])
     packages.mkdir(parents=True)
     shutil.copy(ROOT / "tuner_image" / "launch.py", folder)

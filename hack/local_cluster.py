@@ -38,7 +38,7 @@ class LocalCluster:
             cleanup.callback(self.stop, part)
 
     def helm(self, *command: str, values: Manifest | None = None, chart: Path = CHART) -> str:
-        """`values` go on top of those for this cluster."""
+        """Run helm on the chart. `values` override those for this cluster."""
         own = self.folder / "values.json"
         s3 = {"bucket": BUCKET, "endpoint": self.minio.endpoint}
         own.write_text(json.dumps({"s3": s3, "trials": {"replayConfigMap": RECORDINGS_MAP}}))
@@ -46,7 +46,7 @@ class LocalCluster:
         return self.kubectl.run("helm", *args, stdin=json.dumps(values or {})).stdout
 
     def install(self, values: Manifest | None = None, chart: Path = CHART) -> None:
-        """Or upgrade."""
+        """Install or upgrade the chart, and start its two processes."""
         self.helm("upgrade", "--install", values=values, chart=chart)
         self.run_installed()
 
@@ -98,7 +98,7 @@ class LocalCluster:
             (self.folder / "webhook-tls" / key).write_bytes(base64.b64decode(value))
 
     def metric(self, part: str, name: str, **labels: str) -> float:
-        """The sum of the samples that have these labels."""
+        """Return the sum of a metric's samples that have these labels."""
         with urllib.request.urlopen(
             f"http://127.0.0.1:{self._metrics_ports[part]}/metrics"
         ) as page:

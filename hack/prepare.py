@@ -30,7 +30,7 @@ def cluster() -> None:
 
 
 def engines() -> None:
-    """Only what importing their MoE code takes, since the whole of each is over 10 GB."""
+    """Install only what importing the engines' MoE code takes, since each is over 10 GB whole."""
     requirements = ROOT / "tests" / "engine" / "requirements.txt"
     uv = (_UV, "pip", "install", "-q", "--no-deps", "-p", VLLM)
 
@@ -62,7 +62,7 @@ def wheels() -> None:
 
 
 def sandbox_images() -> None:
-    if reason := sandbox.obstacle():
+    if reason := sandbox.skip_reason():
         print(f"Not preparing the end-to-end test: {reason}")
         return
     _step("a container runtime and a base image", _runtime, [sandbox.SCRIPT])
@@ -127,7 +127,7 @@ def _step(what: str, work: Callable[[], None], inputs: Iterable[str | Path]) -> 
 
 
 def _together(*works: Callable[[], None]) -> None:
-    """Much of each is waiting, for the network or the disk."""
+    """Run steps in threads, since each mostly waits for the network or the disk."""
     with ThreadPoolExecutor() as pool:
         for done in [pool.submit(work) for work in works]:
             done.result()

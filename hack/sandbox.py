@@ -15,7 +15,7 @@ ENGINES = {"localhost/engine:3.14": ("3.14", False), "localhost/engine:3.12-old"
 ENV = {"SANDBOX_DIR": str(SANDBOX), "SANDBOX_PROGRAMS": str(CLUSTER / "bin")}
 
 
-def obstacle() -> str | None:
+def skip_reason() -> str | None:
     """Why the sandbox cannot run on this machine, if it cannot."""
     if platform.system() != "Linux" or os.geteuid() != 0:
         return "it needs Linux and root"

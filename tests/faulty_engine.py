@@ -7,9 +7,9 @@ from pathlib import Path
 
 from moetune._base.errors import MoetuneError
 from moetune._kernel.benchmark import Timing
-from moetune._kernel.config import Config, Schedule
+from moetune._kernel.config import Config, ConfigByTokens
 from moetune._kernel.protocol import Kernel
-from moetune._kernel.setup import Environment, Setup
+from moetune._kernel.setup import Environment, KernelInfo
 
 GOOD, NO_COMPILE, COMPILER_DIES, COMPILER_HANGS, RAISES, DIES, HANGS, KILLED = (
     Config(16, 16, 16, group, 4, 2) for group in range(1, 9)
@@ -32,52 +32,55 @@ class Timer:
     def pid(self):
         return os.getpid()
 
-    def load(self, load):
-        self.shape = load.shape
-        return Setup(baseline=Schedule.of([(1, GOOD)]), baseline_source="heuristic")
+    def load(self, spec):
+        self.shape = spec.shape
+        return KernelInfo(baseline=ConfigByTokens.of([(1, GOOD)]), baseline_source="heuristic")
 
-    def kernels(self, heat):
-        return {config: [kernel_of(config)] for config in heat.configs}
+    def kernels(self, request):
+        return {config: [kernel_of(config)] for config in request.configs}
 
-    def run(self, heat):
-        assert all(built(kernel_of(config)).exists() for config in heat.configs)
-        if RAISES in heat.configs:
+    def run(self, request):
+        assert all(built(kernel_of(config)).exists() for config in request.configs)
+        if RAISES in request.configs:
             raise RuntimeError("an illegal memory access was encountered")
-        if DIES in heat.configs:
+        if DIES in request.configs:
             os.kill(os.getpid(), signal.SIGSEGV)
-        if KILLED in heat.configs:
+        if KILLED in request.configs:
             os.kill(os.getpid(), signal.SIGKILL)
-        if HANGS in heat.configs:
+        if HANGS in request.configs:
             time.sleep(600)
-        return {config: Timing(((float(self.shape.experts),),)) for config in heat.configs}
+        return {config: Timing(((float(self.shape.experts),),)) for config in request.configs}
 
 
-class Rivals(Timer):
+class BackendTimer(Timer):
     """Each config takes as many microseconds as there are experts."""
 
     stall = 1000  # spoils the first timing of the permute kernels
 
-    def kernels(self, heat):
+    def kernels(self, request):
         return {}
 
-    def load(self, load):
-        self.tokens = load.tokens
-        return super().load(load)
+    def load(self, spec):
+        self.tokens = spec.tokens
+        return super().load(spec)
 
-    def run(self, heat):
-        return {c: Timing(((float(self.shape.experts),) * heat.rounds,)) for c in heat.configs}
+    def run(self, request):
+        return {
+            c: Timing(((float(self.shape.experts),) * request.repetitions,))
+            for c in request.configs
+        }
 
-    def rivals(self):
+    def other_backends(self):
         return ["absent", "fatal", "cutlass"]
 
-    def duel(self, name, tuned, rounds):
+    def time_backend(self, name, tuned, repetitions):
         if name == "absent":
             raise MoetuneError("not installed")
         if name == "fatal":
             os.kill(os.getpid(), signal.SIGSEGV)
         return {count: 1.25 if count < 100 else 0.5 for count in self.tokens}
 
-    def permutes(self, rounds):
+    def permutes(self, repetitions):
         stall, self.stall = self.stall, 0
         cuda = {"cuda_permute": 10 + stall, "cuda_unpermute": 5 + stall}
         return {n: cuda | {"triton_permute": n, "triton_unpermute": 9} for n in self.tokens}
@@ -86,18 +89,18 @@ class Rivals(Timer):
 class Witness(Timer):
     """Gives as its time the number of its node and of its GPU."""
 
-    def run(self, heat):
+    def run(self, request):
         place = float(os.environ["TEST_NODE"]), float(os.environ["CUDA_VISIBLE_DEVICES"])
-        return {config: Timing((place,)) for config in super().run(heat)}
+        return {config: Timing((place,)) for config in super().run(request)}
 
 
 class Child(Timer):
     """Gives as its time its parent's id and the number of its GPU."""
 
-    def run(self, heat):
+    def run(self, request):
         assert os.environ.get("OMP_NUM_THREADS") == "1"  # whether Ray started it or not
         place = float(os.getppid()), float(os.environ["CUDA_VISIBLE_DEVICES"])
-        return {config: Timing((place,)) for config in super().run(heat)}
+        return {config: Timing((place,)) for config in super().run(request)}
 
 
 class Compiler:

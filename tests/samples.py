@@ -9,11 +9,11 @@ from moetune._kernel.config import Config
 from moetune._kernel.lora_config import LoraConfig, Tile
 from moetune._kernel.setup import Backend, Environment
 from moetune._kernel.shape import Shape
-from moetune._records.backend_comparison import Standings
+from moetune._records.backend_comparison import BackendComparison
 from moetune._records.lora_result import LoraResult, LoraRow
 from moetune._records.options import Options
 from moetune._records.result import Result, Row, ShapeResult
-from moetune._records.task import TASK_VARIABLE, Task
+from moetune._records.task import Task
 
 QWEN = {
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -76,7 +76,7 @@ def result(
         for each in (options.lora.adapters if options.lora else ())
     ]
     times = {"triton": {8: 80, 512: 300}, "cutlass": {8: 90, 512: 200}}
-    standings = Standings(times=times, not_run={"marlin": "<b>no</b>"}, permutes={})
+    standings = BackendComparison(times=times, not_run={"marlin": "<b>no</b>"}, permutes={})
     row = Row(
         tokens=8, before_us=100, after_us=80 if winner else 100, before=SLOW.settings(), after=after
     )
@@ -110,7 +110,7 @@ def result(
 
 def work_of(pod):
     env = {v["name"]: v["value"] for v in pod["spec"]["containers"][0]["env"]}
-    return Task.model_validate_json(env[TASK_VARIABLE]).work
+    return Task.from_variables(env).work
 
 
 def tuning_job(name="qwen3", **spec):

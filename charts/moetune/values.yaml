@@ -77,7 +77,7 @@ tuner:
   imagePullSecrets: []
   # The most GPUs that tune at once, in the whole cluster.
   maxGpus: 4
-  # A pod that cannot start for this long gives its turn to one that waits.
+  # A pod that cannot start for this long is deleted, if another one is waiting for GPUs.
   patienceSeconds: 300
   # A pod that runs for this long is ended. The next goes on from its checkpoint.
   deadlineSeconds: 14400

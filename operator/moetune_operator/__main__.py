@@ -29,7 +29,7 @@ def main() -> None:
     patch.add_argument("--job", help="default: the one in its pods' label")
     patch.add_argument("-n", "--namespace", help="default: the current context's")
     args = parser.parse_args()
-    # Without it, kopf looks its user up, and crashes under a UID that has no passwd entry.
+    # Without POD_ID, kopf looks up its user, and crashes under a UID that has no passwd entry.
     os.environ.setdefault("POD_ID", socket.gethostname())
     try:
         part = import_module(_PARTS[args.part])

@@ -21,7 +21,7 @@ def cluster(tmp_path_factory):
 def new_user(cluster):
     yield lambda: Player(cluster)
     cluster.kubectl("delete", "mtj,deployments,statefulsets", "-A", "-l", "!app.kubernetes.io/name")
-    wait_for("the turns", lambda: not cluster.metric("controller", "moetune_gpus_taken"))
+    wait_for("the GPUs to be freed", lambda: not cluster.metric("controller", "moetune_gpus_taken"))
 
 
 @pytest.fixture

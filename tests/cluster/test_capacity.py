@@ -11,9 +11,7 @@ def started(status):
     return [device["name"] for device in status["devices"] if "job" in device]
 
 
-def test_the_cap_holds_over_a_restart_and_the_next_turn_goes_to_another_namespace(
-    cluster, new_user
-):
+def test_the_cap_holds_over_a_restart_and_another_namespace_is_admitted_next(cluster, new_user):
     greedy, modest = new_user(), new_user()
     greedy.apply_manual(*"abcdef")
     running = started(greedy.wait(lambda status: len(started(status)) == 4))

@@ -10,7 +10,7 @@ from moetune import __version__
 from moetune_operator._resource.crd import crd_text
 from moetune_operator._runtime.settings import Settings
 from tests.samples import INLINE_SHAPE, SGLANG, tuning_job, work_of
-from tests.unit.world import World
+from tests.world import World
 
 
 def render(cluster, values):

@@ -132,7 +132,7 @@ def test_a_refused_bucket_and_an_image_without_vllm_are_said(cluster):
     assert "The image has no vLLM" in other.wait_because("TaskFailed", seconds=30)["message"]
 
 
-def test_a_pod_that_cannot_start_gives_its_turn_away_and_goes_on_saying_why(cluster):
+def test_a_pod_that_cannot_start_frees_its_gpus_and_goes_on_saying_why(cluster):
     cluster.install({"tuner": {"maxGpus": 1, "patienceSeconds": 1}})
     stuck, other = Player(cluster), Player(cluster)
     stuck.apply_manual("gpu", pod={"resources": {"requests": {"cpu": 9000}}})

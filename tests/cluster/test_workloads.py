@@ -42,7 +42,9 @@ def current_pod(user, image):
 
 def restarts(cluster, user):
     writes = cluster.plane.operator_writes()
-    return sum((w.get("namespace"), w.get("name")) == (user.namespace, "server") for w in writes)
+    return sum(
+        (each.get("namespace"), each.get("name")) == (user.namespace, "server") for each in writes
+    )
 
 
 def test_an_upgrade_and_its_rollback_each_get_their_own_files_with_one_restart_each(cluster, user):

@@ -10,14 +10,14 @@ from hack import sandbox
 from hack.kubectl import Kubectl
 from hack.paths import CHART, CLUSTER, SANDBOX, prepared
 from hack.processes import OFFLINE, wait_for
-from moetune._formats.sglang import PACKAGE_FOLDER
+from moetune._formats.sglang import ENGINE
 from moetune_operator._injection.inject import inject
 from moetune_operator._resource.status import Mount, MountedFile, Status
 from tests.samples import H100_FILE, H100_RECORDING, QWEN, tuning_job
 from tests.tenant import Tenant, serving_pod
 
-OBSTACLE = sandbox.obstacle()
-pytestmark = pytest.mark.skipif(OBSTACLE is not None, reason=f"No real kubelet: {OBSTACLE}")
+SKIP_REASON = sandbox.skip_reason()
+pytestmark = pytest.mark.skipif(SKIP_REASON is not None, reason=f"No real kubelet: {SKIP_REASON}")
 
 NEW_ENGINE, OLD_ENGINE = sandbox.ENGINES
 ENDED = ("Succeeded", "Failed")
@@ -107,7 +107,7 @@ def test_from_helm_install_to_a_pod_that_reads_the_file(kubectl, image, python, 
 
 def test_an_sglang_server_sees_our_files_over_its_own(kubectl):
     user = Tenant(kubectl, "sglang")
-    own = f"sglang/{PACKAGE_FOLDER}/configs/triton_3_6_0"
+    own = f"sglang/{ENGINE.package_folder}/configs/triton_3_6_0"
     package = {"init": "sglang/__init__.py", "a": f"{own}/a.json", "b": f"{own}/b [1, 2].json"}
     user.kubectl("create", "configmap", "package", *(f"--from-literal={k}=own" for k in package))
     user.kubectl("create", "configmap", "files", "--from-literal=b=tuned")

@@ -18,7 +18,7 @@ from vllm.model_executor.layers.fused_moe.oracle.fp8 import refine_fp8_moe_block
 
 from moetune._base.errors import MoetuneError
 from moetune._kernel.config import Config
-from moetune._kernel.setup import Load
+from moetune._kernel.setup import BenchmarkSpec
 from moetune._kernel.shape import Shape
 from moetune._runner.process import LEAN_COMPILING
 from moetune._worker.gpu.reference import Reference
@@ -106,7 +106,9 @@ def machine_code():
 def reference():
     """Errors against it: of a token-by-token computation, and of that with one tile spoiled."""
     shape = replace(FP8, experts=3, remote_experts=1, top_k=2, hidden=256, intermediate=192)
-    work = Workload(Load(replace(shape, block_shape=(64, 64)), (22,)), torch.float8_e4m3fn, "cpu")
+    work = Workload(
+        BenchmarkSpec(replace(shape, block_shape=(64, 64)), (22,)), torch.float8_e4m3fn, "cpu"
+    )
     batch = work.routings[-1][0].head(32)
     check = Reference(shape, work.up, work.down, batch)
     output = torch.zeros(32, 256)

@@ -8,12 +8,12 @@ from vllm import _custom_ops as ops
 from vllm.platforms import current_platform
 
 
-def sort_by_adapter(ids, adapters, experts, height, count, rows, tiles, *outputs):
+def sort_by_adapter(ids, adapters, experts, block_m, count, rows, tiles, *outputs):
     sorted_ids, owners, padded, _, _, expert_map = outputs
     sorted_ids.fill_(ids.numel())
     for adapter in range(count):
         own = torch.where((adapters == adapter)[:, None], ids, -1)
-        places, whose, (padded[adapter],) = sort_by_expert(own, height, range(experts))
+        places, whose, (padded[adapter],) = sort_by_expert(own, block_m, range(experts))
         sorted_ids[adapter * rows :][: len(places)] = places
         owners[adapter * tiles :][: len(whose)] = whose if expert_map is None else expert_map[whose]
 
@@ -35,8 +35,8 @@ def silu_and_mul(self, activation, output, x, **kwargs):
     output.copy_(torch.nn.functional.silu(gate) * value)
 
 
-def sort_for_experts(ids, height, experts, expert_map=None, **kwargs):
-    rows, owners, count = sort_by_expert(ids, height, range(experts))
+def sort_for_experts(ids, block_m, experts, expert_map=None, **kwargs):
+    rows, owners, count = sort_by_expert(ids, block_m, range(experts))
     return rows, owners if expert_map is None else expert_map[owners], count
 
 

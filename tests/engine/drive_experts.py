@@ -15,9 +15,10 @@ from vllm.model_executor.layers.fused_moe.experts import triton_moe
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from moetune._base.errors import MoetuneError
-from moetune._formats.vllm import down_name, file_name, file_text
+from moetune._formats.engine import down_name
+from moetune._formats.vllm import file_name, file_text
 from moetune._kernel.config import Config
-from moetune._kernel.setup import Load
+from moetune._kernel.setup import BenchmarkSpec
 from moetune._kernel.shape import Shape
 from moetune._worker.gpu.workload import Workload
 from moetune._worker.vllm import lookup
@@ -34,11 +35,11 @@ TOKENS = (1, 2, 4, 64)
 
 
 def layer(shape):
-    workload = Workload(Load(shape, TOKENS), torch.float8_e4m3fn, "cpu")
+    workload = Workload(BenchmarkSpec(shape, TOKENS), torch.float8_e4m3fn, "cpu")
     return VllmExperts(shape, workload), workload.routings[0][0]
 
 
-def heeded(shape, deep_gemm=True):
+def read_at(shape, deep_gemm=True):
     with patch.object(triton_moe, "is_deep_gemm_e8m0_used", lambda: deep_gemm):
         file = layer(shape)[0].down_file(TOKENS)
     return file and file.tokens
@@ -93,12 +94,12 @@ with set_current_vllm_config(VllmConfig()), ExitStack() as stack:
         stack.enter_context(patch.object(module, name, stand_in, create=True))
     bundled = lookup.down_baseline(DEEPSEEK)
     answers = {
-        "wide": heeded(WIDE),
-        "narrow": heeded(replace(WIDE, hidden=2048)),
-        "expert parallel": heeded(replace(WIDE, remote_experts=16, ranks=2)),
-        "finer blocks": heeded(replace(WIDE, block_shape=(64, 64))),
-        "clamped": heeded(replace(WIDE, clamped=True)),
-        "no DeepGEMM": heeded(WIDE, deep_gemm=False),
+        "wide": read_at(WIDE),
+        "narrow": read_at(replace(WIDE, hidden=2048)),
+        "expert parallel": read_at(replace(WIDE, remote_experts=16, ranks=2)),
+        "finer blocks": read_at(replace(WIDE, block_shape=(64, 64))),
+        "clamped": read_at(replace(WIDE, clamped=True)),
+        "no DeepGEMM": read_at(WIDE, deep_gemm=False),
         "bundled": bundled and [(n, bool(config.block_n)) for n, config in bundled.steps],
         "optional keys": lookup.optional_keys(WIDE),
         "refusals": [

@@ -15,17 +15,19 @@ from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
 from vllm.plugins import load_general_plugins
 
 from moetune._formats.vllm_lora import lora_files
-from moetune._kernel.benchmark import Heat
+from moetune._kernel.benchmark import BenchmarkRequest
 from moetune._kernel.lora_config import NAIVE, Adapters, LoraConfig, Tile
-from moetune._kernel.setup import Load
+from moetune._kernel.setup import BenchmarkSpec
 from moetune._kernel.shape import Shape
-from moetune._worker.gpu.lora_workload import AdapterLoad
+from moetune._worker.gpu.lora_workload import LoraWorkload
 from moetune._worker.vllm import plugin
 from moetune._worker.vllm.lora import LoraKernels
 from moetune._worker.vllm.timer import VllmTimer
 
 SHAPE = Shape(experts=4, top_k=2, hidden=64, intermediate=32, dtype="float16")
-LOAD = Load(SHAPE, (1, 3, 66), adapters=Adapters(4, 16))  # vLLM's rule sorts from 2 tokens.
+SPEC = BenchmarkSpec(
+    SHAPE, (1, 3, 66), adapters=Adapters(4, 16)
+)  # vLLM's rule sorts from 2 tokens.
 TILES = (
     Tile(16, 32, 1, 4, 3, 2),
     Tile(32, 16, 1, 2, 2),
@@ -36,11 +38,11 @@ TOKENS = (1, 2, 3, 4, 5, 32, 33, 64, 65, 97)
 FOLDER = Path(os.environ["HOME"])
 
 
-def served(kernels, load, *, use_files):
+def served(kernels, spec, *, use_files):
     """By token count: the settings that each projection is launched with, and if it is sorted."""
     for cached in (utils.load_lora_op_config, utils.get_lora_op_configs):
         cached.cache_clear()
-    batch, answers = AdapterLoad(load, "cpu").uneven, {}
+    batch, answers = LoraWorkload(spec, "cpu").uneven, {}
     for count in TOKENS:
         with patch("vllm.lora.punica_wrapper.punica_gpu.fused_moe_lora") as launch:
             kernels.apply(batch.head(count), use_files=use_files)
@@ -49,44 +51,44 @@ def served(kernels, load, *, use_files):
     return answers
 
 
-def write(load, schedule, spelling=NAIVE):
-    files = lora_files([(load.shape, load.adapters, schedule)], [3], "NVIDIA H200 NVL-X")
+def write(spec, by_tokens, spelling=NAIVE):
+    files = lora_files([(spec.shape, spec.adapters, by_tokens)], [3], "NVIDIA H200 NVL-X")
     for name, text in files.items():
         (FOLDER / name).write_text(text.replace(NAIVE, spelling))
 
 
-def sorts(kernels, load):
+def sorts(kernels, spec):
     return [
-        count for count, each in served(kernels, load, use_files=True).items() if each["sorted"]
+        count for count, each in served(kernels, spec, use_files=True).items() if each["sorted"]
     ]
 
 
 def through_files():
     with patch.object(plugin, "register"):  # so that this is stock vLLM
-        kernels = LoraKernels(LOAD, AdapterLoad(LOAD, "cpu"))
-        split = replace(LOAD, shape=replace(SHAPE, remote_experts=4, ranks=2))
-        split_kernels = LoraKernels(split, AdapterLoad(split, "cpu"))
-        joined = replace(LOAD, shape=replace(SHAPE, joined_lora=True))
-        joined_kernels = LoraKernels(joined, AdapterLoad(joined, "cpu"))
-    theirs = kernels.baseline()
-    without = served(kernels, LOAD, use_files=False)
+        kernels = LoraKernels(SPEC, LoraWorkload(SPEC, "cpu"))
+        split = replace(SPEC, shape=replace(SHAPE, remote_experts=4, ranks=2))
+        split_kernels = LoraKernels(split, LoraWorkload(split, "cpu"))
+        joined = replace(SPEC, shape=replace(SHAPE, joined_lora=True))
+        joined_kernels = LoraKernels(joined, LoraWorkload(joined, "cpu"))
+    baseline = kernels.baseline()
+    without = served(kernels, SPEC, use_files=False)
     os.environ["VLLM_TUNED_CONFIG_FOLDER"] = str(FOLDER)
-    answers = {"without": without, "unfiled": served(kernels, LOAD, use_files=True)}
-    forced = LoraConfig.unpack(theirs.at(1))._replace(naive=False).pack()
-    schedule = theirs.replace(3, 4, LoraConfig(32, TILES, True).pack()).replace(1, 1, forced)
-    write(LOAD, schedule)
-    answers["with"] = served(kernels, LOAD, use_files=True)
+    answers = {"without": without, "unfiled": served(kernels, SPEC, use_files=True)}
+    forced = LoraConfig.unpack(baseline.at(1))._replace(naive=False).pack()
+    by_tokens = baseline.replace(3, 4, LoraConfig(32, TILES, True).pack()).replace(1, 1, forced)
+    write(SPEC, by_tokens)
+    answers["with"] = served(kernels, SPEC, use_files=True)
     answers["other layout"] = served(joined_kernels, joined, use_files=True)
 
     with patch.object(metadata, "version", lambda name: "0.99.0"):
         plugin.register()
-    sorting = {"unknown version": sorts(kernels, LOAD)}
+    sorting = {"unknown version": sorts(kernels, SPEC)}
     load_general_plugins()  # by its entry point, from the wheel
-    sorting |= {"plugin": sorts(kernels, LOAD), "expert parallel": sorts(split_kernels, split)}
-    write(LOAD, schedule, NAIVE.upper())
-    sorting["upper case"] = sorts(kernels, LOAD)
-    write(LOAD, theirs)
-    sorting["no key"] = sorts(kernels, LOAD)
+    sorting |= {"plugin": sorts(kernels, SPEC), "expert parallel": sorts(split_kernels, split)}
+    write(SPEC, by_tokens, NAIVE.upper())
+    sorting["upper case"] = sorts(kernels, SPEC)
+    write(SPEC, baseline)
+    sorting["no key"] = sorts(kernels, SPEC)
     del os.environ["VLLM_TUNED_CONFIG_FOLDER"]
     for cached in (utils.load_lora_op_config, utils.get_lora_op_configs):
         cached.cache_clear()
@@ -94,13 +96,17 @@ def through_files():
 
 
 def outcomes(timer, shape, tokens):
-    setup = timer.load(replace(LOAD, shape=shape))
-    configs = setup.baseline.at(tokens), LoraConfig(16, TILES, True).pack()
-    outcome = timer.run(Heat(configs[: 2 if tokens < 9 else 1], tokens, 2))
+    kernel_info = timer.load(replace(SPEC, shape=shape))
+    configs = kernel_info.baseline.at(tokens), LoraConfig(16, TILES, True).pack()
+    outcome = timer.run(BenchmarkRequest(configs[: 2 if tokens < 9 else 1], tokens, 2))
     with patch.object(PunicaWrapperGPU, "add_lora_w2"):
-        outcome[None] = timer.run(Heat(configs[:1], 3, 2))[configs[0]]
+        outcome[None] = timer.run(BenchmarkRequest(configs[:1], 3, 2))[configs[0]]
     reasons = [getattr(each, "reason", "right").split(":")[0] for each in outcome.values()]
-    return {"reasons": reasons, "tiled": setup.lora.tiled, "last naive": setup.lora.last_naive}
+    return {
+        "reasons": reasons,
+        "tiled": kernel_info.lora.uses_tiles,
+        "last naive": kernel_info.lora.last_naive,
+    }
 
 
 hopper.pretend("NVIDIA H200 NVL-X")

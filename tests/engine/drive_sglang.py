@@ -12,10 +12,10 @@ from real_sglang import loader
 
 from benchmarks.sglang_choices import Choices
 from moetune._formats import sglang as files
-from moetune._formats.vllm import down_name
-from moetune._kernel.benchmark import Heat
+from moetune._formats.engine import down_name
+from moetune._kernel.benchmark import BenchmarkRequest
 from moetune._kernel.config import Config
-from moetune._kernel.setup import Load
+from moetune._kernel.setup import BenchmarkSpec
 from moetune._kernel.shape import Shape
 from moetune._worker.sglang import lookup
 from moetune._worker.sglang.timer import SglangTimer
@@ -71,10 +71,10 @@ def through_files(shape, winner):
     """The token counts at which our files change anything, what they give there, and the files."""
     without, folder = launches(shape, None), Path(os.environ["HOME"], f"{hash((shape, winner))}")
     lookup.check_file_name(shape, DEVICE)
-    schedule = lookup.baseline(shape)[0].replace(49, 80, winner)
+    by_tokens = lookup.baseline(shape)[0].replace(49, 80, winner)
     name = files.subfolder("3.6.0") + files.file_name(shape, DEVICE)
-    downs = lookup.down_file(shape, (64,)).table(schedule, [64])
-    for path, table in {name: schedule.table([64]), down_name(name): downs}.items():
+    downs = lookup.down_file(shape, (64,)).table(by_tokens, [64])
+    for path, table in {name: by_tokens.table([64]), down_name(name): downs}.items():
         if table:
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             settings = {count: config.settings() for count, config in table.items()}
@@ -93,12 +93,12 @@ def merged(folder):
 
 
 def outcomes(timer, changes):
-    setup = timer.load(Load(replace(SMALL, **changes), (4,)))
+    kernel_info = timer.load(BenchmarkSpec(replace(SMALL, **changes), (4,)))
     plain = Config(16, 64, 64, 1, 4, 3)
-    configs = {"theirs": setup.baseline.at(4), "deep": plain._replace(block_k=128)}
-    if setup.down.toggles:
+    configs = {"theirs": kernel_info.baseline.at(4), "deep": plain._replace(block_k=128)}
+    if kernel_info.down.toggles:
         configs["apart"] = plain.with_down(plain._replace(block_n=32, extra=TMA))
-    outcome = timer.run(Heat(tuple(configs.values()), 4, 2))
+    outcome = timer.run(BenchmarkRequest(tuple(configs.values()), 4, 2))
     return {
         name: getattr(outcome[c], "reason", "right").split(":")[0] for name, c in configs.items()
     }

@@ -6,20 +6,20 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from moetune._worker.gpu.roofline import Rates
+from moetune._worker.gpu.roofline import Roofline
 from moetune._worker.gpu.timer import Gpu
 
 _convert_float = interpreter._convert_float
 
 
-class Stopwatch:
+class GraphTimer:
     def capture(self, work):
         return work
 
-    def race(self, runners, rounds):
-        for runner in runners[:1] + runners[-1:]:
-            runner.prepare()
-        return [[100.0] * rounds for _ in runners]
+    def time_interleaved(self, graphs, repetitions):
+        for graph in graphs[:1] + graphs[-1:]:
+            graph.prepare()
+        return [[100.0] * repetitions for _ in graphs]
 
 
 def round_like_a_gpu(values, source, target, mode):
@@ -34,15 +34,15 @@ def gpu():
     torch.cuda.synchronize = torch.cuda.empty_cache = lambda *args: None
     interpreter.InterpretedFunction.device_caches = MagicMock()
     interpreter._convert_float = round_like_a_gpu
-    return Gpu("cpu", Stopwatch(), Rates(1e6, 1e9), 232_448, None)
+    return Gpu("cpu", GraphTimer(), Roofline(1e6, 1e9), 232_448, None)
 
 
-def sort_by_expert(ids, height, experts):
+def sort_by_expert(ids, block_m, experts):
     """What the engines' CUDA kernels do: each expert's rows, padded to whole tiles."""
     flat, rows, owners = ids.flatten(), [], []
     for expert in experts:
         own = (flat == expert).nonzero().flatten().tolist()
-        own += [len(flat)] * (-len(own) % height)
+        own += [len(flat)] * (-len(own) % block_m)
         rows += own
-        owners += [expert] * (len(own) // height)
+        owners += [expert] * (len(own) // block_m)
     return [torch.tensor(each, dtype=torch.int32) for each in (rows, owners, [len(rows)])]

@@ -37,8 +37,8 @@ for case in json.loads(sys.argv[1]):
     hopper.pretend(case["device"])
     shape, answer = Shape(**case["shape"]), {"without": choices(case, "/nonexistent")}
     if "winner" in case:
-        schedule, answer["source"] = lookup.baseline(shape)
-        table = schedule.replace(49, 80, Config(*case["winner"][:6])).table([64])
+        by_tokens, answer["source"] = lookup.baseline(shape)
+        table = by_tokens.replace(49, 80, Config(*case["winner"][:6])).table([64])
         text = file_text({n: config.settings() for n, config in table.items()}, "3.6.0")
         Path(case["folder"], file_name(shape, case["device"])).write_text(text)
         found = Choices().at(shape, [48, 49], case["folder"])

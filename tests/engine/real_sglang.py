@@ -31,6 +31,6 @@ def run_on_cpu():
     on_cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
     op = torch.ops.sglang.outplace_fused_experts.default
     fused_moe.outplace_fused_experts = partial(op.redispatch, on_cuda)
-    fused_moe.moe_align_block_size = lambda ids, height, experts: sort_by_expert(
-        ids, height, range(-1, experts)
+    fused_moe.moe_align_block_size = lambda ids, block_m, experts: sort_by_expert(
+        ids, block_m, range(-1, experts)
     )

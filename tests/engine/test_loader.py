@@ -3,12 +3,12 @@ from dataclasses import asdict
 
 import pytest
 
-from benchmarks.search_quality import TapeBench
+from benchmarks.search_quality import ReplayBenchmarker
 from hack.paths import RECORDINGS
 from moetune import plan
 from moetune._records.options import Options
 from moetune._tuning.replay import read_recording
-from moetune._tuning.shape import Watch, tune_shape
+from moetune._tuning.shape import SearchHooks, tune_shape
 from tests.samples import FAST, H100, QWEN, QWEN_FP8, result, write_json
 
 QUANTIZED = ("fp8_per_channel", "int8_w8a8", "int8_w8a16", "int4_w4a16")
@@ -24,11 +24,13 @@ def case(shape, device, folder, **more):
 def test_vllm_finds_and_parses_what_a_tuning_writes(in_vllm, tmp_path, old):
     cases, parts = [], []
     for path in sorted(RECORDINGS.glob("*.gz")):
-        tape = read_recording(path)
-        parts.append(tune_shape(TapeBench(tape), tape.shape, Options(), Watch()))
-        device = tape.environment.device_name
+        recording = read_recording(path)
+        parts.append(
+            tune_shape(ReplayBenchmarker(recording), recording.shape, Options(), SearchHooks())
+        )
+        device = recording.environment.device_name
         result(device=device).model_copy(update={"shapes": (parts[-1],)}).write(tmp_path)
-        cases.append(case(tape.shape, device, tmp_path))
+        cases.append(case(recording.shape, device, tmp_path))
     answers, log = in_vllm("load_files.py", json.dumps(cases), old=old)
     for part, answer in zip(parts, answers, strict=True):
         assert f"Using configuration from {tmp_path / part.file} for MoE layer" in log

@@ -4,6 +4,7 @@ import pytest
 
 from hack.paths import SGLANG, VLLM
 from moetune import Shape, plan
+from moetune._formats.sglang import ENGINE
 from moetune._records.options import Options
 from moetune_operator._injection.sglang_merge import build_merger
 from tests.samples import FAST, H200, QWEN_FP8, result, write_json
@@ -15,7 +16,7 @@ DOWN = {"BLOCK_SIZE_M": 32, "BLOCK_SIZE_N": 32, "num_stages": 2, "USE_TMA": True
 
 def merge(ours, merged, path=f"{VLLM}/bin:/usr/bin:/bin"):
     """The init container's own command, beside the real package."""
-    command = build_merger({}, "volume")["command"][:-2]
+    command = build_merger({}, "volume", ENGINE)["command"][:-2]
     env = {"PATH": path, "PYTHONPATH": str(SGLANG)}
     subprocess.run([*command, ours, merged], env=env, check=True)
     return sorted(str(file.relative_to(merged)) for file in merged.rglob("*"))

@@ -15,7 +15,7 @@ def oldest(in_vllm):
     return in_vllm("drive_experts.py", old=True)[0]
 
 
-def test_the_down_file_is_tuned_only_where_vllm_heeds_it(newest, oldest):
+def test_the_down_file_is_tuned_only_where_vllm_reads_it(newest, oldest):
     assert newest["wide"] == [4, 64]  # With fewer tokens vLLM does not sort them.
     for case in ("narrow", "expert parallel", "finer blocks", "clamped", "no DeepGEMM"):
         assert newest[case] is None

@@ -24,5 +24,5 @@ def start():
         return None if config == SKIPS_WORK else launch(*args, **kwargs)
 
     triton_moe.invoke_fused_moe_triton_kernel = faulty
-    triton_moe.is_deep_gemm_e8m0_used = lambda: True  # Without it, no `_down` file is heeded.
+    triton_moe.is_deep_gemm_e8m0_used = lambda: True  # Without it, no `_down` file is read.
     return timer

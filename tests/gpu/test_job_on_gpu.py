@@ -12,10 +12,10 @@ import pytest
 
 from moetune._kernel.serving import Overrides
 from moetune._planning.layers import load_layers
-from moetune._records.task import TASK_VARIABLE, Task
+from moetune._records.task import Task
 from moetune_operator._tasks.attempt import validate
 from tests.samples import QWEN, QWEN_FP8, write_json
-from tests.unit.world import World
+from tests.world import World
 
 REST_OF_MODEL = {
     "num_hidden_layers": 2,
@@ -47,7 +47,7 @@ def run_job(folder, payload, config, tp):
     env = {variable["name"]: variable["value"] for variable in container["env"]}
     outside = {k: v for k, v in os.environ.items() if not k.startswith("KUBE")}
     subprocess.run(command, env=outside | env | {"TMPDIR": str(folder)}, cwd=folder, check=True)
-    task = Task.model_validate_json(env[TASK_VARIABLE])
+    task = Task.from_variables(env)
     return validate((folder / "moetune-result" / "result.json").read_text(), task.work)
 
 

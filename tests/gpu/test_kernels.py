@@ -5,14 +5,15 @@ from dataclasses import replace
 import pytest
 
 from hack.paths import ROOT
-from moetune._kernel.benchmark import Heat, Timing
-from moetune._kernel.protocol import Recipe
-from moetune._kernel.setup import Load, Routing
+from moetune._kernel.benchmark import BenchmarkRequest, Timing
+from moetune._kernel.protocol import WorkerFactory
+from moetune._kernel.setup import BenchmarkSpec, Routing
 from moetune._kernel.shape import Shape
-from moetune._records.options import Options, SearchSpace
-from moetune._runner.ray_benchmarker import open_bench
-from moetune._runner.workers import VLLM_WORKERS as WORKERS
-from moetune._tuning.shape import Watch, tune_shape
+from moetune._records.options import Options
+from moetune._records.search_space import SearchSpace
+from moetune._runner.ray_benchmarker import open_benchmarker
+from moetune._runner.workers import WORKERS
+from moetune._tuning.shape import SearchHooks, tune_shape
 from tests.gpu import faulty_timer
 from tests.samples import FAST
 
@@ -41,41 +42,45 @@ KINDS = {
 
 
 @pytest.fixture(scope="module")
-def bench():
+def benchmarker():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(ROOT), prepend=":")
-        with open_bench(replace(WORKERS, timer=Recipe(faulty_timer.__name__, "start"))) as bench:
-            yield bench
+        with open_benchmarker(
+            replace(WORKERS["vllm"], timer=WorkerFactory(faulty_timer.__name__, "start"))
+        ) as benchmarker:
+            yield benchmarker
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_kind_of_layer_is_tuned(bench, kind):
+def test_each_kind_of_layer_is_tuned(benchmarker, kind):
     options = Options(tokens=[1, 256], search_space=SPACE, portable=kind != "fp8-block")
-    part = tune_shape(bench, replace(SMALL, **KINDS[kind]), options, Watch())
+    part = tune_shape(benchmarker, replace(SMALL, **KINDS[kind]), options, SearchHooks())
     print(kind, part.backend, [(row.floor_us, row.before_us, row.after_us) for row in part.rows])
     assert part.dropped == {}
     assert all(row.floor_us < row.after_us <= row.before_us for row in part.rows)
 
 
-def test_the_down_projection_is_tuned_apart(bench):
+def test_the_down_projection_gets_a_config_of_its_own(benchmarker):
     shape = replace(SMALL, hidden=4096, **KINDS["fp8-block"])
-    part = tune_shape(bench, shape, Options(tokens=[64, 2048], effort="quick"), Watch())
+    part = tune_shape(benchmarker, shape, Options(tokens=[64, 2048], effort="quick"), SearchHooks())
     print([(row.speedup, row.after, row.down) for row in part.rows], part.dropped)
     assert part.down_configs
     config = FAST.with_down(FAST._replace(block_n=64, extra=(("USE_TMA", True),)))
-    assert isinstance(bench.run([Heat((config,), 64, 2)])[0][config], Timing)
+    assert isinstance(benchmarker.run([BenchmarkRequest((config,), 64, 2)])[0][config], Timing)
 
 
 @pytest.mark.parametrize(("routing", "expected"), [("both", 2), ("skewed", 1), ("uniform", 1)])
-def test_only_the_chosen_routings_are_timed(bench, routing, expected):
-    bench.load(Load(SMALL, (64,), routing=Routing(routing)))
-    assert len(bench.run([Heat((FAST,), 64, 2)])[0][FAST].by_routing) == expected
+def test_only_the_chosen_routings_are_timed(benchmarker, routing, expected):
+    benchmarker.load(BenchmarkSpec(SMALL, (64,), routing=Routing(routing)))
+    assert len(benchmarker.run([BenchmarkRequest((FAST,), 64, 2)])[0][FAST].by_routing) == expected
 
 
-def test_faults_on_the_gpu_cost_only_themselves(bench):
-    bench.load(Load(SMALL, (64,), expert_counts=(*[0] * 30, 5, 1)))
+def test_faults_on_the_gpu_cost_only_themselves(benchmarker):
+    benchmarker.load(BenchmarkSpec(SMALL, (64,), expert_counts=(*[0] * 30, 5, 1)))
     configs = (FAST, faulty_timer.SKIPS_WORK, faulty_timer.KILLS_CONTEXT, FAST)
-    outcomes = [bench.run([Heat((config,), 64, 2)])[0][config] for config in configs]
+    outcomes = [
+        benchmarker.run([BenchmarkRequest((config,), 64, 2)])[0][config] for config in configs
+    ]
     before, skipped, killed, after = outcomes
     assert "wrong output" in skipped.reason
     assert "device-side assert" in killed.reason

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from moetune._kernel.benchmark import Heat, Timing
+from moetune._kernel.benchmark import BenchmarkRequest, Timing
 from moetune._kernel.config import Config
-from moetune._kernel.setup import Load
+from moetune._kernel.setup import BenchmarkSpec
 from moetune._kernel.shape import Shape
-from moetune._runner.ray_benchmarker import open_bench
-from moetune._runner.workers import SGLANG_WORKERS as WORKERS
+from moetune._runner.ray_benchmarker import open_benchmarker
+from moetune._runner.workers import WORKERS
 
 ENGINE = "sglang"
 SMALL = Shape(experts=32, top_k=4, hidden=1024, intermediate=512)
@@ -28,21 +28,23 @@ TOKENS = (1, 512)
 
 
 @pytest.fixture(scope="module")
-def bench():
-    with open_bench(WORKERS) as bench:
-        yield bench
+def benchmarker():
+    with open_benchmarker(WORKERS[ENGINE]) as benchmarker:
+        yield benchmarker
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_projections_run_apart_in_each_kind_of_layer(bench, kind):
-    setup = bench.load(Load(replace(SMALL, **KINDS[kind]), TOKENS))
-    extras = ((), *setup.down.toggles)
+def test_the_projections_run_apart_in_each_kind_of_layer(benchmarker, kind):
+    kernel_info = benchmarker.load(BenchmarkSpec(replace(SMALL, **KINDS[kind]), TOKENS))
+    extras = ((), *kernel_info.down.toggles)
     pairs = [UP._replace(extra=a).with_down(DOWN._replace(extra=b)) for a in extras for b in extras]
-    outcomes = bench.run([Heat((setup.baseline.at(n), *pairs), n, 2) for n in TOKENS])
+    outcomes = benchmarker.run(
+        [BenchmarkRequest((kernel_info.baseline.at(n), *pairs), n, 2) for n in TOKENS]
+    )
     assert [(c, o) for each in outcomes for c, o in each.items() if type(o) is not Timing] == []
 
 
-def test_a_tile_deeper_than_the_fp8_block_is_caught(bench):
-    bench.load(Load(replace(SMALL, **BLOCKS), TOKENS))
+def test_a_tile_deeper_than_the_fp8_block_is_caught(benchmarker):
+    benchmarker.load(BenchmarkSpec(replace(SMALL, **BLOCKS), TOKENS))
     deep = UP._replace(block_k=256)
-    assert "wrong output" in bench.run([Heat((deep,), 512, 2)])[0][deep].reason
+    assert "wrong output" in benchmarker.run([BenchmarkRequest((deep,), 512, 2)])[0][deep].reason

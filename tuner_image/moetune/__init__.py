@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 __all__ = ["MoetuneError", "Result", "Shape", "plan", "tune"]
 __version__ = VERSION
 
-_HOMES = {
+_MODULES = {
     "MoetuneError": "_base.errors",
     "Result": "_records.result",
     "Shape": "_kernel.shape",
@@ -29,6 +29,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

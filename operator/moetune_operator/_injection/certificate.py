@@ -1,4 +1,4 @@
-"""Keeps a certificate for the webhook, so that the chart renders the same each time."""
+"""Creates and renews the webhook's certificate, so that the chart need not render a new one."""
 
 import base64
 import logging
@@ -18,7 +18,10 @@ _PEM = serialization.Encoding.PEM
 
 
 def keep_current(api: Api, namespace: str, name: str) -> None:
-    """The Secret, the Service and the webhook's configuration all have this name."""
+    """Renew the certificate if it is due, and make the API server trust it.
+
+    The Secret, the Service and the webhook's configuration are all called `name`.
+    """
     if (configuration := api.get(_CONFIGURATION, "", name)) is None:
         return
     secret = api.get("Secret", namespace, name)
@@ -34,7 +37,7 @@ def keep_current(api: Api, namespace: str, name: str) -> None:
     client = configuration["webhooks"][0]["clientConfig"]
     trusted = _certificates(client.get("caBundle", ""))
     if found[0] not in trusted:
-        # With the one before, which the webhook serves until its volume has caught up.
+        # The previous one stays trusted, since the webhook serves it until its volume is updated.
         bundle = b"".join(each.public_bytes(_PEM) for each in (found[0], *trusted[:1]))
         client["caBundle"] = _encode(bundle)
         api.replace(configuration)

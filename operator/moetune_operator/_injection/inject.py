@@ -1,4 +1,4 @@
-"""Gives a labelled pod its job's files. Pure: it returns a new pod spec."""
+"""Computes the pod spec that gives a labelled pod its job's files. It has no side effects."""
 
 import copy
 import re
@@ -8,6 +8,7 @@ from itertools import product
 from pathlib import PurePosixPath
 
 from moetune._base.schema import digest
+from moetune._formats.engine import Feature
 from moetune._formats.engines import ENGINES, EngineName
 from moetune_operator._injection.server_flags import ServerFlags
 from moetune_operator._injection.sglang_merge import build_merger, merged_volume
@@ -27,24 +28,26 @@ class Injection:
     files: Files
 
     def apply_to(self, pod: Manifest) -> None:
-        """A pod or a pod template."""
+        """Write the new spec and the files annotation into a pod or a pod template."""
         pod["spec"] = self.spec
         annotations = pod.get("metadata", {}).get("annotations") or {}
         if self.files:
-            note = {FILES_ANNOTATION: note_of(self.files)}
-            pod.setdefault("metadata", {})["annotations"] = annotations | note
+            annotation = {FILES_ANNOTATION: files_annotation(self.files)}
+            pod.setdefault("metadata", {})["annotations"] = annotations | annotation
         else:
             annotations.pop(FILES_ANNOTATION, None)
 
 
-def note_of(files: Files) -> str:
+def files_annotation(files: Files) -> str:
     return ",".join(map("=".join, sorted(files.items())))
 
 
-def noted_files(pod: Manifest) -> Files:
-    note = (pod.get("metadata", {}).get("annotations") or {}).get(FILES_ANNOTATION, "")
+def annotated_files(pod: Manifest) -> Files:
+    annotation = (pod.get("metadata", {}).get("annotations") or {}).get(FILES_ANNOTATION, "")
     return {
-        key: value for key, _, value in (each.partition("=") for each in note.split(",")) if key
+        key: value
+        for key, _, value in (each.partition("=") for each in annotation.split(","))
+        if key
     }
 
 
@@ -58,7 +61,10 @@ def mount_for(container: Manifest, status: Status) -> Mount | None:
 
 
 def inject(spec: Manifest, job: str, status: Status | None) -> Injection:
-    """`status` is None if there is no such job. Doing this twice changes nothing more."""
+    """Return the spec with the job's files mounted, and a warning for each container without.
+
+    `status` is None if there is no such job. The function is idempotent.
+    """
     # A copied pod, or one whose image a later webhook changed, may have another image's files.
     new = _without_ours(spec)
 
@@ -81,16 +87,16 @@ def inject(spec: Manifest, job: str, status: Status | None) -> Injection:
     with_lora = [each for each in flags.values() if each.has_lora]
     warnings, given = [], []
     for container, mount in tuned:
-        why = _objection(container, mount, flags[container["name"]])
-        if why := why or _lora_objection(with_lora, mount, spec.get("nodeSelector", {})):
+        why = _skip_reason(container, mount, flags[container["name"]])
+        if why := why or _lora_skip_reason(with_lora, mount, spec.get("nodeSelector", {})):
             warnings.append(f"moetune mounted no tuned configs in {container['name']}: {why}")
         else:
-            _give(new, container, mount, status.config_map)
+            _mount_files(new, container, mount, status.config_map)
             given.append(mount)
     return Injection(new, warnings, files_of(given))
 
 
-def _objection(container: Manifest, mount: Mount, flags: ServerFlags) -> str | None:
+def _skip_reason(container: Manifest, mount: Mount, flags: ServerFlags) -> str | None:
     engine = ENGINES[mount.engine]
     if not mount.files:
         return f"nothing beat {engine.title}'s own choice."
@@ -101,7 +107,7 @@ def _objection(container: Manifest, mount: Mount, flags: ServerFlags) -> str | N
         # A mount inside another, read-only one would keep the container from starting.
         if path.is_relative_to(ours) or ours.is_relative_to(path):
             return f"it has a mount of its own at {path}."
-    if mount.engine is EngineName.VLLM and flags.may_hide_lora and not flags.has_lora:
+    if Feature.LORA in engine.features and flags.may_hide_lora and not flags.has_lora:
         return (
             "it takes flags from a file or variable, which may enable LoRA. "
             "If it does not, add --no-enable-lora."
@@ -109,12 +115,17 @@ def _objection(container: Manifest, mount: Mount, flags: ServerFlags) -> str | N
     return None
 
 
-def _lora_objection(flags: Sequence[ServerFlags], mount: Mount, selector: Manifest) -> str | None:
-    """Setting the variable changes the LoRA kernels' configs, so only what was timed is served."""
+def _lora_skip_reason(flags: Sequence[ServerFlags], mount: Mount, selector: Manifest) -> str | None:
+    """Return why a pod that enables LoRA gets no files, or None if it may get them.
+
+    Setting the folder variable changes the LoRA kernels' configs, so only a set-up that was timed
+    is served.
+    """
     if not flags:
         return None
     if mount.lora is None:
-        cure = " Set spec.lora in the job." if mount.engine is EngineName.VLLM else ""
+        can_tune = Feature.LORA in ENGINES[mount.engine].features
+        cure = " Set spec.lora in the job." if can_tune else ""
         return f"the pod enables LoRA, whose kernels the files could slow down.{cure}"
     if any(each.lora_server not in mount.lora.servers for each in flags):
         return "the pod's LoRA flags or parallelism are not plainly those that the job tuned."
@@ -127,19 +138,20 @@ def _lora_objection(flags: Sequence[ServerFlags], mount: Mount, selector: Manife
     return None
 
 
-def _give(spec: Manifest, container: Manifest, mount: Mount, config_map: str) -> None:
+def _mount_files(spec: Manifest, container: Manifest, mount: Mount, config_map: str) -> None:
     volume = f"moetune-{digest(config_map, mount.images[0], length=8)}"
     if all(existing["name"] != volume for existing in spec.get("volumes", ())):
         items = [{"key": file.key, "path": file.name} for file in mount.files]
         # Optional, or a pod would hang if the job were deleted before it starts.
         source = {"name": config_map, "optional": True, "items": items, "defaultMode": 0o644}
         spec.setdefault("volumes", []).append({"name": volume, "configMap": source})
-        if mount.engine is EngineName.SGLANG:
+        if (engine := ENGINES[mount.engine]).hidden_folder:
             spec["volumes"].append({"name": merged_volume(volume), "emptyDir": {}})
-            merger = copy.deepcopy(build_merger(container, volume))
+            merger = copy.deepcopy(build_merger(container, volume, engine))
             spec.setdefault("initContainers", []).append(merger)
-    container.setdefault("volumeMounts", []).append(_place(volume, mount.engine))
-    if container.get("envFrom"):  # That may set the variable, unseen. The first source yields.
+    container.setdefault("volumeMounts", []).append(_volume_mount(volume, mount.engine))
+    # One of the container's sources may set the variable, and later sources override ours.
+    if container.get("envFrom"):
         container["envFrom"].insert(0, _variable_source(config_map))
     else:
         container.setdefault("env", []).append(variable_of(mount.engine))
@@ -149,8 +161,8 @@ def variable_of(engine: EngineName) -> Manifest:
     return {"name": ENGINES[engine].folder_variable, "value": f"{_ROOT}/{engine}"}
 
 
-def _place(volume: str, engine: EngineName) -> Manifest:
-    name = merged_volume(volume) if engine is EngineName.SGLANG else volume
+def _volume_mount(volume: str, engine: EngineName) -> Manifest:
+    name = merged_volume(volume) if ENGINES[engine].hidden_folder else volume
     return {"name": name, "mountPath": f"{_ROOT}/{engine}", "readOnly": True}
 
 
@@ -165,7 +177,7 @@ def _without_ours(spec: Manifest) -> Manifest:
             continue
         name = volume["name"]
         for container, engine in product(new["containers"], EngineName):
-            if _remove(container, "volumeMounts", _place(name, engine)):
+            if _remove(container, "volumeMounts", _volume_mount(name, engine)):
                 _remove(container, "env", variable_of(engine))
                 _remove(container, "envFrom", _variable_source(volume["configMap"]["name"]))
         for merger in (each for each in spec.get("initContainers", ()) if each["name"] == name):

@@ -1,4 +1,4 @@
-"""The webhook's change as a JSON patch, for clusters that forbid webhooks."""
+"""Prints the webhook's change as a JSON patch, for clusters that forbid webhooks."""
 
 import copy
 import sys
@@ -28,7 +28,7 @@ _KINDS |= {
 
 
 def patch_for(target: str, job: str | None, namespace: str | None) -> list[Manifest]:
-    """`target` is KIND/NAME, as kubectl takes it."""
+    """Return the patch for a workload, which `target` names as KIND/NAME."""
     word, _, name = target.partition("/")
     if (kind := _KINDS.get(word.lower().partition(".")[0])) is None or not name:
         kinds = ", ".join(get_args(WorkloadKind))

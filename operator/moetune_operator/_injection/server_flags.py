@@ -7,7 +7,7 @@ from moetune_operator._resource.status import LoraServer
 
 _VARIABLE = re.compile(r"\$[({]?(\w+)[)}]?")
 _BATCHED = re.compile(r"\b(batched_triton|deepep_low_latency|nixl_ep|pplx)\b")
-# Also as a key in JSON, and as a variable that an entrypoint turns into the flag.
+# The flag may also be a key in JSON, or a variable that an entrypoint turns into the flag.
 _LORA = re.compile(
     r"(?<!no[-_])enable[-_]lora(?![-\w])(?![\"' ]*[:=][\"' ]*(false|0)\b)|--lora[-_]paths",
     re.IGNORECASE,
@@ -17,7 +17,7 @@ _HOLDS_FLAGS = re.compile(r"(^|_)(ARGS?|FLAGS?|OPT(ION)?S?)($|_)|LORA")
 
 
 class ServerFlags:
-    """Flags often sit in a shell string or a variable, so all of a container's text is searched."""
+    """Searches all of a container's text, since flags often sit in a shell string or a variable."""
 
     def __init__(self, container: Manifest) -> None:
         env = {each["name"]: each.get("value") for each in container.get("env", ())}
@@ -27,7 +27,7 @@ class ServerFlags:
             for name in _VARIABLE.findall(line)
             if name in env or container.get("envFrom")
         ) or any("ENABLE_LORA" in name and value is None for name, value in env.items())
-        # Only short values, so that a pod cannot make the webhook build a huge text.
+        # Only short values are expanded, so that a pod cannot make the webhook build a huge text.
         short = {name: value for name, value in env.items() if value and len(value) < 10}
         line = _VARIABLE.sub(lambda found: short.get(found[1], found[0]), line)
         self._text = " ".join([line, *(f"{name}= {value}" for name, value in env.items() if value)])
@@ -42,12 +42,12 @@ class ServerFlags:
 
     @property
     def may_hide_lora(self) -> bool:
-        """In a file or a variable that a webhook cannot read."""
+        """Whether a file or a variable that the webhook cannot read may enable LoRA."""
         return self._has_hidden_flags and not self._has("no-enable-lora")
 
     @property
     def lora_server(self) -> LoraServer | None:
-        """None if that cannot be told, or is of a kind that is never tuned."""
+        """The server's LoRA set-up, or None if it cannot be told or is never tuned."""
         if self._has_hidden_flags or self._has(_UNTIMED_LORA) or not self._has("enable-lora"):
             return None
         rank = self._number("max-lora-rank", 16)
@@ -69,7 +69,7 @@ class ServerFlags:
         return re.search(_flag(names), self._text) is not None
 
     def _number(self, names: str, default: int) -> int:
-        """Zero if it is no plain number, or is given as two."""
+        """Return the flag's value, or zero if it is no plain number or has two different values."""
         values = set(re.findall(_flag(names) + r"[\s=\\\"']*([^\s\"';]*)", self._text))
         if len(values) != 1:
             return 0 if values else default

@@ -1,4 +1,4 @@
-"""The webhook's handlers. It answers from the jobs' statuses in memory, and calls nothing."""
+"""Registers the webhook's kopf handlers, which answer from the jobs' statuses in memory."""
 
 import logging
 from pathlib import Path
@@ -17,10 +17,10 @@ logger = logging.getLogger("moetune")
 
 
 def register(
-    registry: kopf.OperatorRegistry, tuning: kopf.OperatorSettings, settings: Settings
+    registry: kopf.OperatorRegistry, kopf_settings: kopf.OperatorSettings, settings: Settings
 ) -> None:
     certificates = Path(settings.certificate_folder)
-    tuning.admission.server = kopf.WebhookServer(
+    kopf_settings.admission.server = kopf.WebhookServer(
         addr=settings.address,
         port=settings.webhook_port,
         certfile=certificates / "tls.crt",

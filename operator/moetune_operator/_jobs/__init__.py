@@ -1,1 +1,1 @@
-"""Takes a MoeTuningJob from its spec to published files. What needs a pod, it wishes of a task."""
+"""Reconciles a MoeTuningJob, from its spec to published files. It asks `_tasks` for pods."""

@@ -1,16 +1,16 @@
-"""What a job's reconcile observes, and the changes that it can decide on."""
+"""Defines what a job's reconcile observes, and the actions that it can decide on."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
 from moetune_operator._jobs.run_records import Run
-from moetune_operator._jobs.serving_pods import Server
+from moetune_operator._jobs.serving_pods import ServingPod
 from moetune_operator._kube.nodes import Node
 from moetune_operator._kube.workloads import Workload
 from moetune_operator._resource.job import TuningJob
 from moetune_operator._resource.names import Manifest
-from moetune_operator._runtime.actions import Action, Agenda, Delete
+from moetune_operator._runtime.actions import Action, ActionPlan, Delete
 from moetune_operator._runtime.run_store import Stored
 from moetune_operator._tasks.state import TaskState
 
@@ -20,11 +20,11 @@ class Observation:
     job: TuningJob
     nodes: Mapping[str, Node]
     config_maps: Mapping[str, Manifest]
-    states: Mapping[str, TaskState]  # by wish, for those that have been answered
+    states: Mapping[str, TaskState]  # by task request, for those that have been answered
     now: datetime
-    servers: Sequence[Server] = ()
-    # What earlier actions of this reconcile brought: faults by key, and runs by request.
-    faults: Mapping[str, str] = field(default_factory=dict)
+    serving_pods: Sequence[ServingPod] = ()
+    # These come from earlier actions of this reconcile: errors by action, and runs by request key.
+    errors: Mapping[str, str] = field(default_factory=dict)
     stored: Mapping[str, Sequence[Stored]] = field(default_factory=dict)
     workloads: Mapping[Workload, Manifest | None] = field(default_factory=dict)
 
@@ -41,7 +41,7 @@ class LookUp(Action):
 
 
 @dataclass(frozen=True)
-class Keep(Action):
+class SaveRun(Action):
     """Create a run's record."""
 
     record: Manifest
@@ -64,14 +64,14 @@ class Restart(Action):
     patch: Manifest
 
 
-JobAction = Fetch | LookUp | Keep | Upload | Publish | Restart | Delete
+JobAction = Fetch | LookUp | SaveRun | Upload | Publish | Restart | Delete
 
 
 def workload_of(
-    seen: Observation, agenda: Agenda[JobAction], workload: Workload
+    seen: Observation, action_plan: ActionPlan[JobAction], workload: Workload
 ) -> Manifest | str | None:
-    """It, or what is wrong with it. None while it is being fetched."""
+    """Return the workload, or a text that says what is wrong, or None while it is being fetched."""
     if workload not in seen.workloads:
-        fault = agenda.attempt(Fetch("read the {} {}".format(*workload), workload))
-        return fault and f"cannot be read: {fault}"
+        error = action_plan.add(Fetch("read the {} {}".format(*workload), workload))
+        return error and f"cannot be read: {error}"
     return seen.workloads[workload] or "does not exist"

@@ -1,4 +1,4 @@
-"""Which GPU types a job tunes on. Pure."""
+"""Chooses the GPU types that a job tunes on. It has no side effects."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Devices:
     left_out: tuple[LeftOut, ...] = ()
 
     @property
-    def obstacle(self) -> TaskState | None:
+    def blocker(self) -> TaskState | None:
         if self.tuned:
             return None
         message = (
@@ -40,7 +40,10 @@ def choose_devices(
     *,
     same_work: bool,
 ) -> Devices:
-    """`same_work` says that neither the spec nor the image has changed since `status`."""
+    """Return the job's devices.
+
+    `same_work` says that neither the spec nor the image has changed since `status` was written.
+    """
     if spec.devices:
         return Devices(list(spec.devices))
     declared = settings.gpu_types

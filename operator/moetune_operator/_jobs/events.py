@@ -1,4 +1,4 @@
-"""The events that a change of status is worth."""
+"""Builds the Kubernetes events for a change of status."""
 
 from moetune_operator._resource.job import TuningJob
 from moetune_operator._resource.names import Manifest

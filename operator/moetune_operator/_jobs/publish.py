@@ -1,4 +1,4 @@
-"""Which runs are served, and the ConfigMaps that hold their files."""
+"""Chooses the runs that are served, and builds the ConfigMaps that hold their files."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -40,7 +40,10 @@ def publication(
     cluster: Cluster,
     retained: Publication = NOTHING,
 ) -> Publication:
-    """For each image and device the first of `runs`. Later images yield if there is no room."""
+    """Choose the first of `runs` for each image and device.
+
+    If the files do not fit a ConfigMap, the last of `images` are dropped until they do.
+    """
     chosen: dict[tuple[str, str], Run] = {}
     taken = {_gpu_of(mount, file) for mount in retained.mounts for file in mount.files}
     for run in runs:
@@ -100,7 +103,7 @@ def _with_retained(new: Publication, retained: Publication, images: Sequence[str
 
 
 def gpu_prefix(run: Run) -> str:
-    """What the keys of a GPU's files start with."""
+    """Return the prefix of the ConfigMap keys of a run's files."""
     return f"{slug(run.result.environment.device_name, 40) or 'gpu'}."
 
 
@@ -124,13 +127,13 @@ def _publication(runs: Sequence[Run], spec: Spec, cluster: Cluster) -> Publicati
 
 
 def _add(run: Run, data: dict[str, str], *, with_lora: bool) -> Iterator[MountedFile]:
-    """Puts the run's files into `data`, and yields those that pods are to get."""
+    """Put the run's files into `data`, and yield those that pods are to mount."""
     result = run.result
     groups = [(list(map(result.path_of, part.tables)), part.won) for part in result.shapes]
-    # Also where they gain nothing: once the variable is set, their absence is a loss.
+    # The LoRA files are mounted even if they gain nothing, since their absence would be a loss.
     others = run.files.keys() - {name for names, _ in groups for name in names}
     for names, wanted in [*groups, (sorted(others), with_lora)]:
-        # The same from run to run, so that a restarted container finds the newest file.
+        # Keys do not depend on the run, so that a restarted container finds the newest file.
         keys = {n: f"{gpu_prefix(run)}{digest(run.images[0], n, length=10)}.json" for n in names}
         if data.keys() & keys.values():  # Two node pools may have the same GPU.
             continue
@@ -141,7 +144,10 @@ def _add(run: Run, data: dict[str, str], *, with_lora: bool) -> Iterator[Mounted
 
 
 def _lora(runs: Sequence[Run], cluster: Cluster) -> MountedLora | None:
-    """On a GPU type that has no LoRA files, the variable would change the kernels for the worse."""
+    """Return which pods with LoRA may mount the files, or None if none may.
+
+    On a GPU type without LoRA files, the folder variable would slow the LoRA kernels down.
+    """
     tuned = {run.device: servers for run in runs if (servers := _lora_servers(run))}
     first, *others = tuned.values() or [[]]
     if not (servers := [each for each in first if all(each in more for more in others)]):
@@ -166,7 +172,7 @@ def _lora_servers(run: Run) -> list[LoraServer]:
 
 
 def build_published(job: TuningJob, published: Publication) -> list[Manifest]:
-    """The files, and the variable for containers that take theirs from ConfigMaps."""
+    """Return the ConfigMap of the files, and the one that sets the folder variable by `envFrom`."""
     name = published_name(job.name)
     variables = {v["name"]: v["value"] for v in (variable_of(m.engine) for m in published.mounts)}
     contents = {name: published.data, variable_map_name(name): variables}

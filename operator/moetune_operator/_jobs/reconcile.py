@@ -1,4 +1,4 @@
-"""Observe, decide, apply: one job at a time."""
+"""Reconciles one job: observes it, decides, and applies the actions until none is left."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -14,10 +14,10 @@ from moetune_operator._jobs import actions
 from moetune_operator._jobs.decide import decide
 from moetune_operator._jobs.events import build_event, build_events
 from moetune_operator._jobs.publish import is_as_wanted
-from moetune_operator._jobs.serving_pods import Server
+from moetune_operator._jobs.serving_pods import ServingPod
 from moetune_operator._jobs.status import timestamp
 from moetune_operator._kube.client import Api
-from moetune_operator._kube.name_index import Directory
+from moetune_operator._kube.name_index import NameIndex
 from moetune_operator._kube.nodes import Node
 from moetune_operator._kube.workloads import Workload
 from moetune_operator._resource.job import TuningJob
@@ -31,19 +31,19 @@ from moetune_operator._resource.names import (
 )
 from moetune_operator._resource.status import Status
 from moetune_operator._runtime import metrics
-from moetune_operator._runtime.actions import Delete, carry_out
-from moetune_operator._runtime.run_store import Archive, Stored
+from moetune_operator._runtime.actions import Delete, apply_action
+from moetune_operator._runtime.run_store import RunStore, Stored
 from moetune_operator._runtime.settings import Settings
-from moetune_operator._runtime.work_queue import Outcome
-from moetune_operator._tasks.requests import Board
+from moetune_operator._runtime.work_queue import ReconcileResult
+from moetune_operator._tasks.requests import RequestRegistry
 
-_PASSES = 10  # Fetching, looking up, keeping, uploading, publishing and restarting take eight.
+_PASSES = 10  # Fetching, looking up, saving, uploading, publishing and restarting take eight.
 
 
 @dataclass
-class _Learnt:
+class _ReconcileState:
     config_maps: dict[str, Manifest]
-    faults: dict[str, str] = field(default_factory=dict)
+    errors: dict[str, str] = field(default_factory=dict)
     stored: dict[str, list[Stored]] = field(default_factory=dict)
     workloads: dict[Workload, Manifest | None] = field(default_factory=dict)
 
@@ -52,62 +52,69 @@ class JobReconciler:
     def __init__(
         self,
         api: Api,
-        directory: Directory,
-        archive: Archive,
-        board: Board,
+        name_index: NameIndex,
+        run_store: RunStore,
+        requests: RequestRegistry,
         settings: Settings,
         wrote: Callable[[Manifest], None],
     ) -> None:
-        """`wrote` is told of objects whose event need not bring another reconcile."""
-        self._api, self._archive, self._board = api, archive, board
-        self._directory, self._settings, self._wrote = directory, settings, wrote
+        """`wrote` is called with each written object whose event need not cause a reconcile."""
+        self._api, self._run_store, self._requests = api, run_store, requests
+        self._name_index, self._settings, self._wrote = name_index, settings, wrote
 
-    def reconcile(self, key: Key, nodes: Mapping[str, Node], pods_at: str) -> Outcome | None:
-        """None if it is gone. `pods_at` is a version to list its pods at, if it has any."""
+    def reconcile(
+        self, key: Key, nodes: Mapping[str, Node], pods_at: str
+    ) -> ReconcileResult | None:
+        """Reconcile the job, and return None if it no longer exists.
+
+        `pods_at` is the resource version at which to list its pods. It is empty if there are none.
+        """
         body = self._api.get(KIND, *key)
         if body is None or "deletionTimestamp" in body["metadata"]:
-            self._board.wish(key, [])
-            self._directory.forget(key)
+            self._requests.set_requests(key, [])
+            self._name_index.forget(key)
             return None
         job, label = TuningJob.of(body), f"{JOB_LABEL}={key[1]}"
         pods = self._api.select("Pod", job.namespace, label, cached=pods_at) if pods_at else ()
-        servers = list(filter(None, map(Server.of, pods)))
-        learnt = _Learnt(
-            {c["metadata"]["name"]: c for c in self._directory.of_job(key) if job.owns(c)}
+        serving_pods = list(filter(None, map(ServingPod.of, pods)))
+        state = _ReconcileState(
+            {c["metadata"]["name"]: c for c in self._name_index.of_job(key) if job.owns(c)}
         )
         for _ in range(_PASSES):
-            states, now = self._board.states(key), datetime.now(UTC)
-            seen = actions.Observation(job, nodes, {}, states, now, servers)
-            decision = decide(replace(seen, **vars(learnt)), self._settings)
+            states, now = self._requests.states(key), datetime.now(UTC)
+            seen = actions.Observation(job, nodes, {}, states, now, serving_pods)
+            decision = decide(replace(seen, **vars(state)), self._settings)
             if not decision.actions:
-                self._board.wish(key, decision.wishes)
-                written = decision.status is None or self._report(body, job, decision.status, now)
-                return Outcome(written and not learnt.faults, decision.again_in)
+                self._requests.set_requests(key, decision.task_requests)
+                written = decision.status is None or self._write_status(
+                    body, job, decision.status, now
+                )
+                return ReconcileResult(written and not state.errors, decision.again_in)
             for action in decision.actions:
-                carry_out(action, partial(self._apply, job, learnt), key, learnt.faults)
-        return Outcome(done=False)
+                apply_action(action, partial(self._apply, job, state), key, state.errors)
+        return ReconcileResult(done=False)
 
-    def _apply(self, job: TuningJob, learnt: _Learnt, action: actions.JobAction) -> None:
+    def _apply(self, job: TuningJob, state: _ReconcileState, action: actions.JobAction) -> None:
         match action:
             case actions.Fetch(workload=(kind, name)):
-                learnt.workloads[kind, name] = self._api.get(kind, job.namespace, name)
+                state.workloads[kind, name] = self._api.get(kind, job.namespace, name)
             case actions.LookUp(scopes=scopes, request=request):
-                learnt.stored[request] = self._archive.find(scopes, request)
-            case actions.Keep(record=record, reused=reused):
-                learnt.config_maps[record["metadata"]["name"]] = self._claim(job, record)
+                state.stored[request] = self._run_store.find(scopes, request)
+            case actions.SaveRun(record=record, reused=reused):
+                state.config_maps[record["metadata"]["name"]] = self._create_or_restore(job, record)
                 metrics.RUNS.labels("reused" if reused else "tuned").inc()
             case actions.Publish(config_maps=config_maps):
                 for each in config_maps:
-                    learnt.config_maps[each["metadata"]["name"]] = self._claim(job, each)
+                    state.config_maps[each["metadata"]["name"]] = self._create_or_restore(job, each)
             case actions.Upload(run=run):
                 # A tenant can write records, so they never go where other namespaces look.
-                address = self._archive.put(job.namespace, run.request, run.result)
+                address = self._run_store.put(job.namespace, run.request, run.result)
                 patch = {"metadata": {"annotations": {ADDRESS_ANNOTATION: address}}}
                 name = run.name(job)
-                learnt.config_maps[name] = self._api.patch("ConfigMap", job.namespace, name, patch)
+                state.config_maps[name] = self._api.patch("ConfigMap", job.namespace, name, patch)
             case actions.Restart(workload=(kind, name), patch=patch):
                 self._api.patch(kind, job.namespace, name, patch)
-                del learnt.workloads[kind, name]
+                del state.workloads[kind, name]
                 metrics.RESTARTS.inc()
                 message = f"Restarted the {kind} {name}, since its files changed."
                 self._post(
@@ -115,12 +122,12 @@ class JobReconciler:
                 )
             case Delete(kind=kind, name=name):
                 self._api.delete(kind, job.namespace, name)
-                del learnt.config_maps[name]
+                del state.config_maps[name]
 
-    def _claim(self, job: TuningJob, wanted: Manifest) -> Manifest:
+    def _create_or_restore(self, job: TuningJob, wanted: Manifest) -> Manifest:
         """Create a ConfigMap or restore ours, but never overwrite somebody else's."""
         ours, name = wanted["metadata"], wanted["metadata"]["name"]
-        self._directory.note(wanted)
+        self._name_index.add(wanted)
         if created := self._api.create(wanted):
             self._wrote(created)
             return created
@@ -135,12 +142,12 @@ class JobReconciler:
             raise MoetuneError(f"the ConfigMap {name} exists and is not this job's.")
         if present.get("immutable") and not is_as_wanted(present, wanted):
             self._api.delete("ConfigMap", job.namespace, name)
-            return self._claim(job, wanted)
+            return self._create_or_restore(job, wanted)
         labels = {key: value for key, value in labels.items() if key != TASK_LABEL}
         mended = ours | {"labels": labels | ours["labels"]}
         return self._api.replace(wanted | {"metadata": theirs | mended})
 
-    def _report(self, body: Manifest, job: TuningJob, status: Status, now: datetime) -> bool:
+    def _write_status(self, body: Manifest, job: TuningJob, status: Status, now: datetime) -> bool:
         if status == job.status:
             return True
         if (written := self._api.write_status(body, status.manifest())) is None:
@@ -151,5 +158,5 @@ class JobReconciler:
         return True
 
     def _post(self, event: Manifest) -> None:
-        with suppress(DynamicApiError):  # The status says the same.
+        with suppress(DynamicApiError):  # An event only repeats what the status says.
             self._api.create(event)

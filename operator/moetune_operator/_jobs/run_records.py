@@ -1,4 +1,4 @@
-"""Results that a job has accepted. Each is kept in a ConfigMap that no pod can write."""
+"""Reads and writes run records: the ConfigMaps, which no pod can write, of accepted results."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -21,12 +21,12 @@ class Run(Record):
     request: str
     generation: int
     result: Result
-    reused: bool = False  # it had ended before this job asked
+    reused: bool = False  # whether it had ended before this job asked for it
     serial: int = 0  # the order in which the job accepted its runs
-    retune: str | None = None  # the spec's, at the time
+    retune: str | None = None  # the value of spec.retune at the time
     image_digest: str | None = None
     job: str | None = None
-    shared: bool = False  # that Job is in the operator's namespace
+    shared: bool = False  # whether that Job is in the operator's namespace
 
     def name(self, job: TuningJob) -> str:
         identity: list[object] = [job.uid, self.device, self.request]
@@ -44,7 +44,7 @@ class Run(Record):
 
 
 @dataclass(frozen=True)
-class KeptRun:
+class SavedRun:
     run: Run
     address: str | None  # in the bucket
 
@@ -62,7 +62,7 @@ def build_record(job: TuningJob, run: Run, address: str | None) -> Manifest:
 
 @dataclass(frozen=True)
 class Records:
-    runs: list[KeptRun]  # the newest first
+    runs: list[SavedRun]  # the newest first
     # By ConfigMap name: why this version cannot read it. A newer version may have written it.
     unreadable: dict[str, str]
     # The ConfigMaps of those runs that have fields which this version ignores.
@@ -84,7 +84,7 @@ class Records:
 
 
 def read_records(job: TuningJob, config_maps: Iterable[Manifest]) -> Records:
-    """Read a job's run records. They are told by name, the one thing that a pod cannot forge."""
+    """Read a job's run records. They are recognised by name, which a pod cannot forge."""
     records = Records([], {}, [])
     for body in config_maps:
         metadata, name = body["metadata"], body["metadata"]["name"]
@@ -94,7 +94,7 @@ def read_records(job: TuningJob, config_maps: Iterable[Manifest]) -> Records:
         if run is None or name != run.name(job):
             records.unreadable[name] = problem or "its name does not match its content"
             continue
-        records.runs.append(KeptRun(run, metadata.get("annotations", {}).get(ADDRESS_ANNOTATION)))
+        records.runs.append(SavedRun(run, metadata.get("annotations", {}).get(ADDRESS_ANNOTATION)))
         if problem:
             records.partly_read.append(name)
     records.runs.sort(key=lambda k: (-k.run.serial, -k.run.generation, k.run.device))

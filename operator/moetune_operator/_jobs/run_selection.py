@@ -1,4 +1,4 @@
-"""Decides where each device's run comes from: a record, a pin or a task. Pure."""
+"""Decides whether a device's run comes from a record, a pin or a task. It has no side effects."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,18 +10,18 @@ from moetune._base.schema import digest, explain
 from moetune._kernel.shape import Shape
 from moetune._planning.sharding import shard
 from moetune._records.task import LAYERS, TuneWork
-from moetune_operator._jobs.actions import JobAction, Keep, LookUp, Observation, Upload
-from moetune_operator._jobs.run_records import KeptRun, Run, build_record
+from moetune_operator._jobs.actions import JobAction, LookUp, Observation, SaveRun, Upload
+from moetune_operator._jobs.run_records import Run, SavedRun, build_record
 from moetune_operator._kube.nodes import sliced
 from moetune_operator._resource.images import is_listed, may_move
 from moetune_operator._resource.spec import Device, Spec
-from moetune_operator._runtime.actions import Agenda, one_line
+from moetune_operator._runtime.actions import ActionPlan, one_line
 from moetune_operator._runtime.run_store import SHARED
 from moetune_operator._runtime.settings import Settings
 from moetune_operator._tasks import pod_specs
 from moetune_operator._tasks.attempt import is_usable
 from moetune_operator._tasks.manifests import TASK_KEY_LENGTH, task_of
-from moetune_operator._tasks.state import SUCCEEDED, Blueprint, TaskState, Wish
+from moetune_operator._tasks.state import SUCCEEDED, JobTemplate, TaskRequest, TaskState
 
 _UNANSWERED = TaskState("Pending", "Starting", "Asking for a run.")
 
@@ -30,46 +30,49 @@ _UNANSWERED = TaskState("Pending", "Starting", "Asking for a run.")
 class DeviceOutcome:
     name: str
     state: TaskState
-    kept: KeptRun | None = None
+    saved: SavedRun | None = None
     job_namespace: str | None = None
     earlier: Sequence[Run] = ()
 
 
 @dataclass(frozen=True)
 class Target:
-    """What is tuned: the spec, with what its workload and pods say of the image."""
+    """The spec to tune, with what its workload and pods say about the image."""
 
     spec: Spec
     pull_secrets: tuple[str, ...] = ()
-    moved_to: str | None = None
+    new_digest: str | None = None
 
 
-class Tuning:
-    """Gathers the wishes of one decision."""
+class RunSelection:
+    """Finds each device's run, and collects the task requests for those that are missing."""
 
     def __init__(
         self,
         seen: Observation,
         settings: Settings,
-        agenda: Agenda[JobAction],
+        action_plan: ActionPlan[JobAction],
         target: Target,
-        runs: Sequence[KeptRun],
+        runs: Sequence[SavedRun],
     ) -> None:
-        self._seen, self._job, self._settings, self._agenda = seen, seen.job, settings, agenda
+        self._seen, self._job, self._settings = seen, seen.job, settings
+        self._action_plan = action_plan
         self._target, self._spec, self._runs = target, target.spec, runs
-        self.wishes: list[Wish] = []
+        self.task_requests: list[TaskRequest] = []
         self.is_answered = True
 
     def shapes(self) -> tuple[Shape, ...] | TaskState:
-        """The shapes to tune, or why they are not known."""
+        """Return the shapes to tune, or a state that says why they are not known."""
         spec = self._spec
         layers = [spec.model.shape] if spec.model.shape else []
         if not layers:
-            # A ConfigMap or a branch may have changed, so the model is read when the tuning is.
+            # A ConfigMap or a branch may have changed, so each new tuning reads the model again.
             fields = {"model", "parallelism", "serving", "tuning", "retune"}
             asked = spec.model_dump(include=fields, exclude_defaults=True), spec.engine.image
-            blueprint = pod_specs.plan_blueprint(spec, self._settings)
-            state = self._wish((self._job.uid, asked, _pod_of(spec)), blueprint, takes_old=True)
+            job_template = pod_specs.plan_template(spec, self._settings)
+            state = self._task_request(
+                (self._job.uid, asked, _pod_of(spec)), job_template, allow_reuse=True
+            )
             if state.phase in ("Pending", "Running"):
                 return replace(state, reason="Planning", message="Reading the model's config.")
             if state.phase != "Succeeded":
@@ -90,7 +93,7 @@ class Tuning:
         work, request, own = self._request(device, shapes)
         note = ""
         if pin := spec.pin.get(device.name):
-            pinned = next((kept for kept in own if kept.run.id.startswith(pin)), None)
+            pinned = next((saved for saved in own if saved.run.id.startswith(pin)), None)
             if pinned is None:
                 return DeviceOutcome(device.name, self._find_pin(device, pin, work, request))
             if pinned.run.images[0] == spec.engine.image:
@@ -100,77 +103,89 @@ class Tuning:
             outcome = self._finished(current)
         else:
             forced = spec.retune and not (own and own[0].run.retune == spec.retune)
-            outcome = self._ask(device, work, request, reuse=spec.tuning.reuse and not forced)
+            outcome = self._request_run(
+                device, work, request, reuse=spec.tuning.reuse and not forced
+            )
         return replace(outcome, state=replace(outcome.state, note=note or outcome.state.note))
 
     def has_run(self, device: Device, shapes: Sequence[Shape]) -> bool:
         _, request, own = self._request(device, shapes)
         return self._current(own, request) is not None
 
-    def keep(self, name: str | None, *, shared: bool) -> None:
-        """Wish only that a Job stays."""
+    def retain_job(self, name: str | None, *, shared: bool) -> None:
+        """Request that a batch Job is not deleted, without asking for any work."""
         if name and (key := task_of(name)):
             task = self._settings.namespace if shared else self._job.namespace, key
-            wish = Wish(self._job.key, task, digest(self._job.uid, name), self._job.reference)
-            self.wishes.append(replace(wish, keeps=name))
+            task_request = TaskRequest(
+                self._job.key, task, digest(self._job.uid, name), self._job.reference
+            )
+            self.task_requests.append(replace(task_request, retain_job=name))
 
     def _request(
         self, device: Device, shapes: Sequence[Shape]
-    ) -> tuple[TuneWork, str, list[KeptRun]]:
-        """The work, its key, and all the runs that the device has had."""
+    ) -> tuple[TuneWork, str, list[SavedRun]]:
+        """Return the work, its request key, and all the runs that the device has had."""
         work = pod_specs.tune_work(self._spec, self._settings, device, shapes)
-        request = pod_specs.request_key(self._spec, device, work, self._target.moved_to)
-        return work, request, [kept for kept in self._runs if kept.run.device == device.name]
+        request = pod_specs.request_key(self._spec, device, work, self._target.new_digest)
+        return work, request, [saved for saved in self._runs if saved.run.device == device.name]
 
-    def _current(self, own: Sequence[KeptRun], request: str) -> KeptRun | None:
+    def _current(self, own: Sequence[SavedRun], request: str) -> SavedRun | None:
         spec = self._spec
-        same_image = [kept for kept in own if kept.run.images[0] == spec.engine.image]
+        same_image = [saved for saved in own if saved.run.images[0] == spec.engine.image]
         # Under a moving tag, a run from before the last edit may be of another engine.
         candidates = same_image[:1] if may_move(spec.engine.image) else same_image
-        kept = next((kept for kept in candidates if kept.run.request == request), None)
-        if kept is None or (kept.run.reused and not spec.tuning.reuse):
+        saved = next((saved for saved in candidates if saved.run.request == request), None)
+        if saved is None or (saved.run.reused and not spec.tuning.reuse):
             return None
-        return kept if spec.retune in (None, "", kept.run.retune) else None
+        return saved if spec.retune in (None, "", saved.run.retune) else None
 
-    def _ask(self, device: Device, work: TuneWork, request: str, *, reuse: bool) -> DeviceOutcome:
+    def _request_run(
+        self, device: Device, work: TuneWork, request: str, *, reuse: bool
+    ) -> DeviceOutcome:
         spec, nodes = self._spec, list(self._seen.nodes.values())
         matching = [node for node in nodes if node.matches(device)]
         slices = [node.slicing for node in matching if node.slicing]
         if slices and len(slices) == len(matching) and not device.allow_sliced:
             message = f"It is left out: {sliced(slices[0])}. Set allowSliced to tune it anyway."
             return DeviceOutcome(device.name, TaskState("Blocked", "SlicedGpu", message))
-        blueprint = pod_specs.tune_blueprint(
+        job_template = pod_specs.tune_template(
             spec, self._settings, device, work, request, matching, self._target.pull_secrets
         )
-        # Without the chart's values, so that an upgrade leaves a running Job alone.
-        identity = request, device.gpus, device.resource, _pod_of(spec), blueprint.shared
-        state = self._wish(identity, blueprint, takes_old=reuse and not may_move(spec.engine.image))
+        # The chart's values are left out, so that an upgrade leaves a running Job alone.
+        identity = request, device.gpus, device.resource, _pod_of(spec), job_template.shared
+        state = self._task_request(
+            identity, job_template, allow_reuse=reuse and not may_move(spec.engine.image)
+        )
         if state.result:
-            state = self._keep(state, device, request, shared=blueprint.shared)
+            state = self._save_run(state, device, request, shared=job_template.shared)
         elif not matching and state.reason in ("Starting", "Queued", "Unschedulable"):
             # The Job stays, since its pending pod is what makes an autoscaler add such a node.
             selector = ", ".join(f"{key}={value}" for key, value in device.node_selector.items())
             message = one_line(f"No node matches {selector}.")
-            state = TaskState("Blocked", "NoMatchingNode", message, job=state.job)
-        return DeviceOutcome(device.name, state, None, self._home(state.job, blueprint.shared))
+            state = TaskState("Blocked", "NoMatchingNode", message, batch_job=state.batch_job)
+        return DeviceOutcome(
+            device.name, state, None, self._job_namespace(state.batch_job, job_template.shared)
+        )
 
-    def _wish(self, identity: object, blueprint: Blueprint, *, takes_old: bool) -> TaskState:
+    def _task_request(
+        self, identity: object, job_template: JobTemplate, *, allow_reuse: bool
+    ) -> TaskState:
         job = self._job
-        namespace = self._settings.namespace if blueprint.shared else job.namespace
+        namespace = self._settings.namespace if job_template.shared else job.namespace
         task = namespace, digest(identity, length=TASK_KEY_LENGTH)
-        wish = Wish(
-            job=job.key,
+        task_request = TaskRequest(
+            tuning_job=job.key,
             task=task,
             id=digest(job.uid, job.generation, task, length=12),
             owner=job.reference,
-            blueprint=blueprint,
+            job_template=job_template,
             paused=self._spec.suspend,
-            takes_old=takes_old,
-            scopes=self._scopes() if blueprint.gpus else (),
+            allow_reuse=allow_reuse,
+            scopes=self._scopes() if job_template.gpus else (),
         )
-        self.wishes.append(wish)
-        self.is_answered &= wish.id in self._seen.states
-        return self._seen.states.get(wish.id, _UNANSWERED)
+        self.task_requests.append(task_request)
+        self.is_answered &= task_request.id in self._seen.states
+        return self._seen.states.get(task_request.id, _UNANSWERED)
 
     def _scopes(self) -> tuple[str, ...]:
         spec, settings = self._spec, self._settings
@@ -180,33 +195,33 @@ class Tuning:
         return (*own, SHARED) if is_listed(spec.engine.image, settings.trusted_images) else own
 
     def _find_pin(self, device: Device, pin: str, work: TuneWork, request: str) -> TaskState:
-        """In the bucket, as when the job was deleted and applied again."""
-        fault = None
+        """Look for a pinned run in the bucket, as after the job was deleted and reapplied."""
+        error = None
         if self._scopes() and request not in self._seen.stored:
-            fault = self._agenda.attempt(LookUp(f"look up {request}", self._scopes(), request))
-            if fault is None:
+            error = self._action_plan.add(LookUp(f"look up {request}", self._scopes(), request))
+            if error is None:
                 return _UNANSWERED
         for each in self._seen.stored.get(request, ()):
             if each.result.run.startswith(pin) and is_usable(each.result, work):
                 found = replace(SUCCEEDED, result=each.result, address=each.address, reused=True)
-                return self._keep(found, device, request, shared=False, newest=False)
-        message = f"There is no run {pin} to pin. {fault or 'See earlierRuns in the status.'}"
+                return self._save_run(found, device, request, shared=False, newest=False)
+        message = f"There is no run {pin} to pin. {error or 'See earlierRuns in the status.'}"
         return TaskState("Failed", "PinRefused", message)
 
-    def _pinned(self, kept: KeptRun, work: TuneWork) -> DeviceOutcome:
-        result = kept.run.result
+    def _pinned(self, saved: SavedRun, work: TuneWork) -> DeviceOutcome:
+        result = saved.run.result
         shapes = tuple(part.shape for part in result.shapes)
         if (shapes, result.options.engine) != (work.shapes, work.options.engine):
-            message = f"The pinned run {kept.run.id} is for other shapes than the job's."
-            return DeviceOutcome(kept.run.device, TaskState("Failed", "PinRefused", message))
-        outcome = self._finished(kept)
-        return replace(outcome, state=replace(outcome.state, note=f"Pinned to {kept.run.id}."))
+            message = f"The pinned run {saved.run.id} is for other shapes than the job's."
+            return DeviceOutcome(saved.run.device, TaskState("Failed", "PinRefused", message))
+        outcome = self._finished(saved)
+        return replace(outcome, state=replace(outcome.state, note=f"Pinned to {saved.run.id}."))
 
-    def _keep(
+    def _save_run(
         self, state: TaskState, device: Device, request: str, *, shared: bool, newest: bool = True
     ) -> TaskState:
         assert state.result is not None
-        serials = [0, *(kept.run.serial for kept in self._runs)]
+        serials = [0, *(saved.run.serial for saved in self._runs)]
         run = Run(
             device=device.name,
             images=(self._spec.engine.image, *self._spec.engine.aliases),
@@ -217,30 +232,30 @@ class Tuning:
             serial=max(serials) + 1 if newest else min(serials) - 1,
             retune=self._spec.retune,
             image_digest=state.image_digest,
-            job=None if state.reused else state.job,
+            job=None if state.reused else state.batch_job,
             shared=shared,
         )
         while run.name(self._job) in self._seen.config_maps:  # An unreadable record has the name.
             run = run.model_copy(update={"serial": run.serial + (1 if newest else -1)})
         record = build_record(self._job, run, state.address)
-        if fault := self._agenda.attempt(
-            Keep(f"keep the run of {device.name}", record, run.reused)
+        if error := self._action_plan.add(
+            SaveRun(f"save the run of {device.name}", record, run.reused)
         ):
-            message = f"Cannot keep the result: {fault}"
-            return TaskState("Blocked", "PublishFailed", message, 99, state.job)
-        return TaskState("Running", "Publishing", "publishing", 99, state.job)
+            message = f"Cannot keep the result: {error}"
+            return TaskState("Blocked", "PublishFailed", message, 99, state.batch_job)
+        return TaskState("Running", "Publishing", "publishing", 99, state.batch_job)
 
-    def _finished(self, kept: KeptRun) -> DeviceOutcome:
-        run, state = kept.run, replace(SUCCEEDED, job=kept.run.job)
-        self.keep(run.job, shared=run.shared)
-        if self._settings.s3.bucket and kept.address is None:
+    def _finished(self, saved: SavedRun) -> DeviceOutcome:
+        run, state = saved.run, replace(SUCCEEDED, batch_job=saved.run.job)
+        self.retain_job(run.job, shared=run.shared)
+        if self._settings.s3.bucket and saved.address is None:
             state = TaskState("Running", "Publishing", "uploading", 99, run.job)
-            if fault := self._agenda.attempt(Upload(f"upload the run of {run.device}", run)):
-                message = f"Published, but not yet uploaded. {fault}"
+            if error := self._action_plan.add(Upload(f"upload the run of {run.device}", run)):
+                message = f"Published, but not yet uploaded. {error}"
                 state = TaskState("Blocked", "UploadFailed", message, 99, run.job)
-        return DeviceOutcome(run.device, state, kept, self._home(run.job, run.shared))
+        return DeviceOutcome(run.device, state, saved, self._job_namespace(run.job, run.shared))
 
-    def _home(self, name: str | None, shared: bool) -> str | None:
+    def _job_namespace(self, name: str | None, shared: bool) -> str | None:
         return self._settings.namespace if name and shared else None
 
 

@@ -1,4 +1,4 @@
-"""The labelled pods of a job: which of them lack its files, and what to restart for that."""
+"""Tells which of a job's labelled pods lack its files, and builds the patch that restarts them."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from moetune._base.schema import digest
 from moetune_operator._injection.inject import (
     Files,
+    annotated_files,
+    files_annotation,
     files_of,
     inject,
     mount_for,
-    note_of,
-    noted_files,
 )
 from moetune_operator._kube.workloads import Workload, owner_of, templates
 from moetune_operator._resource.images import digest_of, same_image
@@ -26,7 +26,7 @@ _READ = ("name", "image", "command", "args", "env", "envFrom", "volumeMounts")
 
 
 @dataclass(frozen=True)
-class Server:
+class ServingPod:
     spec: Manifest  # as much of it as the webhook reads
     files: Files
     node: str
@@ -35,8 +35,8 @@ class Server:
     digests: Mapping[str, str]  # by image
 
     @classmethod
-    def of(cls, pod: Manifest) -> "Server | None":
-        """None unless it is on a node, and is neither over nor leaving."""
+    def of(cls, pod: Manifest) -> "ServingPod | None":
+        """Read a pod. Return None if it has no node yet, has ended or is being deleted."""
         metadata, spec, status = pod["metadata"], pod["spec"], pod.get("status", {})
         is_over = "deletionTimestamp" in metadata or status.get("phase") in ("Succeeded", "Failed")
         if is_over or not spec.get("nodeName"):
@@ -46,7 +46,7 @@ class Server:
         return cls(
             {"containers": containers}
             | {k: spec[k] for k in ("volumes", "nodeSelector") if k in spec},
-            noted_files(pod),
+            annotated_files(pod),
             spec["nodeName"],
             metadata["creationTimestamp"],
             owner_of(pod),
@@ -57,32 +57,44 @@ class Server:
         return any(same_image(image, each["image"]) for each in self.spec["containers"])
 
     def lacks_files(self, status: Status, gpus: tuple[str, ...]) -> bool:
-        """For whatever cause. `gpus` are the prefixes of the keys that count on its node."""
+        """Return whether the pod runs without the current files, for whatever reason.
+
+        `gpus` are the key prefixes of the files that count on its node.
+        """
         mounts = [mount for c in self.spec["containers"] if (mount := mount_for(c, status))]
-        return not (mounts and gpus) or _for(gpus, self.files) != _for(gpus, files_of(mounts))
+        return not (mounts and gpus) or _files_for(gpus, self.files) != _files_for(
+            gpus, files_of(mounts)
+        )
 
     def would_change(self, job: str, status: Status, gpus: tuple[str, ...]) -> bool:
-        """Whether a new pod in its place would get other files, and this one needs them."""
+        """Return whether the pod lacks files, and a new pod in its place would get other ones."""
         if not self.lacks_files(status, gpus):
             return False
-        return _for(gpus, self.files) != _for(gpus, inject(self.spec, job, status).files)
+        return _files_for(gpus, self.files) != _files_for(
+            gpus, inject(self.spec, job, status).files
+        )
 
 
-def moved_to(servers: Iterable[Server], image: str, since: str, known: Sequence[str]) -> str | None:
-    """A digest that pods made after `since` show the image's tag to have moved to."""
+def new_digest(
+    serving_pods: Iterable[ServingPod], image: str, since: str, known: Sequence[str]
+) -> str | None:
+    """Return the newest unknown digest of the image among pods created after `since`."""
     seen = sorted(
-        (server.created, found)
-        for server in servers
-        for name, found in server.digests.items()
-        if server.created > since and found not in known and same_image(name, image)
+        (pod.created, found)
+        for pod in serving_pods
+        for name, found in pod.digests.items()
+        if pod.created > since and found not in known and same_image(name, image)
     )
     return seen[-1][1] if seen else None
 
 
 def restart_patch(
-    workload: Manifest, job: str, status: Status, stale: Sequence[Server]
+    workload: Manifest, job: str, status: Status, stale: Sequence[ServingPod]
 ) -> Manifest | None:
-    """None if it has been restarted for these files, or is replacing those pods anyway."""
+    """Return the patch that restarts a workload for the current files.
+
+    Return None if it has been restarted for them already, or is replacing the stale pods anyway.
+    """
     patch: Manifest = {}
     for path, template in templates(workload).items():
         metadata = template.get("metadata", {})
@@ -93,11 +105,15 @@ def restart_patch(
         if (
             metadata.get("labels", {}).get(JOB_LABEL) != job
             or annotations.get(RESTART_ANNOTATION) == change[RESTART_ANNOTATION]
-            or not any(all(map(server.runs, images)) for server in stale)
+            or not any(all(map(pod.runs, images)) for pod in stale)
         ):
             continue
-        if noted := noted_files(template):  # It was patched by hand, and mounts only these keys.
-            change[FILES_ANNOTATION] = note_of({k: files.get(k, old) for k, old in noted.items()})
+        if annotated := annotated_files(
+            template
+        ):  # It was patched by hand, and mounts only these keys.
+            change[FILES_ANNOTATION] = files_annotation(
+                {k: files.get(k, old) for k, old in annotated.items()}
+            )
         node = patch
         for key in path:
             node = node.setdefault(key, {})
@@ -105,5 +121,5 @@ def restart_patch(
     return patch or None
 
 
-def _for(gpus: tuple[str, ...], files: Files) -> Files:
+def _files_for(gpus: tuple[str, ...], files: Files) -> Files:
     return {key: value for key, value in files.items() if key.startswith(gpus)}

@@ -1,4 +1,4 @@
-"""Sums the devices' outcomes up in a status."""
+"""Builds a job's status from the outcomes of its devices."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -30,16 +30,16 @@ def timestamp(moment: datetime) -> str:
 
 def summarise(
     job: TuningJob,
-    obstacle: TaskState | None,
+    blocker: TaskState | None,
     outcomes: Sequence[DeviceOutcome],
     now: datetime,
     remark: str = "",
 ) -> Status:
-    """`obstacle` is whatever holds up the whole job."""
-    states = [obstacle] if obstacle else [outcome.state for outcome in outcomes]
+    """Return the job's new status. `blocker` is what holds up the whole job, if anything does."""
+    states = [blocker] if blocker else [outcome.state for outcome in outcomes]
     busy = any(state.phase in ("Pending", "Running") for state in states)
-    results = {outcome.name: outcome.kept.run.result for outcome in outcomes if outcome.kept}
-    ready, effective = _ready(obstacle, outcomes), _effective(results)
+    results = {outcome.name: outcome.saved.run.result for outcome in outcomes if outcome.saved}
+    ready, effective = _ready(blocker, outcomes), _effective(results)
     at_rest = ready[0] == "True" or ready[1] == "Suspended"
     findings: dict[str, _Finding] = {
         "Ready": ready,
@@ -50,7 +50,7 @@ def summarise(
     done = sum(outcome.state.phase == "Succeeded" for outcome in outcomes)
     remarks = [remark, *(state.note for state in states)]
     remarks += [f"{each.name} is left out: {each.reason}." for each in job.status.left_out or ()]
-    headline = _verdict(results) if ready[0] == "True" else ready[2]
+    headline = _headline(results) if ready[0] == "True" else ready[2]
     update = {
         "observed_generation": job.generation,
         "conditions": tuple(_condition(job, kind, found, now) for kind, found in findings.items()),
@@ -62,22 +62,22 @@ def summarise(
     return job.status.model_copy(update=update)
 
 
-def _ready(obstacle: TaskState | None, outcomes: Sequence[DeviceOutcome]) -> _Finding:
-    if obstacle:
-        return "False", obstacle.reason, obstacle.message
+def _ready(blocker: TaskState | None, outcomes: Sequence[DeviceOutcome]) -> _Finding:
+    if blocker:
+        return "False", blocker.reason, blocker.message
     for phases in (("Failed",), ("Blocked",), ("Suspended",), ("Running", "Pending")):
         if found := [outcome for outcome in outcomes if outcome.state.phase in phases]:
             if "Running" in phases:
-                shares = ", ".join(f"{each.name} {_share(each.state)}" for each in found)
-                return "False", "Tuning", f"Tuning: {shares}."
-            # One cause, such as a wrong image, is said once.
+                progress = ", ".join(f"{each.name} {_progress(each.state)}" for each in found)
+                return "False", "Tuning", f"Tuning: {progress}."
+            # A cause that several devices share, such as a wrong image, is named once.
             state = found[0].state
             names = ", ".join(each.name for each in found if each.state.message == state.message)
             return "False", state.reason, f"{names}: {state.message}"
     return "True", "Tuned", "Every device is tuned, and its files are published."
 
 
-def _share(state: TaskState) -> str:
+def _progress(state: TaskState) -> str:
     return "queued" if state.reason == "Queued" else f"{state.percent}%"
 
 
@@ -102,7 +102,7 @@ def _effective(results: dict[str, Result]) -> _Finding:
     return "True", "Faster", "Labelled pods get the tuned files when they next start."
 
 
-def _verdict(results: dict[str, Result]) -> str:
+def _headline(results: dict[str, Result]) -> str:
     warnings = (warning for result in results.values() for warning in result.warnings)
     advice = (f"{name}: {result.advice}" for name, result in results.items() if result.advice)
     return _joined(_effective(results)[2], *warnings, *advice)
@@ -147,13 +147,13 @@ def _device(outcome: DeviceOutcome) -> DeviceStatus:
         reason=state.reason,
         message=_joined(state.message, state.note),
         progress=state.percent,
-        job=state.job,
+        job=state.batch_job,
         job_namespace=outcome.job_namespace,
         earlier_runs=tuple(earlier) or None,
     )
-    if outcome.kept is None:
+    if outcome.saved is None:
         return status
-    result = outcome.kept.run.result
+    result = outcome.saved.run.result
     env = result.environment
     versions = {
         env.engine: env.engine_version,
@@ -161,17 +161,17 @@ def _device(outcome: DeviceOutcome) -> DeviceStatus:
         "torch": env.torch_version,
     }
     backends = dict.fromkeys(part.backend.name for part in result.shapes if part.backend)
-    origin = "Taken from an earlier run." if outcome.kept.run.reused else ""
+    origin = "Taken from an earlier run." if outcome.saved.run.reused else ""
     facts = {
         "message": _joined(
-            state.message or f"{origin} {_verdict({outcome.name: result})}", state.note
+            state.message or f"{origin} {_headline({outcome.name: result})}", state.note
         ),
         "device_name": env.device_name,
         "versions": {name: one_line(version) for name, version in versions.items()},
-        "run": outcome.kept.run.id,
+        "run": outcome.saved.run.id,
         "replay": result.replay,
-        "files": tuple(outcome.kept.run.files),
-        "address": outcome.kept.address,
+        "files": tuple(outcome.saved.run.files),
+        "address": outcome.saved.address,
         "speedup": Speedup(mean=round(result.speedup, 3), best=round(result.best_speedup, 3)),
         "backend": one_line(", ".join(backends)) or None,
         "recommended_flag": result.advice and result.advice.flag,
@@ -191,7 +191,7 @@ def _comparison(result: Result) -> str | None:
 
 
 def _lora(result: Result) -> tuple[LoraSpeedup, ...] | None:
-    """Each over all shapes."""
+    """Return the LoRA speed-up of each adapter count and rank, as the mean over all shapes."""
     speedups = (
         LoraSpeedup(
             **alike[0].adapters._asdict(),

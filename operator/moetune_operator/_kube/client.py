@@ -1,4 +1,4 @@
-"""The few calls that the operator makes to the API server, on plain manifests."""
+"""Makes the operator's calls to the API server, on plain manifests."""
 
 import json
 from collections.abc import Iterator
@@ -37,13 +37,16 @@ class Api:
     def select(
         self, kind: str, namespace: str, labels: str, fields: str = "", *, cached: str = ""
     ) -> list[Manifest]:
-        """The oldest first. With `cached`, from the server's memory, and at least that version."""
+        """List the matching objects, the oldest first.
+
+        With `cached`, the API server answers from its cache, at that resource version or later.
+        """
         options = {"label_selector": labels, "field_selector": fields, "resource_version": cached}
         found = self._call("get", _path(kind, namespace), None, **options)["items"]
         return sorted(found, key=lambda body: body["metadata"]["creationTimestamp"])
 
     def scan(self, kind: str, namespace: str = "", labels: str = "") -> Iterator[Manifest]:
-        """A page at a time, for lists that may be large."""
+        """List objects a page at a time, for lists that may be large."""
         path, token = _path(kind, namespace), None
         while True:
             page = self._call("get", path, label_selector=labels, limit=_PAGE, _continue=token)
@@ -52,7 +55,7 @@ class Api:
                 return
 
     def create(self, body: Manifest, dry_run: str = "") -> Manifest | None:
-        """None if its name is taken."""
+        """Create an object. Return None if its name is taken."""
         try:
             path = _path(body["kind"], body["metadata"]["namespace"])
             return self._call("post", path, body, dry_run=dry_run)
@@ -77,7 +80,7 @@ class Api:
             self._call("delete", _path(kind, namespace, name), {"propagationPolicy": "Background"})
 
     def write_status(self, job: Manifest, status: Manifest) -> Manifest | None:
-        """None if the job has changed since it was read."""
+        """Write a job's status. Return None if the job has changed since it was read."""
         path = _path(KIND, job["metadata"]["namespace"], job["metadata"]["name"]) + "/status"
         try:
             return self._call("put", path, job | {"status": status})
@@ -114,5 +117,5 @@ def _answer(error: DynamicApiError) -> Manifest:
 
 
 def refusal(error: DynamicApiError) -> str:
-    """The API server's own words."""
+    """Return the API server's own message for an error."""
     return str(_answer(error).get("message") or f"{error.status} {error.reason}")

@@ -9,7 +9,7 @@ from moetune_operator._resource.names import GPU_RESOURCES, GpuResource, Manifes
 from moetune_operator._resource.spec import Device
 from moetune_operator._resource.status import LeftOut
 
-# The most exact first.
+# The labels that name a node's GPU type, the most exact first.
 GPU_LABELS = (
     "nvidia.com/gpu.product",
     "amd.com/gpu.product-name",
@@ -72,7 +72,7 @@ class Node:
 
     @property
     def slicing(self) -> Label | None:
-        """The label that shows that its GPUs are divided."""
+        """The label that shows that the node's GPUs are divided, if they are."""
         product = self.labels.get(GPU_LABELS[0], "")
         if product.endswith("-SHARED") or "-MIG-" in product:
             return GPU_LABELS[0], product
@@ -81,13 +81,13 @@ class Node:
 
     @property
     def kind(self) -> object:
-        """Nodes that agree in this are alike to `discover`."""
+        """The part of a node that `discover` depends on."""
         return self.gpu_type, self.resource, self.slicing, self.taints
 
     def matches(self, device: Device) -> bool:
         return device.node_selector.items() <= self.labels.items()
 
-    def objection(self, tolerations: Sequence[Manifest]) -> str | None:
+    def skip_reason(self, tolerations: Sequence[Manifest]) -> str | None:
         if self.slicing:
             return sliced(self.slicing)
         if self.resource is None:
@@ -105,15 +105,15 @@ def sliced(label: Label) -> str:
 def discover(
     nodes: Iterable[Node], tolerations: Sequence[Manifest] = (), taken: Iterable[Device] = ()
 ) -> tuple[list[Device], list[LeftOut]]:
-    """The types to tune and those to leave out, beside the `taken` ones."""
+    """Return the GPU types to tune and those to leave out, apart from the `taken` ones."""
     known = list(taken)
-    objections: dict[Label, set[str | None]] = {}
+    skip_reasons: dict[Label, set[str | None]] = {}
     for node in nodes:
         if (label := node.gpu_type) and not any(map(node.matches, known)):
-            objections.setdefault(label, set()).add(node.objection(tolerations))
+            skip_reasons.setdefault(label, set()).add(node.skip_reason(tolerations))
     names = {device.name for device in known}
     devices, left_out = [], []
-    for (key, value), reasons in sorted(objections.items(), key=lambda item: item[0]):
+    for (key, value), reasons in sorted(skip_reasons.items(), key=lambda item: item[0]):
         name = slug(value, 54)
         if name in names:
             name += "-" + digest(key, value, length=8)
@@ -132,6 +132,6 @@ def resource_of(device: Device, nodes: Iterable[Node]) -> GpuResource:
 
 
 def slices_among(device: Device, nodes: Iterable[Node]) -> list[Label]:
-    """What the device's pod must keep away from."""
+    """Return the labels of the device's sliced nodes, which its tuning pod must avoid."""
     labels = (node.slicing for node in nodes if node.matches(device))
     return [] if device.allow_sliced else sorted(set(filter(None, labels)))

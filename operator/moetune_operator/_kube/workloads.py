@@ -31,7 +31,7 @@ def templates(workload: Manifest) -> dict[Path, Manifest]:
 
 
 def follow(workload: Manifest, name: str | None) -> Followed:
-    """The image of the container that serves."""
+    """Return the image of the container that serves, and how it is pulled."""
     pods = [template["spec"] for template in templates(workload).values()]
     every = [container for pod in pods for container in pod.get("containers", ())]
     if name:

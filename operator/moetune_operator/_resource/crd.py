@@ -71,7 +71,10 @@ def crd_text() -> str:
 
 
 def _schema(model: type[Resource], *, defaults: bool = True) -> Manifest:
-    """Kubernetes takes a subset of JSON Schema: no references, no null, and no unions but one."""
+    """Convert a model's JSON Schema to the subset that Kubernetes takes.
+
+    That subset has no references, no null, and no union other than int-or-string.
+    """
     root = model.model_json_schema()
     definitions = root.pop("$defs")
 

@@ -1,4 +1,4 @@
-"""What a reference to a container image stands for."""
+"""Parses and compares references to container images."""
 
 import re
 from collections.abc import Iterable
@@ -22,13 +22,16 @@ def same_image(first: str, second: str) -> bool:
 
 
 def may_move(image: str) -> bool:
-    """A tag with a whole version number is taken to stay."""
+    """Return whether a tag may point to another image later. A full version number may not."""
     reference = _parse(image)
     return not (reference.digest or re.search(r"\d+\.\d+\.\d+", reference.tag))
 
 
 def is_listed(image: str, patterns: Iterable[str]) -> bool:
-    """A pattern is a repository, with a tag or digest if only that counts. `*` is any text."""
+    """Return whether an image matches one of the patterns.
+
+    A pattern is a repository, optionally with a tag or digest. `*` matches any text.
+    """
     reference = _parse(image)
     for pattern in patterns:
         wanted = _parse(pattern, default_tag="")
@@ -43,7 +46,7 @@ def is_listed(image: str, patterns: Iterable[str]) -> bool:
 
 
 def digest_of(container_status: Manifest) -> str | None:
-    """What a container really runs. Runtimes differ in what they put before the digest."""
+    """Return the digest that a container runs. Runtimes differ in what they put before it."""
     return str(container_status.get("imageID", "")).rpartition("@")[2][:80] or None
 
 

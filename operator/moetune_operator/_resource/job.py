@@ -33,7 +33,7 @@ class TuningJob:
         return {"apiVersion": API_VERSION, "kind": KIND, "name": self.name, "uid": self.uid}
 
     def child(self, name: str, labels: dict[str, str] | None = None) -> Manifest:
-        """Metadata for an object that is deleted with this job, so that no finalizer is needed."""
+        """Return metadata for an object that is deleted with this job, without any finalizer."""
         return {
             "name": name,
             "namespace": self.namespace,

@@ -1,4 +1,4 @@
-"""The resource's coordinates, our labels, and how the objects that we make are named."""
+"""Defines the resource's API names, our labels, and the names of the objects that we make."""
 
 import re
 from typing import Any, Literal, get_args
@@ -13,7 +13,7 @@ JOB_LABEL = f"{GROUP}/job"  # users set it, on pods that want a job's files
 DEVICE_LABEL = f"{GROUP}/device"
 TASK_LABEL = f"{GROUP}/task"
 ADDRESS_ANNOTATION = f"{GROUP}/address"
-FILES_ANNOTATION = f"{GROUP}/files"  # on a serving pod: what it was given
+FILES_ANNOTATION = f"{GROUP}/files"  # on a serving pod: the files that it mounts
 RESTART_ANNOTATION = f"{GROUP}/restarted-for"  # on a workload's pod template
 
 GpuResource = Literal["nvidia.com/gpu", "amd.com/gpu"]
@@ -29,7 +29,7 @@ def slug(text: str, length: int) -> str:
 
 
 def child_name(job: str, role: str, *identity: object) -> str:
-    """Short enough for a Job, whose name becomes a label of its pods."""
+    """Return a name that is short enough for a Job, whose name becomes a label of its pods."""
     return f"{slug(job, 24)}-{slug(role, 22)}-{digest(*identity, length=8)}"
 
 

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, ConfigDict, Field
 
 from moetune._base.schema import Resource
-from moetune._formats.engines import EngineName
+from moetune._formats.engine import Feature
+from moetune._formats.engines import ENGINES, EngineName, engines_with, titles_with
 from moetune._kernel.config import Settings
 from moetune._kernel.layer import Layer, Parallelism
 from moetune._kernel.serving import Overrides
@@ -20,11 +21,11 @@ from moetune._records.options import (
     LoraSize,
     LoraSizes,
     Options,
-    SearchSpace,
     Tokens,
     seconds_of,
 )
 from moetune._records.options import Lora as LoraOptions
+from moetune._records.search_space import SearchSpace
 from moetune_operator._resource.images import may_move
 from moetune_operator._resource.names import GpuResource, WorkloadKind
 
@@ -39,7 +40,7 @@ Strings = Annotated[dict[str, str], Field(max_length=64)]
 
 
 def rules(*pairs: tuple[str, str]) -> ConfigDict:
-    """Checks that the API server makes, each a CEL expression and its message."""
+    """Declare checks for the API server to make, each a CEL expression and its message."""
     validations: Any = [{"rule": rule, "message": message} for rule, message in pairs]
     return ConfigDict(json_schema_extra={"x-kubernetes-validations": validations})
 
@@ -269,7 +270,17 @@ class Pod(Resource):
 
 
 _BY_NAME: Any = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]}
-_IS_SGLANG = "(has(self.engine) && self.engine.name == 'sglang')"
+_FUSING = {engine.name for engine in engines_with(Feature.SHARED_EXPERT_FUSION)}
+_WITHOUT_EXTRAS = {
+    n for n, e in ENGINES.items() if not e.features >= {Feature.LORA, Feature.COMPARE}
+}
+
+
+def _engine_is(names: set[str]) -> str:
+    """Return a CEL expression that is true if the job's engine is one of these."""
+    terms = [f"has(self.engine) && self.engine.name == '{name}'" for name in sorted(names)]
+    terms += ["!has(self.engine)"] if Engine().name in names else []
+    return f"({' || '.join(terms)})"
 
 
 class Spec(Resource):
@@ -288,14 +299,15 @@ class Spec(Resource):
             "aliases name one version, so they cannot go with workloadRef",
         ),
         (
-            f"!{_IS_SGLANG} || "
+            f"!{_engine_is(_WITHOUT_EXTRAS)} || "
             "!(has(self.lora) || has(self.tuning) && self.tuning.compareBackends)",
-            "lora and tuning.compareBackends are for vLLM",
+            f"lora and tuning.compareBackends are for {titles_with(Feature.LORA)}",
         ),
         (
-            f"!has(self.serving) || !has(self.serving.fuseSharedExperts) || {_IS_SGLANG} "
+            f"!has(self.serving) || !has(self.serving.fuseSharedExperts) || {_engine_is(_FUSING)} "
             "&& !has(self.model.shape)",
-            "serving.fuseSharedExperts is for SGLang, and an inline shape has sharedExperts for it",
+            f"serving.fuseSharedExperts is for {titles_with(Feature.SHARED_EXPERT_FUSION)}, "
+            "and an inline shape has sharedExperts for it",
         ),
     )
 
@@ -339,7 +351,7 @@ class Spec(Resource):
             routing=tuning.routing.mode,
             time_limit=seconds_of(tuning.time_limit) if tuning.time_limit else None,
             # Tomorrow that tag may be a version to which one of today's keys is fatal.
-            portable=engine.name is EngineName.VLLM
+            portable=Feature.PORTABLE in ENGINES[engine.name].features
             and any(map(may_move, (engine.image, *engine.aliases))),
             engine=engine.name,
             lora=lora and LoraOptions(max_loras=(lora.max_loras,), ranks=lora.ranks),

@@ -1,1 +1,1 @@
-"""What both reconcilers run on: settings, queues, metrics, kopf and the bucket."""
+"""Provides what both reconcilers need: settings, queues, metrics, kopf and the bucket."""

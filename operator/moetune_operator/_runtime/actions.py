@@ -1,4 +1,4 @@
-"""How a decision asks for an action, and learns that it failed."""
+"""Lets a decision ask for actions, and tells it which of them failed."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ logger = logging.getLogger("moetune")
 
 @dataclass(frozen=True)
 class Action:
-    key: str  # says what it does, and names its fault
+    key: str  # says what the action does, and identifies its error
 
 
 @dataclass(frozen=True)
@@ -28,35 +28,35 @@ class Delete(Action):
 A = TypeVar("A", bound=Action)
 
 
-class Agenda(Generic[A]):
-    """Gathers the actions of one decision."""
+class ActionPlan(Generic[A]):
+    """Collects the actions of one decision."""
 
-    def __init__(self, faults: Mapping[str, str]) -> None:
-        self._faults = faults
+    def __init__(self, errors: Mapping[str, str]) -> None:
+        self._errors = errors
         self.actions: list[A] = []
 
-    def attempt(self, action: A) -> str | None:
-        """Decide on an action, unless it has just failed: then say why."""
-        fault = self._faults.get(action.key)
-        if fault is None and all(action.key != other.key for other in self.actions):
+    def add(self, action: A) -> str | None:
+        """Add an action, unless it has already failed in this reconcile. Then return its error."""
+        error = self._errors.get(action.key)
+        if error is None and all(action.key != other.key for other in self.actions):
             self.actions.append(action)
-        return fault
+        return error
 
 
-def carry_out(action: A, apply: Callable[[A], None], about: Key, faults: dict[str, str]) -> None:
-    """A failure is noted and not raised, so that it holds back nothing else."""
+def apply_action(action: A, apply: Callable[[A], None], about: Key, errors: dict[str, str]) -> None:
+    """Apply an action. A failure goes into `errors`, so that it holds back no other action."""
     where = {"namespace": about[0], "object": about[1]}
     try:
         apply(action)
     except (DynamicApiError, MoetuneError) as error:
-        fault = one_line(refusal(error) if isinstance(error, DynamicApiError) else str(error))
-        logger.warning("%s/%s: cannot %s: %s", *about, action.key, fault, extra=where)
-        faults[action.key] = fault
+        why = one_line(refusal(error) if isinstance(error, DynamicApiError) else str(error))
+        logger.warning("%s/%s: cannot %s: %s", *about, action.key, why, extra=where)
+        errors[action.key] = why
     else:
         logger.info("%s/%s: %s", *about, action.key, extra=where)
 
 
 def one_line(text: str) -> str:
-    """Fit for a status and a terminal, whatever a pod wrote."""
+    """Shorten any text to one printable line, for a status or a terminal."""
     words = "".join(c if c.isprintable() else " " for c in text[:2000]).split()
     return " ".join(words)[:500]

@@ -29,27 +29,27 @@ def run(register: Register) -> None:
     for name in ("kopf.objects", "aiohttp.access"):
         logging.getLogger(name).setLevel(logging.WARNING)
 
-    tuning = kopf.OperatorSettings()
-    tuning.posting.enabled = False  # Events are posted on change only, by the reconciler.
+    kopf_settings = kopf.OperatorSettings()
+    kopf_settings.posting.enabled = False  # Events are posted on change only, by the reconciler.
     # A load balancer may drop an idle watch without a word, so none is trusted for long.
-    tuning.watching.server_timeout = 300
-    tuning.watching.client_timeout = 330
-    tuning.watching.connect_timeout = 20
-    tuning.watching.chunk_size = 200
-    tuning.queueing.idle_timeout = 1
+    kopf_settings.watching.server_timeout = 300
+    kopf_settings.watching.client_timeout = 330
+    kopf_settings.watching.connect_timeout = 20
+    kopf_settings.watching.chunk_size = 200
+    kopf_settings.queueing.idle_timeout = 1
     # kopf's own limit, under a minute, is less than a control plane's upgrade takes.
-    tuning.networking.error_backoffs = (1, 1, 2, *[3] * 200)
+    kopf_settings.networking.error_backoffs = (1, 1, 2, *[3] * 200)
     # Limited to some namespaces, it may list neither namespaces nor resource definitions.
-    tuning.scanning.disabled = bool(settings.watch_namespaces)
+    kopf_settings.scanning.disabled = bool(settings.watch_namespaces)
 
     registry = kopf.OperatorRegistry()
     kopf.on.login(registry=registry)(_login)
-    register(registry, tuning, settings)
+    register(registry, kopf_settings, settings)
     disable_created_metrics()  # type: ignore[no-untyped-call]
     start_http_server(settings.metrics_port, settings.address)
     kopf.run(
         registry=registry,
-        settings=tuning,
+        settings=kopf_settings,
         clusterwide=not settings.watch_namespaces,
         namespaces=settings.watch_namespaces,
         standalone=True,  # A standby kopf would serve the webhook from frozen indexes.
@@ -62,7 +62,7 @@ def _login(**kwargs: Any) -> kopf.ConnectionInfo | None:
     if host is None:
         return kopf.login_with_kubeconfig(**kwargs)
     account = kopf.login_with_service_account(**kwargs)
-    # By address, as other clients do. kopf's own default needs the cluster's DNS.
+    # Connect by address, as other clients do. kopf's default needs the cluster's DNS.
     server = f"[{host}]" if ":" in host else host
     port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
     return replace(account, server=f"https://{server}:{port}") if account else None

@@ -16,7 +16,7 @@ RECONCILES = Histogram(
     ["kind"],
     buckets=(0.01, 0.05, 0.25, 1, 5, 30),
 )
-FAULTS = Counter("moetune_reconcile_faults", "Reconciles that must be tried again.", ["kind"])
+ERRORS = Counter("moetune_reconcile_faults", "Reconciles that must be tried again.", ["kind"])
 JOBS_STARTED = Counter("moetune_pod_jobs_started", "Jobs made to plan or tune.")
 RUNS = Counter("moetune_runs", "Runs that jobs accepted.", ["origin"])
 RESTARTS = Counter("moetune_restarts", "Workloads restarted by the OnChange policy.")
@@ -24,8 +24,8 @@ ADMISSIONS = Counter("moetune_admissions", "Labelled pods that the webhook saw."
 
 
 @dataclass(frozen=True)
-class Glance:
-    """What the controller keeps of each job's status."""
+class StatusSummary:
+    """The part of a job's status that the controller keeps in memory."""
 
     ready: bool = False
     reason: str = "New"
@@ -33,7 +33,7 @@ class Glance:
     stale_pods: int = 0
 
     @classmethod
-    def of(cls, job: Manifest) -> "Glance":
+    def of(cls, job: Manifest) -> "StatusSummary":
         status = job.get("status") or {}
         ready = next((c for c in status.get("conditions", ()) if c["type"] == "Ready"), None)
         if ready is None or ready["observedGeneration"] != job["metadata"]["generation"]:
@@ -49,22 +49,22 @@ class Glance:
 
 class Gauges(Collector):
     def __init__(
-        self, jobs: Mapping[Key, Glance], load: Callable[[], tuple[int, int]], cap: int
+        self, jobs: Mapping[Key, StatusSummary], load: Callable[[], tuple[int, int]], cap: int
     ) -> None:
         self._jobs, self._load, self._cap = jobs, load, cap
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        glances, gauge = dict(self._jobs), GaugeMetricFamily
+        summaries, gauge = dict(self._jobs), GaugeMetricFamily
         jobs = gauge("moetune_jobs", "MoeTuningJobs.", labels=["ready", "reason"])
-        for labels, count in Tally((str(g.ready), g.reason) for g in glances.values()).items():
+        for labels, count in Tally((str(g.ready), g.reason) for g in summaries.values()).items():
             jobs.add_metric(labels, count)
         # Not "job" and "namespace", which Prometheus sets for the target.
         which = ["job_namespace", "job_name"]
         speedup = gauge("moetune_speedup", "Of the MoE layer.", labels=[*which, "device"])
         stale = gauge("moetune_stale_pods", "Pods without the current files.", labels=which)
-        for key, glance in glances.items():
-            stale.add_metric(key, glance.stale_pods)
-            for device, mean in glance.speedups:
+        for key, summary in summaries.items():
+            stale.add_metric(key, summary.stale_pods)
+            for device, mean in summary.speedups:
                 speedup.add_metric([*key, device], mean)
         taken, waiting = self._load()
         yield from (jobs, speedup, stale)

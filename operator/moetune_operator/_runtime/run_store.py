@@ -1,4 +1,4 @@
-"""The operator's runs in the bucket."""
+"""Stores and finds the operator's runs in the bucket."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from moetune._store.runs import Store
 from moetune_operator._runtime.settings import Settings
 
 SHARED = "_shared"  # The scope of the operator's own runs. No namespace can have this name.
-_REST_SECONDS = 5
+_SLOW_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class Stored:
     address: str
 
 
-class Archive:
-    """A scope is a namespace, whose pods are trusted there alone, or SHARED."""
+class RunStore:
+    """Keeps runs by scope: either the one namespace that trusts them, or SHARED."""
 
     def __init__(self, settings: Settings) -> None:
         s3 = settings.s3
@@ -33,8 +33,8 @@ class Archive:
         self._outage = 0.0, ""
 
     def find(self, scopes: Sequence[str], request: str) -> list[Stored]:
-        """The newest first."""
-        with self._sparing():
+        """Return the reusable runs of a request, the newest first."""
+        with self._circuit_breaker():
             found = [
                 Stored(result, self._store.address(folder, result))
                 for folder in (_folder(scope, request, VERSION) for scope in scopes)
@@ -43,19 +43,19 @@ class Archive:
         return sorted(found, key=lambda each: each.result.created, reverse=True)
 
     def put(self, scope: str, request: str, result: Result) -> str:
-        with self._sparing():
+        with self._circuit_breaker():
             return self._store.put(_folder(scope, request, result.tuner_version), result)
 
     @contextmanager
-    def _sparing(self) -> Iterator[None]:
-        """A bucket that hangs would otherwise take up every worker, and hold back publishing."""
-        until, fault = self._outage
+    def _circuit_breaker(self) -> Iterator[None]:
+        """After a slow failure, fail at once for a while, to keep the workers free."""
+        until, message = self._outage
         if (started := time.monotonic()) < until:
-            raise MoetuneError(fault)
+            raise MoetuneError(message)
         try:
             yield
         except MoetuneError as error:
-            if (waited := time.monotonic() - started) > _REST_SECONDS:
+            if (waited := time.monotonic() - started) > _SLOW_SECONDS:
                 self._outage = time.monotonic() + 2 * waited, str(error)
             raise
 

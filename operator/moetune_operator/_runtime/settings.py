@@ -1,4 +1,4 @@
-"""What the chart tells the operator."""
+"""Reads the settings that the chart gives the operator."""
 
 import os
 from typing import Annotated, Any, Literal, Self

@@ -12,7 +12,7 @@ from moetune_operator._runtime import metrics
 logger = logging.getLogger("moetune")
 
 
-class Outcome(NamedTuple):
+class ReconcileResult(NamedTuple):
     done: bool = True
     again_in: float | None = None  # seconds
 
@@ -21,18 +21,18 @@ class WorkQueue:
     def __init__(
         self,
         kind: str,
-        work: Callable[[Key], Awaitable[Outcome]],
+        work: Callable[[Key], Awaitable[ReconcileResult]],
         workers: int = 3,
         max_delay: float = 30,
     ) -> None:
-        """`work` is tried again, with back-off, while it is not done or raises."""
+        """`work` is retried with exponential backoff while it raises or is not done."""
         self._kind, self._work, self._max_delay = kind, work, max_delay
         self._slots = asyncio.Semaphore(workers)
         self._active: dict[Key, tuple[asyncio.Event, asyncio.Task[None]]] = {}
         self._timers: dict[Key, asyncio.TimerHandle] = {}
 
     def add(self, key: Key, after: float = 0) -> None:
-        """Any later call for the key takes the place of one that still waits."""
+        """Queue a key, now or after a delay. This replaces a delayed call that is still waiting."""
         if timer := self._timers.pop(key, None):
             timer.cancel()
         if after:
@@ -55,15 +55,15 @@ class WorkQueue:
                 del self._active[key]
                 return
             if not done:
-                metrics.FAULTS.labels(self._kind).inc()
+                metrics.ERRORS.labels(self._kind).inc()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(asked.wait(), delay)
                 delay = min(delay * 2, self._max_delay)
 
-    async def _try(self, key: Key) -> Outcome:
+    async def _try(self, key: Key) -> ReconcileResult:
         try:
             with metrics.RECONCILES.labels(self._kind).time():
                 return await self._work(key)
         except Exception:
             logger.exception("%s/%s: the %s's reconcile failed", *key, self._kind)
-            return Outcome(done=False)
+            return ReconcileResult(done=False)

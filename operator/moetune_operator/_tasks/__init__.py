@@ -1,1 +1,1 @@
-"""Runs the pods that plan and tune. A task is one piece of work, however many jobs wish for it."""
+"""Runs the pods that plan and tune. A task is one piece of work, however many jobs request it."""

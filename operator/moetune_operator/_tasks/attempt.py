@@ -10,12 +10,12 @@ from moetune._base.errors import MoetuneError
 from moetune._base.progress import Progress
 from moetune._base.schema import explain
 from moetune._records.result import Result
-from moetune._records.task import ERROR, OUTPUT, PROGRESS, TASK_VARIABLE, PlanWork, Task, TuneWork
+from moetune._records.task import ERROR, OUTPUT, PROGRESS, PlanWork, Task, TuneWork
 from moetune_operator._resource.images import digest_of
 from moetune_operator._resource.names import Manifest
 from moetune_operator._runtime.actions import one_line
 from moetune_operator._tasks import diagnose
-from moetune_operator._tasks.manifests import BAD_INPUT, NOTES_ANNOTATION, Notes
+from moetune_operator._tasks.manifests import BAD_INPUT, NOTES_ANNOTATION, JobAnnotation
 from moetune_operator._tasks.state import STARTING, SUCCEEDED, TaskState
 
 MAX_RESULT_KIB = 512
@@ -25,7 +25,7 @@ _MAX_LORA_ENTRIES = 1024
 @dataclass(frozen=True)
 class Attempt:
     name: str
-    notes: Notes
+    annotation: JobAnnotation
     owners: list[Manifest]
     state: TaskState
     is_over: bool
@@ -34,31 +34,38 @@ class Attempt:
 
 
 def read_attempt(
-    job: Manifest, pods: Sequence[Manifest], events: Sequence[Manifest], report: Mapping[str, str]
+    batch_job: Manifest,
+    pods: Sequence[Manifest],
+    events: Sequence[Manifest],
+    report: Mapping[str, str],
 ) -> Attempt:
-    """`pods` are the Job's own, the oldest first."""
-    metadata = job["metadata"]
+    """Read the state of a batch Job. `pods` are its own, the oldest first."""
+    metadata = batch_job["metadata"]
     try:
-        notes = Notes.model_validate_json(metadata.get("annotations", {}).get(NOTES_ANNOTATION, ""))
+        annotation = JobAnnotation.model_validate_json(
+            metadata.get("annotations", {}).get(NOTES_ANNOTATION, "")
+        )
     except ValidationError:
-        notes = Notes()
+        annotation = JobAnnotation()
     stuck_since = crashed_at = None
     leaving = [when for pod in pods if (when := pod["metadata"].get("deletionTimestamp"))]
     pods = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
-    complete, failure = diagnose.condition(job, "Complete"), diagnose.condition(job, "Failed")
+    complete = diagnose.condition(batch_job, "Complete")
+    failure = diagnose.condition(batch_job, "Failed")
     crashes = [pod for pod in pods if _phase(pod) == "Failed" and not _was_evicted(pod)]
     cause = report.get(ERROR) or (diagnose.cause_of_death(crashes[-1]) if crashes else "")
-    doomed = any(diagnose.exit_code(pod) == BAD_INPUT for pod in crashes)  # before the Job says so
+    # The pod's exit code shows this before the Job's status does.
+    failed_permanently = any(diagnose.exit_code(pod) == BAD_INPUT for pod in crashes)
     pod = live_pod(pods)
     if complete:
-        state = _outcome(job, pods, report.get(OUTPUT, ""))
-    elif failure or doomed:
+        state = _outcome(batch_job, pods, report.get(OUTPUT, ""))
+    elif failure or failed_permanently:
         state = TaskState("Failed", "TaskFailed", cause or (failure or {}).get("message", ""))
         if failure and failure.get("reason") != "PodFailurePolicy":
             crashed_at = datetime.fromisoformat(failure["lastTransitionTime"])
-    elif _phase(pod) == "Pending" and (obstacle := diagnose.obstacle(job, pod, events)):
-        state = TaskState("Blocked", *obstacle)
-        stuck_since = datetime.fromisoformat((pod or job)["metadata"]["creationTimestamp"])
+    elif _phase(pod) == "Pending" and (blocker := diagnose.blocker(batch_job, pod, events)):
+        state = TaskState("Blocked", *blocker)
+        stuck_since = datetime.fromisoformat((pod or batch_job)["metadata"]["creationTimestamp"])
     elif leaving and not pod:  # On a dead node it never ends, and the Job makes no other.
         state = replace(STARTING, note="An earlier pod has not ended.")
         stuck_since = datetime.fromisoformat(leaving[-1])
@@ -68,9 +75,10 @@ def read_attempt(
         state = STARTING if _phase(pod) == "Pending" else _progress(report)
         if crashes:
             state = replace(state, note=f"An earlier pod failed: {one_line(cause)}")
-    state = replace(state, message=one_line(state.message), job=metadata["name"])
-    owners, is_over = metadata.get("ownerReferences", []), bool(complete or failure or doomed)
-    return Attempt(metadata["name"], notes, owners, state, is_over, stuck_since, crashed_at)
+    state = replace(state, message=one_line(state.message), batch_job=metadata["name"])
+    owners = metadata.get("ownerReferences", [])
+    is_over = bool(complete or failure or failed_permanently)
+    return Attempt(metadata["name"], annotation, owners, state, is_over, stuck_since, crashed_at)
 
 
 def retrying(cause: str) -> TaskState:
@@ -82,15 +90,18 @@ def live_pod(pods: Sequence[Manifest]) -> Manifest:
     return next((pod for pod in staying if _phase(pod) != "Failed"), {})
 
 
-def needs_events(job: Manifest, pod: Manifest, now: datetime) -> bool:
-    """Only once it is slow to start, since the API server reads a namespace's all to find them."""
-    age = now - datetime.fromisoformat((pod or job)["metadata"]["creationTimestamp"])
-    is_over = diagnose.condition(job, "Complete") or diagnose.condition(job, "Failed")
+def needs_events(batch_job: Manifest, pod: Manifest, now: datetime) -> bool:
+    """Return whether the pod is so slow to start that its events are worth reading.
+
+    To find them, the API server has to read all events of the namespace.
+    """
+    age = now - datetime.fromisoformat((pod or batch_job)["metadata"]["creationTimestamp"])
+    is_over = diagnose.condition(batch_job, "Complete") or diagnose.condition(batch_job, "Failed")
     return not is_over and _phase(pod) == "Pending" and age.total_seconds() > 4
 
 
 def validate(output: str, work: TuneWork) -> Result:
-    """A pod runs the user's image, so what it reports may be anything."""
+    """Parse and check a reported result. The pod runs the user's image, so it may be anything."""
     if not output:
         raise MoetuneError("the pod ended without one")
     if len(output.encode(errors="replace")) > MAX_RESULT_KIB * 1024:
@@ -113,16 +124,16 @@ def validate(output: str, work: TuneWork) -> Result:
 
 
 def is_usable(result: Result, work: TuneWork) -> bool:
-    """Others may write to the bucket too, so its runs are checked as a pod's are."""
+    """Check a result from the bucket as a pod's is checked, since others may write there too."""
     try:
         return bool(validate(result.model_dump_json(), work))
     except MoetuneError:
         return False
 
 
-def _outcome(job: Manifest, pods: Sequence[Manifest], output: str) -> TaskState:
+def _outcome(batch_job: Manifest, pods: Sequence[Manifest], output: str) -> TaskState:
     try:
-        work = _work_of(job)
+        work = _work_of(batch_job)
         if isinstance(work, PlanWork):
             return replace(SUCCEEDED, output=output)
         statuses = live_pod(pods).get("status", {}).get("containerStatuses") or [{}]
@@ -132,12 +143,12 @@ def _outcome(job: Manifest, pods: Sequence[Manifest], output: str) -> TaskState:
         return TaskState("Failed", "ResultRefused", f"The result was refused: {error}.")
 
 
-def _work_of(job: Manifest) -> PlanWork | TuneWork:
-    """From the Job itself, since whoever asked for it may be gone."""
-    containers = job["spec"]["template"]["spec"]["containers"]
+def _work_of(batch_job: Manifest) -> PlanWork | TuneWork:
+    """Read the work from the Job itself, since the tuning job that requested it may be gone."""
+    containers = batch_job["spec"]["template"]["spec"]["containers"]
     env = {v["name"]: v.get("value", "") for each in containers for v in each.get("env", ())}
     try:
-        return Task.model_validate_json(env.get(TASK_VARIABLE, "")).work
+        return Task.from_variables(env).work
     except ValidationError:
         raise MoetuneError("its Job has no task") from None
 

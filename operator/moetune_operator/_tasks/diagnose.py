@@ -26,11 +26,16 @@ def containers(pod: Manifest) -> Iterator[Manifest]:
         yield from pod.get("status", {}).get(key, ())
 
 
-def obstacle(job: Manifest, pod: Manifest, events: Sequence[Manifest]) -> tuple[str, str] | None:
-    """A reason and a message. `events` are the pending pod's, or if there is none the Job's."""
+def blocker(
+    batch_job: Manifest, pod: Manifest, events: Sequence[Manifest]
+) -> tuple[str, str] | None:
+    """Return a reason and a message if something keeps the Job's pod from starting.
+
+    `events` are those of the pending pod, or those of the Job if it has no pod.
+    """
     last = max(events, key=_time_of, default={})
     said = last.get("message", "")
-    if job["spec"].get("suspend"):
+    if batch_job["spec"].get("suspend"):
         return "NotAdmitted", "The Job is held back, as by Kueue until its queue has room."
     if not pod and last.get("reason") == "FailedCreate":
         # Without the pod's name, which is new at each try.

@@ -1,4 +1,4 @@
-"""Shares the cluster's cap on tuning GPUs out among the namespaces."""
+"""Divides the cluster's cap on tuning GPUs fairly among the namespaces."""
 
 import itertools
 import threading
@@ -11,59 +11,61 @@ from moetune_operator._tasks.state import TaskState
 
 
 @dataclass(frozen=True)
-class Ticket:
+class GpuRequest:
     tenant: str
     gpus: int
-    lane: Key  # the namespace of its pod, and a digest of that pod
-    obstacle: TaskState | None = None  # why the pod of a holder does not start
+    scheduling_hash: Key  # the pod's namespace, and a digest of its spec
+    blocker: TaskState | None = None  # why an admitted task's pod does not start
 
 
-class Turns:
-    """The next turn goes to the namespace that holds least, then to the one served longest ago.
+class GpuQueue:
+    """Admits the namespace that holds the fewest GPUs, and then the one served longest ago.
 
-    A pod that does not start holds back those like it, which would only take up the cap too.
+    A pod that cannot start holds back the pods that are scheduled alike, which would only use up
+    the cap.
     """
 
     def __init__(self, cap: int, wake: Callable[[Key], None]) -> None:
         self._cap, self._wake = cap, wake
         self._lock = threading.Lock()
-        self._holding: dict[Key, Ticket] = {}
-        self._granted: dict[Key, Ticket] = {}
-        self._waiting: dict[Key, Ticket] = {}
-        self._unseen: set[Key] = set()
+        self._holding: dict[Key, GpuRequest] = {}
+        self._granted: dict[Key, GpuRequest] = {}
+        self._waiting: dict[Key, GpuRequest] = {}
+        self._unsynced: set[Key] = set()
         self._served: dict[str, int] = {}
         self._clock = itertools.count(1)
 
-    def expect(self, task: Key) -> None:
-        """It may hold GPUs from before a restart, so no turn is given until it has said."""
+    def mark_unsynced(self, task: Key) -> None:
+        """Admit nothing until this task, which may hold GPUs already, is reconciled."""
         with self._lock:
-            self._unseen.add(task)
+            self._unsynced.add(task)
 
-    def excuse(self, task: Key) -> None:
+    def mark_synced(self, task: Key) -> None:
         with self._lock:
-            self._unseen.discard(task)
+            self._unsynced.discard(task)
             self._grant()
 
-    def hold(self, task: Key, ticket: Ticket | None) -> None:
-        """What the task's Job takes up now, if anything."""
+    def hold(self, task: Key, gpu_request: GpuRequest | None) -> None:
+        """Record the GPUs that the task's Job holds now, if any."""
         with self._lock:
-            self._unseen.discard(task)
+            self._unsynced.discard(task)
             before = self._holding.pop(task, None)
-            if ticket:
-                self._holding[task] = ticket
+            if gpu_request:
+                self._holding[task] = gpu_request
                 self._granted.pop(task, None)
                 self._waiting.pop(task, None)
-            if (before and before.obstacle) != (ticket and ticket.obstacle):
-                lanes = {each.lane for each in (before, ticket) if each}
-                for behind in [key for key, each in self._waiting.items() if each.lane in lanes]:
-                    self._wake(behind)
+            if (before and before.blocker) != (gpu_request and gpu_request.blocker):
+                alike = {each.scheduling_hash for each in (before, gpu_request) if each}
+                for key, waiting in self._waiting.items():
+                    if waiting.scheduling_hash in alike:
+                        self._wake(key)
             self._grant()
 
-    def ask(self, task: Key, ticket: Ticket) -> bool:
-        """True if the task may start. Otherwise it is woken when it may."""
+    def ask(self, task: Key, gpu_request: GpuRequest) -> bool:
+        """Return whether the task may start. If not, it is woken once it may."""
         with self._lock:
             if task not in self._granted:
-                self._waiting[task] = ticket
+                self._waiting[task] = gpu_request
                 self._grant(asker=task)
             return task in self._granted
 
@@ -72,44 +74,46 @@ class Turns:
             if self._granted.pop(task, None) or self._waiting.pop(task, None):
                 self._grant()
 
-    def obstacle(self, lane: Key) -> TaskState | None:
+    def blocker(self, scheduling_hash: Key) -> TaskState | None:
         with self._lock:
-            return self._obstacles().get(lane)
+            return self._blockers().get(scheduling_hash)
 
     def is_contended(self) -> bool:
-        """Whether a task that could run is waiting for the cap."""
+        """Return whether a task that could run is waiting for the cap."""
         with self._lock:
-            return not self._unseen and self._next() is not None
+            return not self._unsynced and self._next() is not None
 
     def load(self) -> tuple[int, int]:
-        """GPUs taken, and tasks waiting."""
+        """Return the number of GPUs taken and the number of tasks waiting."""
         with self._lock:
             return self._taken().total(), len(self._waiting)
 
     def _grant(self, asker: Key | None = None) -> None:
-        # Nobody passes the next in line, or a task of many GPUs would wait for ever.
-        while not self._unseen and (task := self._next()):
+        # No task overtakes the next one, or a task of many GPUs would wait for ever.
+        while not self._unsynced and (task := self._next()):
             if self._taken().total() + self._waiting[task].gpus > self._cap:
                 return
-            ticket = self._granted[task] = self._waiting.pop(task)
-            self._served[ticket.tenant] = next(self._clock)
+            gpu_request = self._granted[task] = self._waiting.pop(task)
+            self._served[gpu_request.tenant] = next(self._clock)
             if task != asker:
                 self._wake(task)
 
     def _next(self) -> Key | None:
-        taken, stuck = self._taken(), self._obstacles()
+        taken, stuck = self._taken(), self._blockers()
         ranks = {
-            task: (taken[ticket.tenant], self._served.get(ticket.tenant, 0))
-            for task, ticket in self._waiting.items()
-            if ticket.lane not in stuck
+            task: (taken[each.tenant], self._served.get(each.tenant, 0))
+            for task, each in self._waiting.items()
+            if each.scheduling_hash not in stuck
         }
         return min(ranks, key=ranks.__getitem__, default=None)
 
     def _taken(self) -> Counter[str]:
         taken: Counter[str] = Counter()
-        for ticket in (*self._holding.values(), *self._granted.values()):
-            taken[ticket.tenant] += ticket.gpus
+        for gpu_request in (*self._holding.values(), *self._granted.values()):
+            taken[gpu_request.tenant] += gpu_request.gpus
         return taken
 
-    def _obstacles(self) -> dict[Key, TaskState]:
-        return {each.lane: each.obstacle for each in self._holding.values() if each.obstacle}
+    def _blockers(self) -> dict[Key, TaskState]:
+        return {
+            each.scheduling_hash: each.blocker for each in self._holding.values() if each.blocker
+        }

@@ -1,4 +1,4 @@
-"""Builds a task's Job, and what lets its pod report."""
+"""Builds a task's Job, its report ConfigMap, and the account that may write the report."""
 
 import re
 from collections.abc import Sequence
@@ -7,9 +7,9 @@ from pydantic import Field
 
 from moetune._base.cluster_names import GROUP, OWNER_LABEL
 from moetune._base.schema import Resource
-from moetune._records.task import CHECKPOINT, TASK_VARIABLE, Task
+from moetune._records.task import CHECKPOINT, Task
 from moetune_operator._resource.names import JOB_LABEL, TASK_LABEL, Manifest, slug
-from moetune_operator._tasks.state import Blueprint, Wish
+from moetune_operator._tasks.state import JobTemplate, TaskRequest
 
 NOTES_ANNOTATION = f"{GROUP}/notes"
 BAD_INPUT = 2  # the tuner's exit code when trying again will not help
@@ -18,13 +18,14 @@ _RBAC = "rbac.authorization.k8s.io"
 _MAX_OWNERS = 8
 
 
-class Notes(Resource):
-    """What the operator remembers about a Job. On the Job, since its pod can write the report."""
+class JobAnnotation(Resource):
+    """The operator's state about a Job, kept on the Job, where its pod cannot write."""
 
-    wishes: tuple[str, ...] = ()  # those that it ran for
+    # The aliases are the stored keys.
+    task_requests: tuple[str, ...] = Field(default=(), alias="wishes")
     tries: int = Field(default=1, ge=1, le=100)
     gpus: int = Field(default=0, ge=0, le=16)
-    lane: str = ""
+    scheduling_hash: str = Field(default="", alias="lane")
     request: str = ""
     shared: bool = False
     address: str | None = None  # once its result is in the bucket
@@ -34,47 +35,54 @@ class Notes(Resource):
         return {NOTES_ANNOTATION: self.model_dump_json(exclude_defaults=True)}
 
 
-def job_name(wish: Wish, blueprint: Blueprint, suffix: str) -> str:
-    """Short enough to be a label. The suffix keeps it from objects that are still being deleted."""
-    owner = "shared" if blueprint.shared else slug(wish.job[1], 16)
-    return f"{owner}-{slug(blueprint.role, 19)}-{wish.task[1]}-{suffix[:5]}"
+def job_name(task_request: TaskRequest, job_template: JobTemplate, suffix: str) -> str:
+    """Return a name that fits a label. The suffix avoids objects that are still being deleted."""
+    owner = "shared" if job_template.shared else slug(task_request.tuning_job[1], 16)
+    return f"{owner}-{slug(job_template.role, 19)}-{task_request.task[1]}-{suffix[:5]}"
 
 
 def task_of(name: str) -> str | None:
-    """The key in the name of a Job or report: the one part of a report that no pod can change."""
+    """Return the task key in the name of a Job or report. No pod can change a name."""
     found = re.search(rf"-([0-9a-f]{{{TASK_KEY_LENGTH}}})-\w+$", name)
     return found[1] if found else None
 
 
-def owners_among(wishes: Sequence[Wish]) -> list[Manifest]:
-    """Several, so that the Job outlives the one that asked first. None across namespaces."""
+def owners_among(task_requests: Sequence[TaskRequest]) -> list[Manifest]:
+    """Return a Job's owners in its namespace. It has several, to outlive the first."""
     local = (
-        w for w in wishes if w.job[0] == w.task[0] and not (w.blueprint and w.blueprint.shared)
+        each
+        for each in task_requests
+        if each.tuning_job[0] == each.task[0]
+        and not (each.job_template and each.job_template.shared)
     )
-    return list({wish.owner["uid"]: wish.owner for wish in local}.values())[:_MAX_OWNERS]
+    return list({each.owner["uid"]: each.owner for each in local}.values())[:_MAX_OWNERS]
 
 
-def build_job(wishes: Sequence[Wish], blueprint: Blueprint, suffix: str, tries: int) -> Manifest:
-    first = wishes[0]
-    name, (namespace, key) = job_name(first, blueprint, suffix), first.task
-    task = Task(namespace=namespace, report=name, work=blueprint.work)
-    # Kubernetes would expand $(NAME) in a user's text.
-    variable = {"name": TASK_VARIABLE, "value": task.model_dump_json().replace("$", r"\u0024")}
-    (container,) = blueprint.pod["containers"]
-    pod = blueprint.pod | {
+def build_job(
+    task_requests: Sequence[TaskRequest], job_template: JobTemplate, suffix: str, tries: int
+) -> Manifest:
+    first = task_requests[0]
+    name, (namespace, key) = job_name(first, job_template, suffix), first.task
+    task = Task(namespace=namespace, report=name, work=job_template.work)
+    variables = [{"name": name, "value": value} for name, value in task.variables().items()]
+    (container,) = job_template.pod["containers"]
+    pod = job_template.pod | {
         "serviceAccountName": name,
-        "containers": [container | {"env": [*container["env"], variable]}],
+        "containers": [container | {"env": [*container["env"], *variables]}],
     }
-    # The tuner must meet the engine's own choice, not files from the webhook.
-    labels = {key: value for key, value in blueprint.labels.items() if key != JOB_LABEL}
-    labels |= {OWNER_LABEL: "shared" if blueprint.shared else first.job[1], TASK_LABEL: key}
-    notes = Notes(
-        wishes=tuple(wish.id for wish in wishes),
+    # The tuner must measure the engine's own configs, so the webhook must not mount any.
+    labels = {key: value for key, value in job_template.labels.items() if key != JOB_LABEL}
+    labels |= {
+        OWNER_LABEL: "shared" if job_template.shared else first.tuning_job[1],
+        TASK_LABEL: key,
+    }
+    annotation = JobAnnotation(
+        task_requests=tuple(each.id for each in task_requests),
         tries=tries,
-        gpus=blueprint.gpus,
-        lane=blueprint.lane,
-        request=blueprint.request,
-        shared=blueprint.shared,
+        gpus=job_template.gpus,
+        scheduling_hash=job_template.scheduling_hash,
+        request=job_template.request,
+        shared=job_template.shared,
     )
     bad_input = {"containerName": container["name"], "operator": "In", "values": [BAD_INPUT]}
     return {
@@ -84,8 +92,8 @@ def build_job(wishes: Sequence[Wish], blueprint: Blueprint, suffix: str, tries: 
             "name": name,
             "namespace": namespace,
             "labels": labels,
-            "annotations": notes.annotations,
-            "ownerReferences": owners_among(wishes),
+            "annotations": annotation.annotations,
+            "ownerReferences": owners_among(task_requests),
         },
         "spec": {
             "backoffLimit": 2,
@@ -96,7 +104,7 @@ def build_job(wishes: Sequence[Wish], blueprint: Blueprint, suffix: str, tries: 
                 ]
             },
             "template": {
-                "metadata": {"labels": labels, "annotations": blueprint.annotations},
+                "metadata": {"labels": labels, "annotations": job_template.annotations},
                 "spec": pod,
             },
         },
@@ -112,7 +120,7 @@ def build_report(batch_job: Manifest, checkpoint: str) -> Manifest:
 
 
 def build_access(report: Manifest) -> list[Manifest]:
-    """An account that may patch the report and do nothing else. It is deleted with the report."""
+    """Return an account that may only patch the report, and is deleted with it."""
     name, namespace = report["metadata"]["name"], report["metadata"]["namespace"]
     owner = {
         "apiVersion": "v1",

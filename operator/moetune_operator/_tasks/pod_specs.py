@@ -11,7 +11,7 @@ from moetune_operator._resource.images import is_listed, may_move
 from moetune_operator._resource.names import DEVICE_LABEL, Manifest
 from moetune_operator._resource.spec import Claim, Device, Hub, Pod, Spec
 from moetune_operator._runtime.settings import Settings
-from moetune_operator._tasks.state import Blueprint
+from moetune_operator._tasks.state import JobTemplate
 
 PAYLOAD = "/opt/moetune"  # in the tuner's image
 _SHARED, _MODEL, _RECORDINGS, _CA = "/mnt/moetune", "/mnt/model", "/mnt/recordings", "/mnt/ca"
@@ -30,7 +30,7 @@ def gpu_tolerations(spec: Spec, settings: Settings) -> list[Manifest]:
     return [*(each.manifest() for each in spec.pod.tolerations), *settings.tuner_tolerations]
 
 
-def plan_blueprint(spec: Spec, settings: Settings) -> Blueprint:
+def plan_template(spec: Spec, settings: Settings) -> JobTemplate:
     model, hub = spec.model, spec.model.hub or Hub()
     proxy = hub.proxy or settings.hub.proxy
     reach = {"HF_ENDPOINT": hub.endpoint or settings.hub.endpoint}
@@ -64,7 +64,7 @@ def plan_blueprint(spec: Spec, settings: Settings) -> Blueprint:
             {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token.manifest()}}
         )
     labels = settings.tuner_labels | spec.pod.labels
-    return Blueprint("plan", work, pod, labels, spec.pod.annotations)
+    return JobTemplate("plan", work, pod, labels, spec.pod.annotations)
 
 
 def tune_work(spec: Spec, settings: Settings, device: Device, shapes: Sequence[Shape]) -> TuneWork:
@@ -78,8 +78,8 @@ def tune_work(spec: Spec, settings: Settings, device: Device, shapes: Sequence[S
     )
 
 
-def request_key(spec: Spec, device: Device, work: TuneWork, moved_to: str | None = None) -> str:
-    """All that a result depends on, as far as that is known without a GPU.
+def request_key(spec: Spec, device: Device, work: TuneWork, new_digest: str | None = None) -> str:
+    """Return a digest of all that a result depends on, as far as that is known without a GPU.
 
     Defaults are left out, so that a version of moetune with more fields tunes nothing again.
     """
@@ -88,16 +88,16 @@ def request_key(spec: Spec, device: Device, work: TuneWork, moved_to: str | None
     nodes = device.node_selector, device.allow_sliced
     if claim := _reused_claim(spec):
         asked["claim"] = claim.name
-    return digest(spec.engine.image, moved_to, nodes, asked, env, length=32)
+    return digest(spec.engine.image, new_digest, nodes, asked, env, length=32)
 
 
 def is_shared(spec: Spec, settings: Settings) -> bool:
-    """Whether the job has no say in what its GPU pod does, so that others may trust the result."""
+    """Return whether the job cannot influence its GPU pod, so that others may trust the result."""
     trusted = is_listed(spec.engine.image, settings.trusted_images)
     return trusted and spec.pod == Pod() and _reused_claim(spec) is None
 
 
-def tune_blueprint(
+def tune_template(
     spec: Spec,
     settings: Settings,
     device: Device,
@@ -105,7 +105,7 @@ def tune_blueprint(
     request: str,
     nodes: Sequence[Node],
     pull_secrets: Sequence[str],
-) -> Blueprint:
+) -> JobTemplate:
     shared, gpus = is_shared(spec, settings), min(device.gpus, settings.max_gpus)
     amounts = spec.pod.resources.manifest() if spec.pod.resources else settings.tuner_resources
     limits = amounts.get("limits", {}) | {resource_of(device, nodes): gpus}
@@ -145,7 +145,7 @@ def tune_blueprint(
     if work.replay:
         _mount(pod, "recordings", _RECORDINGS, _config_map(settings.replay_config_map))
     labels = settings.tuner_labels | spec.pod.labels | {DEVICE_LABEL: device.name}
-    return Blueprint(device.name, work, pod, labels, spec.pod.annotations, gpus, request, shared)
+    return JobTemplate(device.name, work, pod, labels, spec.pod.annotations, gpus, request, shared)
 
 
 def _container(
@@ -200,7 +200,7 @@ def _claim(claim: Claim) -> Manifest:
 
 
 def _config_map(name: str) -> Manifest:
-    """Optional, since the pod can then say what is missing. The kubelet would only wait."""
+    """Return an optional volume, so that the pod starts and can say what is missing."""
     return {"configMap": {"name": name, "optional": True}}
 
 

@@ -1,4 +1,4 @@
-"""Observe, decide, apply: one task at a time."""
+"""Reconciles one task: observes it, decides, and applies the actions until none is left."""
 
 import secrets
 import time
@@ -9,159 +9,170 @@ from kubernetes.dynamic.exceptions import DynamicApiError
 
 from moetune._base.errors import MoetuneError
 from moetune_operator._kube.client import Api, refusal
-from moetune_operator._kube.name_index import Directory
+from moetune_operator._kube.name_index import NameIndex
 from moetune_operator._resource.names import TASK_LABEL, Key, Manifest
 from moetune_operator._runtime import metrics
-from moetune_operator._runtime.actions import Delete, carry_out
-from moetune_operator._runtime.run_store import Archive, Stored
+from moetune_operator._runtime.actions import Delete, apply_action
+from moetune_operator._runtime.run_store import RunStore, Stored
 from moetune_operator._runtime.settings import Settings
-from moetune_operator._runtime.work_queue import Outcome
+from moetune_operator._runtime.work_queue import ReconcileResult
 from moetune_operator._tasks.attempt import Attempt, live_pod, needs_events, read_attempt
 from moetune_operator._tasks.decide import (
     LOOK_UP,
     START,
-    AskTurn,
+    AddRequesters,
+    Admission,
     Decision,
-    Join,
     LookUp,
     Observation,
+    RequestAdmission,
     Start,
     TaskAction,
-    Turn,
     Upload,
     decide,
 )
-from moetune_operator._tasks.gpu_queue import Ticket, Turns
+from moetune_operator._tasks.gpu_queue import GpuQueue, GpuRequest
 from moetune_operator._tasks.manifests import build_access, task_of
-from moetune_operator._tasks.requests import Board
+from moetune_operator._tasks.requests import RequestRegistry
 from moetune_operator._tasks.state import TaskState
 
-_PASSES = 10  # Making way, looking up, asking for a turn, starting and cleaning up take seven.
-_MAX_REST_SECONDS = 60
+_PASSES = 10  # Cancelling, looking up, admission, starting and cleaning up take seven.
+_MAX_BACKOFF_SECONDS = 60
 
 
 @dataclass
-class _Memory:
-    """Only for messages and pace, so a restart may lose it."""
+class _BackoffState:
+    """Paces a task's retries and keeps its last errors. A restart may safely lose it."""
 
-    obstacle: TaskState | None = None  # at its last turn, to go on saying while it waits again
-    bucket_fault: str = ""
+    blocker: TaskState | None = None  # from its last Job, to be shown while it waits again
+    bucket_error: str = ""
     # A refused start leaves a report behind, whose event would bring the next try at once.
-    start_fault: str = ""
-    rest: float = 1
-    rests_until: float = 0
+    start_error: str = ""
+    delay: float = 1
+    retry_at: float = 0
 
-    def note_refusal(self, fault: str) -> None:
-        self.start_fault, self.rest = fault, min(2 * self.rest, _MAX_REST_SECONDS)
-        self.rests_until = time.monotonic() + self.rest
+    def note_refusal(self, error: str) -> None:
+        self.start_error, self.delay = error, min(2 * self.delay, _MAX_BACKOFF_SECONDS)
+        self.retry_at = time.monotonic() + self.delay
 
 
 class TaskReconciler:
     def __init__(
         self,
         api: Api,
-        directory: Directory,
-        archive: Archive,
-        board: Board,
-        turns: Turns,
+        name_index: NameIndex,
+        run_store: RunStore,
+        requests: RequestRegistry,
+        gpu_queue: GpuQueue,
         settings: Settings,
     ) -> None:
-        self._api, self._archive, self._settings = api, archive, settings
-        self._directory, self._board, self._turns = directory, board, turns
-        self._memories: dict[Key, _Memory] = {}
+        self._api, self._run_store, self._settings = api, run_store, settings
+        self._name_index, self._requests, self._gpu_queue = name_index, requests, gpu_queue
+        self._backoffs: dict[Key, _BackoffState] = {}
 
-    def reconcile(self, task: Key) -> Outcome:
-        memory = self._memories.setdefault(task, _Memory())
-        resting = time.monotonic() < memory.rests_until
-        faults = {START: memory.start_fault} if resting else {}
+    def reconcile(self, task: Key) -> ReconcileResult:
+        backoff = self._backoffs.setdefault(task, _BackoffState())
+        backing_off = time.monotonic() < backoff.retry_at
+        errors = {START: backoff.start_error} if backing_off else {}
         seen = self._observe(task)
         stored: list[Stored] | None = None
-        turn: Turn | None = None
+        admission: Admission | None = None
 
         def apply(action: TaskAction) -> None:
-            nonlocal stored, turn
+            nonlocal stored, admission
             if isinstance(action, LookUp):
-                stored = self._archive.find(action.scopes, action.request)
-                memory.bucket_fault = ""
-            elif isinstance(action, AskTurn):
-                granted = self._turns.ask(task, action.ticket)
-                obstacle = self._turns.obstacle(action.ticket.lane) or memory.obstacle
-                turn = Turn(granted, obstacle)
+                stored = self._run_store.find(action.scopes, action.request)
+                backoff.bucket_error = ""
+            elif isinstance(action, RequestAdmission):
+                granted = self._gpu_queue.ask(task, action.gpu_request)
+                blocker = (
+                    self._gpu_queue.blocker(action.gpu_request.scheduling_hash) or backoff.blocker
+                )
+                admission = Admission(granted, blocker)
             else:
                 self._change(task[0], action)
 
         for _ in range(_PASSES):
             decision = decide(
-                replace(seen, faults=faults, stored=stored, turn=turn), self._settings
+                replace(seen, errors=errors, stored=stored, admission=admission), self._settings
             )
             if not decision.actions:
-                if START in faults and not resting:
-                    memory.note_refusal(faults[START])
-                memory.bucket_fault = faults.get(LOOK_UP, memory.bucket_fault)
+                if START in errors and not backing_off:
+                    backoff.note_refusal(errors[START])
+                backoff.bucket_error = errors.get(LOOK_UP, backoff.bucket_error)
                 self._conclude(task, decision)
-                rest = START in faults and memory.rests_until - time.monotonic()
-                return Outcome(faults.keys() <= {START}, rest or decision.again_in)
+                delay = START in errors and backoff.retry_at - time.monotonic()
+                return ReconcileResult(errors.keys() <= {START}, delay or decision.again_in)
             for action in decision.actions:
-                carry_out(action, apply, task, faults)
-            if not all(isinstance(action, LookUp | AskTurn) for action in decision.actions):
+                apply_action(action, apply, task, errors)
+            if not all(
+                isinstance(action, LookUp | RequestAdmission) for action in decision.actions
+            ):
                 seen = self._observe(task)
-        return Outcome(done=False)
+        return ReconcileResult(done=False)
 
     def _observe(self, task: Key) -> Observation:
         namespace, key = task
-        heard_all = self._board.has_heard_all(
+        all_synced = self._requests.has_synced(
             None if namespace == self._settings.namespace else namespace
         )
-        wishes, label = self._board.wishes(task), f"{TASK_LABEL}={key}"
+        task_requests, label = self._requests.for_task(task), f"{TASK_LABEL}={key}"
         # Jobs first: once one is seen complete, its report is too.
-        jobs = self._directory.of_task("Job", task)
+        batch_jobs = self._name_index.of_task("Job", task)
         reports = {
             body["metadata"]["name"]: body.get("data", {})
-            for body in self._directory.of_task("ConfigMap", task)
+            for body in self._name_index.of_task("ConfigMap", task)
             if task_of(body["metadata"]["name"]) == key
         }
-        # They are looked at again and again, so any version will do.
-        pods = self._api.select("Pod", namespace, label, cached="0") if jobs else []
-        attempts = [self._attempt(job, pods, reports) for job in jobs]
-        ticket = None
-        if live := next((each for each in attempts if not each.is_over and each.notes.gpus), None):
-            tenant = wishes[0].job[0] if wishes else namespace
-            obstacle = live.state if live.state.phase == "Blocked" and live.stuck_since else None
-            ticket = Ticket(tenant, live.notes.gpus, (namespace, live.notes.lane), obstacle)
-            self._memories[task].obstacle = obstacle
-        self._turns.hold(task, ticket)
-        now, suffix, contended = datetime.now(UTC), secrets.token_hex(3), self._turns.is_contended()
-        return Observation(task, wishes, attempts, reports, now, suffix, heard_all, contended)
+        # Pods are polled, so a stale list is corrected by the next poll.
+        pods = self._api.select("Pod", namespace, label, cached="0") if batch_jobs else []
+        attempts = [self._attempt(batch_job, pods, reports) for batch_job in batch_jobs]
+        gpu_request = None
+        if live := next(
+            (each for each in attempts if not each.is_over and each.annotation.gpus), None
+        ):
+            tenant = task_requests[0].tuning_job[0] if task_requests else namespace
+            blocker = live.state if live.state.phase == "Blocked" and live.stuck_since else None
+            gpu_request = GpuRequest(
+                tenant, live.annotation.gpus, (namespace, live.annotation.scheduling_hash), blocker
+            )
+            self._backoffs[task].blocker = blocker
+        self._gpu_queue.hold(task, gpu_request)
+        now, suffix = datetime.now(UTC), secrets.token_hex(3)
+        contended = self._gpu_queue.is_contended()
+        return Observation(
+            task, task_requests, attempts, reports, now, suffix, all_synced, contended
+        )
 
-    def _attempt(self, job: Manifest, pods: list[Manifest], reports: Manifest) -> Attempt:
-        metadata = job["metadata"]
+    def _attempt(self, batch_job: Manifest, pods: list[Manifest], reports: Manifest) -> Attempt:
+        metadata = batch_job["metadata"]
         own = [pod for pod in pods if pod["metadata"]["labels"].get("job-name") == metadata["name"]]
         events = []
-        if needs_events(job, pod := live_pod(own), datetime.now(UTC)):
-            about = f"involvedObject.uid={(pod or job)['metadata']['uid']}"
+        if needs_events(batch_job, pod := live_pod(own), datetime.now(UTC)):
+            about = f"involvedObject.uid={(pod or batch_job)['metadata']['uid']}"
             events = self._api.select("Event", metadata["namespace"], "", about)
-        return read_attempt(job, own, events, reports.get(metadata["name"], {}))
+        return read_attempt(batch_job, own, events, reports.get(metadata["name"], {}))
 
-    def _change(self, namespace: str, action: Start | Join | Upload | Delete) -> None:
+    def _change(self, namespace: str, action: Start | AddRequesters | Upload | Delete) -> None:
         match action:
             case Start(report=report, batch_job=batch_job):
                 self._start(report, batch_job)
-            case Join(name=name, notes=notes, owners=owners):
+            case AddRequesters(name=name, annotation=annotation, owners=owners):
                 owned = {"ownerReferences": owners} if owners else {}
                 if owned:
                     self._api.patch("ConfigMap", namespace, name, {"metadata": owned})
-                metadata = owned | {"annotations": notes.annotations}
+                metadata = owned | {"annotations": annotation.annotations}
                 self._api.patch("Job", namespace, name, {"metadata": metadata})
-            case Upload(name=name, notes=notes, scope=scope, result=result):
-                address = self._archive.put(scope, notes.request, result)
-                annotations = notes.model_copy(update={"address": address}).annotations
+            case Upload(name=name, annotation=annotation, scope=scope, result=result):
+                address = self._run_store.put(scope, annotation.request, result)
+                annotations = annotation.model_copy(update={"address": address}).annotations
                 self._api.patch("Job", namespace, name, {"metadata": {"annotations": annotations}})
             case Delete(kind=kind, name=name):
                 self._api.delete(kind, namespace, name)
 
     def _start(self, report: Manifest, batch_job: Manifest) -> None:
-        self._directory.note(report)
-        self._directory.note(batch_job)
+        self._name_index.add(report)
+        self._name_index.add(batch_job)
         try:
             if (created := self._api.create(report)) is None:
                 raise MoetuneError("its name is taken.")
@@ -174,14 +185,14 @@ class TaskReconciler:
         metrics.JOBS_STARTED.inc()
 
     def _conclude(self, task: Key, decision: Decision) -> None:
-        states, memory = decision.states, self._memories[task]
+        states, backoff = decision.states, self._backoffs[task]
         for name, state in states.items():
             if state.reason == "JobRefused":
-                memory.obstacle = state
+                backoff.blocker = state
             if state.phase in ("Pending", "Running") and not state.note:
-                states[name] = replace(state, note=memory.bucket_fault)
+                states[name] = replace(state, note=backoff.bucket_error)
         if not decision.queued:
-            self._turns.leave(task)
+            self._gpu_queue.leave(task)
         if all(state.phase in ("Succeeded", "Failed") for state in states.values()):
-            del self._memories[task]
-        self._board.answer(task, states)
+            del self._backoffs[task]
+        self._requests.answer(task, states)

@@ -1,4 +1,4 @@
-"""What a job asks of a task, and what it hears back."""
+"""Defines what a job requests of a task, and the state that it gets back."""
 
 from dataclasses import dataclass
 
@@ -10,8 +10,8 @@ from moetune_operator._resource.status import Phase
 
 
 @dataclass(frozen=True)
-class Blueprint:
-    """A Job before it has a name."""
+class JobTemplate:
+    """Everything of a batch Job but its name and owners."""
 
     role: str
     work: PlanWork | TuneWork
@@ -23,22 +23,22 @@ class Blueprint:
     shared: bool = False
 
     @property
-    def lane(self) -> str:
-        """Pods that agree in this are scheduled and started alike, whatever their work."""
+    def scheduling_hash(self) -> str:
+        """A digest that is equal for pods that are scheduled and started alike."""
         return digest(self.pod, self.labels)
 
 
 @dataclass(frozen=True)
-class Wish:
-    job: Key
+class TaskRequest:
+    tuning_job: Key
     task: Key
     # Changes with the job's generation, so that an edit gives a failed Job another try.
     id: str
     owner: Manifest  # the job, as an owner reference
-    blueprint: Blueprint | None = None
-    keeps: str | None = None  # in place of a blueprint: a Job that is only to stay, for its log
+    job_template: JobTemplate | None = None
+    retain_job: str | None = None  # in place of a template: a Job to keep for its log
     paused: bool = False
-    takes_old: bool = False  # whether a run that ended before this wish will do
+    allow_reuse: bool = False  # whether a run that ended before this request will do
     scopes: tuple[str, ...] = ()  # where in the bucket to look for one
 
 
@@ -48,9 +48,9 @@ class TaskState:
     reason: str
     message: str
     percent: int = 0
-    job: str | None = None
-    note: str = ""  # something amiss that does not stop the work
-    output: str = ""  # a plan's
+    batch_job: str | None = None
+    note: str = ""  # a problem that does not stop the work
+    output: str = ""  # of a planning pod
     result: Result | None = None
     image_digest: str | None = None
     address: str | None = None

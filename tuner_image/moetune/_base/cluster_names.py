@@ -11,7 +11,7 @@ RUN_SUFFIX, RUN_KEY = ".run", "run.json"  # of a ConfigMap that records a run
 
 
 def check_names(*names: str | None) -> None:
-    """Those that are given. They become parts of the API server's paths."""
+    """Raise unless each given name is valid, since names become parts of API paths."""
     for name in names:
         if name is not None and not re.fullmatch(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?", name):
             raise MoetuneError(f"{name[:80]!r} is no name in Kubernetes.")

@@ -22,6 +22,6 @@ class EngineError(MoetuneError):
 
 
 def summary(error: BaseException) -> str:
-    """Somebody else's exception, in one line."""
+    """Describe another library's exception in one line."""
     first_line = next(iter(str(error).strip().splitlines()), "")
     return f"{type(error).__name__}: {first_line[:300]}".removesuffix(": ")

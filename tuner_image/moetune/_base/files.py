@@ -1,4 +1,4 @@
-"""Reading the files that users give us, and writing ours without losing theirs."""
+"""Reads the files that users give us, and writes ours without losing theirs."""
 
 import gzip
 import json
@@ -19,7 +19,7 @@ _MAX_YAML_BYTES = 2**18  # Its parser is slow.
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object, plain or gzipped, in UTF-8, -16 or -32, with or without a BOM."""
+    """Read a JSON object: plain or gzipped, in UTF-8, -16 or -32, with or without a BOM."""
     try:
         value = json.loads(_read(path))
     except (ValueError, RecursionError) as error:
@@ -57,7 +57,7 @@ def _read(path: Path) -> bytes:
 
 
 def prepare_folder(folder: Path) -> None:
-    """Fail before the work is done, not after."""
+    """Create a folder and check that it is writable, so that no work is done in vain."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

@@ -10,7 +10,7 @@ from kubernetes import client, config, dynamic
 TIMEOUT_SECONDS = 20  # The client has none, so a dropped connection would hang for ever.
 
 
-def in_reach() -> bool:
+def is_configured() -> bool:
     return "KUBERNETES_SERVICE_HOST" in os.environ or "KUBECONFIG" in os.environ
 
 
@@ -22,7 +22,7 @@ def current_namespace() -> str:
 
 
 def connect(kubeconfig: Path | None = None) -> Any:
-    """The dynamic client: the typed one takes 100 MiB more, for its models."""
+    """Return the dynamic client. The typed one takes 100 MiB more, for its models."""
     configuration = client.Configuration()
     configuration.proxy = None  # HTTPS_PROXY is meant for the hub or the bucket.
     loader: Any = partial(config.load_kube_config, kubeconfig and str(kubeconfig))

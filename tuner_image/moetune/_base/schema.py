@@ -1,4 +1,4 @@
-"""What every typed model that is read from outside has in common."""
+"""Provides the base classes of all typed models that are read from outside."""
 
 import hashlib
 import json
@@ -31,7 +31,7 @@ class Resource(BaseModel):
 
 
 def explain(error: ValidationError) -> str:
-    """The first problem in one line, which is all that a status or a terminal has room for."""
+    """Describe the first problem in one line, as a status or a terminal has no room for more."""
     problem = error.errors()[0]
     place = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in problem["loc"]).lstrip(".")
     message = problem["msg"].removeprefix("Value error, ")

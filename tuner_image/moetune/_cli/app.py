@@ -12,7 +12,12 @@ from moetune._base.errors import MoetuneError
 from moetune._base.version import VERSION
 from moetune._cli import results, tuning
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Its tables cut option names short in 80 columns.
+)
 app.command()(tuning.plan)
 app.command()(tuning.tune)
 app.command()(tuning.compare)
@@ -38,7 +43,7 @@ def _root(
 
 @app.command(hidden=True)
 def task() -> None:
-    """What the operator's Jobs run."""
+    """Run the task that the operator gave this pod."""
     from moetune._cli.task import run_task
 
     run_task()

@@ -20,12 +20,18 @@ DtypeOption = Annotated[
     ServedDtype, typer.Option(case_sensitive=False, help="The server's --dtype.")
 ]
 QuantizationOption = Annotated[
-    Quantization, typer.Option(case_sensitive=False, help="Overrides the checkpoint's weight type.")
+    Quantization,
+    typer.Option(
+        case_sensitive=False,
+        metavar="<type>",
+        help=f"The experts' type, if it is not the checkpoint's: {', '.join(Quantization)}.",
+    ),
 ]
 Revision = Annotated[str | None, typer.Option(help="A hub model's branch, tag or commit.")]
 EngineOption = Annotated[EngineName, typer.Option(case_sensitive=False, help="The serving engine.")]
 Fuse = Annotated[
-    bool | None, typer.Option(help="Whether SGLang does. Default: its own choice for the model.")
+    bool | None,
+    typer.Option(help="Whether SGLang serves shared experts as routed ones. Default: its choice."),
 ]
 Tokens = Annotated[
     str | None, typer.Option(help="Token counts, such as 1,8,64. Default: 20 from 1 to 16384.")
@@ -34,7 +40,7 @@ MoeBackend = Annotated[
     str, typer.Option(help="The server's --moe-backend, or SGLang's --moe-runner-backend.")
 ]
 EffortOption = Annotated[
-    Effort, typer.Option(case_sensitive=False, help="Try 48 configs, 144, or all.")
+    Effort, typer.Option(case_sensitive=False, help="How many configs to try: 48, 144, or all.")
 ]
 StoreOption = Annotated[
     str | None, typer.Option(help="A folder or s3://bucket/prefix, to keep and reuse results.")

@@ -10,11 +10,12 @@ from moetune._base.files import read_json_or_yaml
 from moetune._base.schema import explain
 from moetune._kernel.config import Settings
 from moetune._records.candidate import candidate_of
-from moetune._records.options import ExpertCounts, SearchSpace
+from moetune._records.options import ExpertCounts
+from moetune._records.search_space import SearchSpace
 
 
 def read_search_space(path: Path) -> SearchSpace:
-    """A list of configs or the values for each key, bare or under `configs` or `values`."""
+    """Read a list of configs or the values for each key, bare or under `configs` or `values`."""
     data = read_json_or_yaml(path)
     if isinstance(data, list):
         data = {"configs": data}

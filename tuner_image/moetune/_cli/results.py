@@ -24,7 +24,7 @@ def report(
         Path | None, typer.Option(help="The page. Default: report.html beside the result.")
     ] = None,
 ) -> None:
-    """Write one HTML page: time against tokens, before, after and at the hardware's floor."""
+    """Write one HTML page: time against tokens, before, after and at the roofline."""
     path = result_path(result)
     page = out or path.with_name("report.html")
     text = render_report(Result.read(path))
@@ -39,7 +39,7 @@ def verify(
     tp: flags.Tp = 1,
     moe_backend: Annotated[str, typer.Option(help="The server's --moe-backend.")] = "auto",
     decode: Annotated[str, typer.Option(help="Batch sizes to decode at.")] = "1,16,128",
-    prefill: Annotated[str, typer.Option(help="Prompt lengths.")] = "512,4096",
+    prefill: Annotated[str, typer.Option(help="Prompt lengths to prefill.")] = "512,4096",
     runs: Annotated[int, typer.Option(min=1, help="Engine starts for each side.")] = 2,
     engine_args: Annotated[
         Path | None, typer.Option(help="JSON or YAML: more arguments for vLLM's LLM class.")
@@ -78,7 +78,7 @@ def export(
     ] = None,
     device_name: Annotated[str | None, typer.Option(help="Only the runs of this GPU.")] = None,
     namespace: Annotated[
-        str | None, typer.Option("--namespace", "-n", help="The ConfigMap's.")
+        str | None, typer.Option("--namespace", "-n", help="The ConfigMap's namespace.")
     ] = None,
     force: Annotated[
         bool, typer.Option("--force", help="Replace other files, and keep a copy of each.")

@@ -20,14 +20,14 @@ from moetune._output import console
 from moetune._planning.layers import load_layers
 from moetune._records.task import LAYERS, TASK_VARIABLE, PlanWork, Recordings, Task, TuneWork
 from moetune._runner.process import engine_python
-from moetune._runner.ray_runtime import local_host
-from moetune._tuning import run as tuning
+from moetune._runner.ray_runtime import local_worker_env
 from moetune._tuning.replay import read_recording, replay_workers
+from moetune._tuning.run import RunContext, run
 
 
 def run_task() -> None:
     try:
-        task = Task.model_validate_json(os.environ.get(TASK_VARIABLE, ""))
+        task = Task.from_variables(os.environ)
     except ValidationError as error:
         raise MoetuneError(
             f"{TASK_VARIABLE} holds no task for this version of the tuner: {explain(error)}."
@@ -56,7 +56,7 @@ def _plan(work: PlanWork) -> str:
 
 
 def _trust(work: PlanWork) -> None:
-    """Beside the system's authorities, since a mirror may redirect to a public host."""
+    """Trust the given certificate authorities, and the system's, as a mirror may redirect."""
     if not (work.authorities or work.authorities_file):
         return
     try:
@@ -77,8 +77,8 @@ def _trust(work: PlanWork) -> None:
 
 
 def check_engine(engine: EngineName) -> None:
-    """At once, since a wrong image would otherwise hold its GPU until Ray has started."""
-    env = {k: v for k, v in {**os.environ, **local_host().env}.items() if v is not None}
+    """Raise if the image has no such engine. This is quick, so a wrong image frees its GPU soon."""
+    env = {k: v for k, v in {**os.environ, **local_worker_env().env}.items() if v is not None}
     code = f"import importlib.util as u; print(u.find_spec('{engine}') is None)"
     found = subprocess.run([engine_python(), "-P", "-c", code], env=env, capture_output=True)
     if found.stdout.endswith(b"True\n"):
@@ -99,8 +99,8 @@ def _tune_shapes(work: TuneWork, reporter: Reporter) -> str:
             show(progress)
             reporter.progress(progress)
 
-        means = tuning.Means(workers, listener, journal=reporter, earlier=earlier)
-        result = tuning.run(work.shapes, work.options, means)
+        context = RunContext(workers, listener, checkpoint_store=reporter, earlier=earlier)
+        result = run(work.shapes, work.options, context)
     console.print_result(result)
     folder = Path(tempfile.gettempdir(), "moetune-result")
     result.write(folder)
@@ -108,14 +108,16 @@ def _tune_shapes(work: TuneWork, reporter: Reporter) -> str:
     return result.model_dump_json()
 
 
-def _replay(recordings: Recordings, work: TuneWork) -> Workers:
-    paths = sorted(Path(recordings.folder).glob("*"))
-    tapes = [read_recording(p) for p in paths if p.name.startswith(f"{recordings.device}.")]
+def _replay(source: Recordings, work: TuneWork) -> Workers:
+    paths = sorted(Path(source.folder).glob("*"))
+    recordings = [read_recording(p) for p in paths if p.name.startswith(f"{source.device}.")]
     chosen = []
     for shape in work.shapes:
         # A recording is of one rank, and does not say of how many.
-        tape = next((t for t in tapes if t.shape == replace(shape, ranks=1)), None)
-        if tape is None:
-            raise MoetuneError(f"There is no recording of {shape} for {recordings.device}.")
-        chosen.append(replace(tape, shape=shape))
+        recording = next(
+            (each for each in recordings if each.shape == replace(shape, ranks=1)), None
+        )
+        if recording is None:
+            raise MoetuneError(f"There is no recording of {shape} for {source.device}.")
+        chosen.append(replace(recording, shape=shape))
     return replay_workers(work.options, *chosen)

@@ -24,8 +24,8 @@ class Reporter:
         self._unsaved: dict[str, str] = {}
 
     def start(self) -> None:
-        """Clears an earlier pod's report but for its checkpoint. Fails now if the end would."""
-        if not kubernetes.in_reach():
+        """Clear an earlier pod's report except its checkpoint. This proves that we can write."""
+        if not kubernetes.is_configured():
             print("This is no pod, so nothing is reported to an operator.", file=sys.stderr)
         self._deliver(dict.fromkeys((PROGRESS, ERROR, OUTPUT)))
 
@@ -35,11 +35,11 @@ class Reporter:
             self._next_progress = time.monotonic() + (60 if failed else _PROGRESS_SECONDS)
 
     def read(self) -> str:
-        """The checkpoint of an earlier pod of this Job."""
+        """Return the checkpoint that an earlier pod of this Job left."""
         return self._checkpoint
 
     def write(self, text: str) -> None:
-        """It goes out with the next progress. Once it is too large, the last that fitted stays."""
+        """Queue a checkpoint for the next progress report. One that is too large is skipped."""
         if len(text) <= _MAX_CHECKPOINT:
             self._unsaved = {CHECKPOINT: text}
 
@@ -58,8 +58,8 @@ class Reporter:
         raise EngineError(f"Cannot write the report: {problem}")
 
     def _patch(self, data: Mapping[str, str | None]) -> str | None:
-        """The problem, if there is one."""
-        if not kubernetes.in_reach():
+        """Patch the report, and return the problem if that fails."""
+        if not kubernetes.is_configured():
             return None
         try:
             self._client = self._client or kubernetes.connect()

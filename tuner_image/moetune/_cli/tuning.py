@@ -25,7 +25,7 @@ from moetune._records.result import Result, result_path
 from moetune._store.runs import open_store
 
 if TYPE_CHECKING:
-    from moetune._tuning.run import Means
+    from moetune._tuning.run import RunContext
 
 _PLAN_KEYS = ("experts", "top_k", "hidden", "intermediate", "gated", "dtype", "block_shape")
 
@@ -88,9 +88,15 @@ def tune(
         Path | None, typer.Option(help="JSON or YAML: how many tokens each expert got in service.")
     ] = None,
     routing: Annotated[
-        Routing, typer.Option(case_sensitive=False, help="One alone may be slower under the other.")
+        Routing,
+        typer.Option(
+            case_sensitive=False,
+            help="How tokens spread over experts. A config for one may be slower under the other.",
+        ),
     ] = Routing.BOTH,
-    time_limit: Annotated[str | None, typer.Option(help="Such as 90s or 20m.")] = None,
+    time_limit: Annotated[
+        str | None, typer.Option(help="When to stop, such as 90s or 20m.")
+    ] = None,
     portable: Annotated[
         bool, typer.Option("--portable", help="Write only keys that older vLLM takes too.")
     ] = False,
@@ -123,20 +129,20 @@ def tune(
     )
     serving = _serving(tp, dp, ep, redundant_experts, revision, dtype, quantization)
     serving["fuse_shared_experts"] = fuse_shared_experts
-    means = tuning.Means(ray_address=ray_address)
+    context = tuning.RunContext(ray_address=ray_address)
     if replay is not None:
         if model is not None or not _all_default(serving):
             raise MoetuneError("--replay takes no model or parallelism: a recording has its shape.")
-        tape = recordings.read_recording(replay)
-        recordings.refuse_to_replace_measurement(tape, out)
-        shapes = [tape.shape]
-        means = replace(means, workers=recordings.replay_workers(options, tape))
+        recording = recordings.read_recording(replay)
+        recordings.refuse_to_replace_measurement(recording, out)
+        shapes = [recording.shape]
+        context = replace(context, workers=recordings.replay_workers(options, recording))
     elif model is not None:
         shapes = planning.plan(model, **serving, engine=engine, lora=options.lora is not None)
-        means = replace(means, earlier=kept_with_model(model))
+        context = replace(context, earlier=kept_with_model(model))
     else:
         raise MoetuneError("Name a model to tune, or a recording with --replay.")
-    _run(shapes, options, means, out, store, as_json=False)
+    _run(shapes, options, context, out, store, as_json=False)
 
 
 def compare(
@@ -165,12 +171,12 @@ def compare(
     from moetune._tuning import run as tuning
 
     serving = _serving(tp, dp, ep, redundant_experts, revision, dtype, quantization)
-    means = tuning.Means(ray_address=ray_address)
+    context = tuning.RunContext(ray_address=ray_address)
     if model is not None and configs is None:
         counts = flags.optional_counts("--tokens", tokens)
         options = tuning.options_of(tokens=counts, effort=effort, compare_backends=True)
-        means = replace(means, earlier=kept_with_model(model))
-        _run(planning.plan(model, **serving), options, means, out, store, as_json=as_json)
+        context = replace(context, earlier=kept_with_model(model))
+        _run(planning.plan(model, **serving), options, context, out, store, as_json=as_json)
         return
     if configs is None:
         raise MoetuneError("Name a model to tune and compare, or a tuning with --configs.")
@@ -180,14 +186,14 @@ def compare(
     if out:
         prepare_folder(out)
     with console.showing_progress(replay=False) as listener:
-        result = tuning.compare(tuned, replace(means, listener=listener))
+        result = tuning.compare(tuned, replace(context, listener=listener))
     _finish(result, out, as_json=as_json)
 
 
 def _run(
     shapes: Sequence[Shape],
     options: Options,
-    means: "Means",
+    context: "RunContext",
     out: Path | None,
     store: str | None,
     *,
@@ -200,13 +206,13 @@ def _run(
     if out:
         prepare_folder(out)
     kept = open_store(store) if store else None
-    journal = checkpoint.FileJournal(out) if out else None
-    with console.showing_progress(replay=means.workers is not None) as listener:
-        means = replace(means, listener=listener, store=kept, journal=journal)
-        result = tuning.run(shapes, options, means)
+    checkpoint_store = checkpoint.CheckpointFile(out) if out else None
+    with console.showing_progress(replay=context.workers is not None) as listener:
+        context = replace(context, listener=listener, store=kept, checkpoint_store=checkpoint_store)
+        result = tuning.run(shapes, options, context)
     _finish(result, out, as_json=as_json)
-    if journal:
-        journal.remove()
+    if checkpoint_store:
+        checkpoint_store.remove()
     if kept:
         kept.keep(result)  # Last, so that a store that fails costs nothing else.
 
@@ -218,12 +224,17 @@ def _finish(result: Result, out: Path | None, *, as_json: bool) -> None:
         console.print_result(result)
         return
     shapes = [
-        {"shape": asdict(part.shape), "leads": part.standings.leads} | part.standings.model_dump()
-        for part in result.shapes
-        if part.standings
+        {"shape": asdict(shape_result.shape), "leads": shape_result.standings.leads}
+        | shape_result.standings.model_dump()
+        for shape_result in result.shapes
+        if shape_result.standings
     ]
-    verdict = {"backend": advice.backend, "flag": advice.flag, "speedup": advice.speedup}
-    whole = {"environment": asdict(result.environment), "recommended": verdict, "shapes": shapes}
+    recommended = {"backend": advice.backend, "flag": advice.flag, "speedup": advice.speedup}
+    whole = {
+        "environment": asdict(result.environment),
+        "recommended": recommended,
+        "shapes": shapes,
+    }
     print(json.dumps(whole, indent=2))
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from moetune._base.errors import MoetuneError
 from moetune._base.files import prepare_folder, write_text
 from moetune._export.targets import Target, delivery, locate
-from moetune._formats.engines import ENGINES, describe
+from moetune._formats.engines import describe
 from moetune._kernel.setup import Environment
 from moetune._records.result import Result
 
@@ -26,16 +26,16 @@ def export(
     device_name: str | None = None,
     force: bool = False,
 ) -> list[str]:
-    """Returns what to tell the user."""
+    """Export the results, and return the lines to show the user."""
     results = _chosen(results, target, run, device_name)
     folder, installed = locate(target, folder)
     results = _fitting(results, target, installed, force=force)
     files: dict[Path, str | None] = {}
     notes = [f"Run {r.run}: {describe(r.environment)}" + " (replay)" * r.replay for r in results]
     for result in results:
-        goods = delivery(target, result, folder)
-        notes += goods.notes
-        for name, text in goods.files.items():
+        delivered = delivery(target, result, folder)
+        notes += delivered.notes
+        for name, text in delivered.files.items():
             if files.setdefault(folder / name, text) != text:
                 raise MoetuneError(
                     f"Several runs have {name}. Choose one with --run: {_listed(results)}."
@@ -59,9 +59,10 @@ def _chosen(
                 f"No run is of {device_name[:100]}, and a result is never filed under another "
                 f"device. There is {_listed(results)}."
             )
-    if target.engine and not (chosen := [r for r in chosen if r.options.engine is target.engine]):
+    if not (chosen := [result for result in chosen if result.engine in target.engines]):
+        titles = " or ".join(engine.title for engine in target.engines)
         raise MoetuneError(
-            f"--to {target} takes results of {ENGINES[target.engine].title} only, since another "
+            f"--to {target} takes results of {titles} only, since another "
             "engine's file can give wrong numbers."
         )
     return chosen
@@ -70,7 +71,7 @@ def _chosen(
 def _fitting(
     results: Sequence[Result], target: Target, installed: Environment | None, *, force: bool
 ) -> Sequence[Result]:
-    """Those that were measured on this very engine. With `force` any, if there are none."""
+    """Return the results that were measured on this very engine. With `force`, any will do."""
     measured = [each for each in results if target is Target.MODEL or not each.replay]
     if not (measured or force):
         raise MoetuneError("The result is a replay, not a measurement. --force exports it anyway.")
@@ -127,7 +128,7 @@ def _spare_names(path: Path) -> Iterator[Path]:
 
 
 def _plain(device_name: str) -> str:
-    """As in nvidia-smi, a file's name or a node's label."""
+    """Normalise a GPU's name, as nvidia-smi, a file's name or a node's label gives it."""
     return re.sub(r"[-_\s]+", " ", device_name).strip().casefold()
 
 

@@ -34,7 +34,7 @@ class _Record(BaseModel):
 
 
 def find_results(source: str, namespace: str | None = None) -> list[Result]:
-    """The newest first."""
+    """Return the results in a source, the newest first."""
     path = Path(source)
     if "://" in source:
         found = open_store(source).everything()
@@ -50,7 +50,7 @@ def find_results(source: str, namespace: str | None = None) -> list[Result]:
 
 
 def kept_with_model(model: str) -> list[Result]:
-    """A damaged one costs only the time that it would save."""
+    """Return the results in a model's folder. A damaged one is skipped, which costs only time."""
     path, found = model_path(model), []
     with suppress(OSError):
         folder = (path.parent if path.is_file() else path) / MODEL_FOLDER
@@ -76,7 +76,7 @@ def _in_file(path: Path) -> list[Result]:
 
 
 def _in_config_maps(bodies: Iterable[Any], source: str) -> list[Result]:
-    """The recorded runs. With a job's published files, only the runs that it serves."""
+    """Return the recorded runs. If a job's published files are there too, only the served ones."""
     results, published = [], set[str]()
     for name, data in _contents(bodies):
         if name.endswith(PUBLISHED_SUFFIX):

@@ -1,18 +1,17 @@
-"""The files that SGLang reads: where, under which name, and in what form."""
+"""Describes SGLang, and the names and form of the files that it reads."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
 
+from moetune._formats.engine import Block, Engine, Feature, RefinedBlocks, Sharding
 from moetune._kernel.config import Settings
+from moetune._kernel.parameters import KEYS, PARAMETERS
 from moetune._kernel.shape import Shape
 
 KERNEL_MODULE = "sglang.kernels.ops.moe.fused_moe_triton_kernels"
 FOLDER_VARIABLE = "SGLANG_MOE_CONFIG_DIR"
-# In the package. It has the bundled `configs`, and the variable takes its place.
-PACKAGE_FOLDER = "srt/layers/moe/moe_runner/triton_utils"
-# Beside the usual six. Any other fails the launch, as vLLM's SPLIT_K would.
-EXTRA_KEYS = frozenset({"USE_TMA", "num_ctas", "waves_per_eu", "matrix_instr_nonkdim", "kpack"})
 
 
 def dtype_tag(shape: Shape) -> str | None:
@@ -20,7 +19,7 @@ def dtype_tag(shape: Shape) -> str | None:
 
 
 def stored_width(shape: Shape) -> int:
-    """The server takes N from the down weights, packed as they are."""
+    """Return the N of a file's name, which SGLang takes from the packed down weights."""
     _, down = shape.weight_sizes
     return down[-1]
 
@@ -36,13 +35,50 @@ def file_name(shape: Shape, device_name: str) -> str:
 
 
 def subfolder(triton_version: str) -> str:
-    # Looking for any file that it lacks, SGLang reads each such folder's name as numbers.
+    # When SGLang lacks a file, it parses the name of every such folder as numbers.
     if not re.fullmatch(r"[0-9]{1,4}(\.[0-9]{1,4}){1,3}", triton_version):
         raise ValueError(f"SGLang would crash on a folder for Triton {triton_version[:40]!r}")
     return f"configs/triton_{triton_version.replace('.', '_')}/"
 
 
 def file_text(table: Mapping[int, Settings], triton_version: str) -> str:
-    """Token counts alone, ascending: of two as near, SGLang takes the first in the file."""
+    """Render a file. Keys ascend, since of two equally near keys SGLang takes the first."""
     lines = (f'  "{count}": {json.dumps(table[count])}' for count in sorted(table))
     return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def _refine_blocks(block: Block, width: int, whole_width: int, hidden: int) -> RefinedBlocks:
+    """Cut only the side that the ranks divide. The file is named by the up projection's block."""
+    rows, columns = block
+    finer = math.gcd(columns, width)
+    is_whole = math.gcd(whole_width, hidden) % math.lcm(rows, columns) == 0
+    return RefinedBlocks(finer if is_whole else 0, (math.gcd(rows, width), columns), (rows, finer))
+
+
+ENGINE = Engine(
+    name="sglang",
+    title="SGLang",
+    features=frozenset({Feature.SHARED_EXPERT_FUSION}),
+    sharding=Sharding(
+        refine_blocks=_refine_blocks,
+        refines_groups=False,
+        pads_width=False,
+        allows_uneven_experts=False,
+    ),
+    folder_variable=FOLDER_VARIABLE,
+    package_folder="srt/layers/moe/moe_runner/triton_utils",
+    hidden_folder="configs",
+    file_name=file_name,
+    file_text=file_text,
+    subfolder=subfolder,
+    extra_keys=frozenset(PARAMETERS) - {*KEYS, "SPLIT_K"},  # That key would fail the launch.
+    takes_whole_configs=True,
+    independent_down=True,
+    worker_package="moetune._worker.sglang",
+    kernel_module=KERNEL_MODULE,
+    kernel_sources=(
+        "kernels/ops/moe/fused_moe_triton_kernels.py",
+        "srt/layers/moe/moe_runner/triton_utils/fused_moe.py",
+    ),
+    timeout_seconds=180,  # SGLang builds its CUDA kernels with nvcc when it first needs each.
+)

@@ -1,26 +1,26 @@
-"""The files that vLLM reads: where, under which name, and in what form."""
+"""Describes vLLM, and the names and form of the files that it reads."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
 
+from moetune._formats.engine import Block, Engine, Feature, RefinedBlocks, Sharding
+from moetune._formats.vllm_lora import lora_files
 from moetune._kernel.config import Settings
+from moetune._kernel.parameters import KEYS, PARAMETERS
 from moetune._kernel.shape import Shape
 
 KERNEL_MODULE = "vllm.model_executor.layers.fused_moe.fused_moe"
 LORA_MODULE = "vllm.lora.ops.triton_ops.fused_moe_lora_op"
 FOLDER_VARIABLE = "VLLM_TUNED_CONFIG_FOLDER"
-PACKAGE_FOLDER = "model_executor/layers/fused_moe/configs"  # of the bundled files
-# Beside the usual six, the keys that vLLM's own configs have. Any other fails the launch.
-EXTRA_KEYS = frozenset(
-    {"SPLIT_K", "USE_TMA", "num_ctas", "waves_per_eu", "matrix_instr_nonkdim", "kpack"}
-)
+
 # In the `_down` file, USE_TMA says whether the rest of an entry counts.
 DOWN_ON = {"USE_TMA": True}
 
 
 def dtype_tag(shape: Shape) -> str | None:
-    """int8 W8A8 has none, and so shares its file's name with bf16."""
+    """Return the type in a file's name. int8 W8A8 has none, and so shares its name with bf16."""
     return shape.dtype if shape.dtype in ("fp8_w8a8", "int8_w8a16", "int4_w4a16") else None
 
 
@@ -36,17 +36,45 @@ def file_name(shape: Shape, device_name: str) -> str:
     return f"{name}.json"
 
 
-def down_name(name: str) -> str:
-    return name.removesuffix(".json") + "_down.json"
-
-
 def file_text(table: Mapping[int, Settings], triton_version: str) -> str:
-    """One line for each key, ascending: of two keys as near, vLLM takes the first in the file."""
+    """Render a file. Keys ascend, since of two equally near keys vLLM takes the first."""
     entries = [("triton_version", triton_version), *((str(n), table[n]) for n in sorted(table))]
     lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in entries)
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
 def loaded_files(log: str) -> list[str]:
-    """The paths that vLLM's log says it took configs from."""
+    """Return the paths that vLLM's log says it took configs from."""
     return re.findall(r"Using configuration from (.+?\.json) for MoE layer", log)
+
+
+def _refine_blocks(block: Block, width: int, whole_width: int, hidden: int) -> RefinedBlocks:
+    """Cut both sides of a block finer. The file is named by the finer block."""
+    finer = math.gcd(*block, width, hidden)
+    return RefinedBlocks(finer, (finer, finer))
+
+
+ENGINE = Engine(
+    name="vllm",
+    title="vLLM",
+    features=frozenset(Feature) - {Feature.SHARED_EXPERT_FUSION},
+    sharding=Sharding(
+        refine_blocks=_refine_blocks,
+        refines_groups=True,
+        pads_width=True,
+        allows_uneven_experts=True,
+    ),
+    folder_variable=FOLDER_VARIABLE,
+    package_folder="model_executor/layers/fused_moe/configs",
+    file_name=file_name,
+    file_text=file_text,
+    lora_files=lora_files,
+    extra_keys=frozenset(PARAMETERS) - set(KEYS),
+    worker_package="moetune._worker.vllm",
+    kernel_module=KERNEL_MODULE,
+    kernel_sources=(
+        "model_executor/layers/fused_moe/fused_moe.py",
+        "model_executor/layers/fused_moe/experts/triton_moe.py",
+    ),
+    install_hint="install moetune with the extra 'gpu'",
+)

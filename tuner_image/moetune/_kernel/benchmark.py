@@ -1,4 +1,4 @@
-"""What the search asks of whatever does the timing. Imports only the standard library."""
+"""Defines how the search asks for timings. Imports only the standard library."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,38 +6,41 @@ from functools import partial
 from typing import Any, Protocol
 
 from moetune._kernel.config import Config
-from moetune._kernel.setup import Environment, Load, Setup
+from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
 
-FRESH_ROUNDS = 10
-DRAWS = 64  # of routings that a timer keeps for fresh heats
+HELD_OUT_REPETITIONS = 10
+ROUTING_SAMPLES = 64  # that a timer keeps of each routing, for held-out benchmarks
 
 
 @dataclass(frozen=True)
-class Heat:
-    """Configs to check and then time in turns, at one token count."""
+class BenchmarkRequest:
+    """Configs to check and then to time, interleaved, at one token count."""
 
     configs: tuple[Config, ...]
     tokens: int
-    rounds: int
-    fresh: bool = False  # each round on other routings, on which no choice has been made
-    draws: tuple[int, ...] = ()  # for a fresh heat's rounds, from 1. By default they count up.
+    repetitions: int
+    held_out: bool = False  # Each repetition uses a routing sample that the search did not see.
+    samples: tuple[int, ...] = ()  # the sample of each held-out repetition; by default 1, 2, ...
 
     @property
-    def draw_by_round(self) -> tuple[int, ...]:
-        """Draw 0 is the search's."""
-        if not self.fresh:
-            return (0,) * self.rounds
-        return self.draws or tuple(1 + lap % DRAWS for lap in range(self.rounds))
+    def sample_by_repetition(self) -> tuple[int, ...]:
+        """The routing sample of each repetition. Sample 0 is the one that the search uses."""
+        if not self.held_out:
+            return (0,) * self.repetitions
+        return self.samples or tuple(
+            1 + repetition % ROUTING_SAMPLES for repetition in range(self.repetitions)
+        )
 
 
 @dataclass(frozen=True)
 class Timing:
-    """Microseconds for one call, by routing and then by round."""
+    """Microseconds for one call, by routing and then by repetition."""
 
     by_routing: tuple[tuple[float, ...], ...]
 
     @property
-    def rounds(self) -> list[float]:
+    def repetitions(self) -> list[float]:
+        """The time of each repetition, as the mean over the routings."""
         return [sum(times) / len(times) for times in zip(*self.by_routing, strict=True)]
 
 
@@ -49,21 +52,21 @@ class Failure:
 Outcome = dict[Config, Timing | Failure]
 
 
-class Bench(Protocol):
-    def run(self, heats: Sequence[Heat]) -> list[Outcome]: ...
+class Benchmarker(Protocol):
+    def run(self, requests: Sequence[BenchmarkRequest]) -> list[Outcome]: ...
 
-    def start(self, heats: Sequence[Heat]) -> Callable[[], list[Outcome]]:
-        """Returns what waits for the outcomes. A bench that can, works on them meanwhile."""
-        return partial(self.run, heats)
+    def start(self, requests: Sequence[BenchmarkRequest]) -> Callable[[], list[Outcome]]:
+        """Start the requests, and return a function that waits for their outcomes."""
+        return partial(self.run, requests)
 
 
-class ShapeBench(Bench, Protocol):
+class ShapeBenchmarker(Benchmarker, Protocol):
     @property
     def environment(self) -> Environment: ...
 
-    def load(self, load: Load) -> Setup: ...
+    def load(self, spec: BenchmarkSpec) -> KernelInfo: ...
 
 
-class AskingBench(ShapeBench, Protocol):
+class BackendBenchmarker(ShapeBenchmarker, Protocol):
     def ask(self, method: str, *args: object) -> Any:
-        """Calls the first timer's method. A `Failure` if it refuses, crashes or hangs."""
+        """Call a method of the first timer. Return a `Failure` if it raises, crashes or hangs."""

@@ -7,19 +7,21 @@ from itertools import groupby, pairwise
 from operator import itemgetter
 from typing import NamedTuple
 
-KEYS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages")
-MMA_ROWS = 16  # Triton pads a lower tile to this. Its older versions refuse one.
-LOWEST_TILE = 4  # that the search tries, and so that a user may ask for
+from moetune._kernel.parameters import KEYS
+
 Settings = dict[str, int | bool]
 Extra = tuple[tuple[str, int | bool], ...]
-# As a down projection's config: the main one serves. It is how vLLM's `_down` file says so.
+# The entry of vLLM's `_down` file that makes the down projection use the main config.
 DOWN_OFF: Settings = {"USE_TMA": False}
 # vLLM's heuristic has its last step at 129 tokens for each expert, and takes under 1,024 experts.
 _PROBES = (*range(1, 1024), *range(1024, 2**18, 128))
 
 
 class Config(NamedTuple):
-    """Zero is a key left out, as vLLM's heuristic for weight-only types does with most."""
+    """One launch configuration of the kernel. Its first six fields are the table's `KEYS`.
+
+    Zero means that the key is left out, as vLLM's heuristic for weight-only types does with most.
+    """
 
     block_m: int
     block_n: int
@@ -41,6 +43,10 @@ class Config(NamedTuple):
     def settings(self) -> Settings:
         return {k: v for k, v in zip(KEYS, self[:6], strict=True) if v} | dict(self.extra)
 
+    def with_extra(self, extra: Extra) -> "Config":
+        """Return the config with these further keys added or replaced."""
+        return self._replace(extra=tuple(sorted((dict(self.extra) | dict(extra)).items())))
+
     def with_down(self, down: "Config | None") -> "Config":
         return self._replace(down=tuple(down.settings().items()) if down else ())
 
@@ -57,25 +63,25 @@ class Config(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Schedule:
+class ConfigByTokens:
     """A config for every token count: each step holds from its count up to the next step's."""
 
     steps: tuple[tuple[int, Config], ...]
 
     @classmethod
-    def of(cls, steps: Iterable[tuple[int, Config]]) -> "Schedule":
-        """From ascending steps, of which the first starts at one token."""
+    def of(cls, steps: Iterable[tuple[int, Config]]) -> "ConfigByTokens":
+        """Build it from ascending steps, of which the first starts at one token."""
         return cls(tuple(next(equal) for _, equal in groupby(steps, key=itemgetter(1))))
 
     @classmethod
-    def nearest(cls, table: Mapping[int, Config]) -> "Schedule":
-        """What an engine makes of a file: the nearest key wins, and the lower of two as near."""
+    def nearest(cls, table: Mapping[int, Config]) -> "ConfigByTokens":
+        """Read a file as the engines do: the nearest key wins, and on a tie the lower one."""
         keys = sorted(table)
-        return cls.of((cell(key, keys)[0], table[key]) for key in keys)
+        return cls.of((nearest_key_range(key, keys)[0], table[key]) for key in keys)
 
     @classmethod
-    def probed(cls, choice: Callable[[int], Config]) -> "Schedule":
-        """From an engine's own lookup, by token count."""
+    def probed(cls, choice: Callable[[int], Config]) -> "ConfigByTokens":
+        """Build it by calling an engine's own lookup at many token counts."""
         steps = [(1, choice(1))]
         for previous, probe in pairwise(_PROBES):
             if choice(probe) != steps[-1][1]:
@@ -89,25 +95,25 @@ class Schedule:
     def at(self, tokens: int) -> Config:
         return self.steps[bisect_right(self.starts, tokens) - 1][1]
 
-    def replace(self, first: int, last: int | None, config: Config) -> "Schedule":
-        """With `config` from `first` to `last` tokens; None is no end."""
+    def replace(self, first: int, last: int | None, config: Config) -> "ConfigByTokens":
+        """Return a copy with `config` from `first` to `last` tokens. None is no end."""
         steps = [step for step in self.steps if step[0] < first] + [(first, config)]
         if last is not None:
             steps.append((last + 1, self.at(last + 1)))
             steps += [step for step in self.steps if step[0] > last + 1]
-        return Schedule.of(steps)
+        return ConfigByTokens.of(steps)
 
     def table(self, keys: Iterable[int]) -> dict[int, Config]:
-        """A file with these keys that gives exactly this schedule under nearest-key lookup."""
+        """Return a file that has these keys, and gives exactly these configs by nearest key."""
         return {key: self.at(key) for key in exact_keys(keys, self.starts)}
 
 
 def exact_keys(keys: Iterable[int], starts: Iterable[int]) -> list[int]:
-    """With a key on each side of every step that does not lie halfway between two."""
+    """Add keys on both sides of every step that does not lie halfway between two keys."""
     chosen, steps = set(keys), set(starts) - {1}
     while True:
         ordered = sorted(chosen)
-        if not (missed := steps - {cell(key, ordered)[0] for key in ordered}):
+        if not (missed := steps - {nearest_key_range(key, ordered)[0] for key in ordered}):
             return ordered
         chosen.update(key for start in missed for key in (start - 1, start))
 
@@ -116,8 +122,8 @@ def neighbours_on(axis: Sequence[int], value: int) -> list[int]:
     return [n for n in axis if n < value][-1:] + [n for n in axis if n > value][:1]
 
 
-def cell(key: int, keys: list[int]) -> tuple[int, int | None]:
-    """The first and last token count that are nearer to `key` than to the other sorted `keys`."""
+def nearest_key_range(key: int, keys: list[int]) -> tuple[int, int | None]:
+    """Return the first and last token count that are nearest to `key` among the sorted `keys`."""
     at = keys.index(key)
     first = (keys[at - 1] + key) // 2 + 1 if at else 1
     return first, (key + keys[at + 1]) // 2 if at + 1 < len(keys) else None

@@ -19,7 +19,7 @@ class Adapters(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """Named as in vLLM's files."""
+    """One LoRA kernel's settings, named as in vLLM's files."""
 
     block_n: int
     block_k: int
@@ -32,7 +32,7 @@ class Tile(NamedTuple):
 class LoraConfig(NamedTuple):
     block_m: int  # Tokens are sorted once, so all kernels must agree on it.
     tiles: tuple[Tile, Tile, Tile, Tile]  # in the order of KERNELS
-    naive: bool | None = None  # whether to skip the sort. Only the plugin heeds it.
+    naive: bool | None = None  # whether to skip the sort. Only the plugin reads it.
 
     @classmethod
     def unpack(cls, config: Config) -> "LoraConfig":
@@ -41,7 +41,7 @@ class LoraConfig(NamedTuple):
         return cls(config.block_m, (a, b, c, d), bool(values[NAIVE]) if NAIVE in values else None)
 
     def pack(self) -> Config:
-        """In the form that a bench times and a judge compares."""
+        """Return it as a `Config`, which the benchmarker and the selector work with."""
         values = {
             f"{name}.{key}": value
             for name, tile in zip(KERNELS, self.tiles, strict=True)
@@ -54,7 +54,7 @@ class LoraConfig(NamedTuple):
         return self._replace(tiles=(a, b, c, d))
 
     def entry(self, kernel: str) -> dict[str, int]:
-        """As in that kernel's file. The sort is decided where the first kernel's is read."""
+        """Return the entry of one kernel's file. Only the first kernel's decides on the sort."""
         settings = {"block_m": self.block_m, **self.tiles[KERNELS.index(kernel)]._asdict()}
         return settings | self._flag() if kernel == KERNELS[0] else settings
 

@@ -1,11 +1,11 @@
-"""What crosses between an actor and its child process. Imports only the standard library."""
+"""Defines the calls from an actor to the engine's process. Imports only the standard library."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from moetune._kernel.benchmark import Heat, Outcome
+from moetune._kernel.benchmark import BenchmarkRequest, Outcome
 from moetune._kernel.config import Config
-from moetune._kernel.setup import Environment, Load, Setup
+from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
 
 
 @dataclass(frozen=True)
@@ -21,23 +21,23 @@ class Kernel:
 class Timer(Protocol):
     def environment(self) -> Environment: ...
 
-    def load(self, load: Load) -> Setup: ...
+    def load(self, spec: BenchmarkSpec) -> KernelInfo: ...
 
-    def kernels(self, heat: Heat) -> dict[Config, list[Kernel]]:
-        """What must be compiled before the heat can run."""
+    def kernels(self, request: BenchmarkRequest) -> dict[Config, list[Kernel]]:
+        """Return the kernels that must be compiled before the request can run."""
 
-    def run(self, heat: Heat) -> Outcome:
-        """Raises only if this process can time no more."""
+    def run(self, request: BenchmarkRequest) -> Outcome:
+        """Check and time the configs. Raise only if this process can time no more."""
 
 
 class Compiler(Protocol):
     def compile(self, kernel: Kernel) -> None:
-        """Build into a cache that the timers read."""
+        """Compile a kernel into the cache that the timers read."""
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """How the child builds its `Timer` or `Compiler`. By name, as the parent cannot import it."""
+class WorkerFactory:
+    """Names the function that builds a worker, since the parent process cannot import it."""
 
     module: str
     factory: str
@@ -46,17 +46,17 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Workers:
-    timer: Recipe
-    compiler: Recipe | None
+    timer: WorkerFactory
+    compiler: WorkerFactory | None
     needs_gpu: bool
-    # Has only `environment`, for where the timer is slow to start.
-    probe: Recipe | None = None
-    # Seconds after which one heat or one compilation counts as hung.
-    patience: float = 60
+    # A worker that only tells the environment, and starts much faster than the timer.
+    probe: WorkerFactory | None = None
+    # The seconds after which one benchmark or one compilation counts as hung.
+    timeout_seconds: float = 60
 
 
 @dataclass(frozen=True)
-class Refusal:
+class WorkerError:
     """The reply to a call that raised."""
 
     message: str

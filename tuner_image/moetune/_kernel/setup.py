@@ -1,4 +1,7 @@
-"""What the search asks of whatever does the timing. Imports only the standard library."""
+"""Defines what a timer is told of a shape, and what it tells in turn.
+
+Imports only the standard library.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -6,8 +9,9 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Literal
 
-from moetune._kernel.config import Config, Extra, Schedule
+from moetune._kernel.config import Config, ConfigByTokens, Extra, Settings
 from moetune._kernel.lora_config import Adapters
+from moetune._kernel.parameters import KEYS, Vendor, compiler_options
 from moetune._kernel.shape import Shape
 
 BaselineSource = Literal["bundled file", "heuristic"]
@@ -37,7 +41,7 @@ class Backend:
 
 @dataclass(frozen=True)
 class Grid:
-    """All that can be timed, where that is limited."""
+    """The token counts and configs of a recording, which are all that a replay can time."""
 
     tokens: tuple[int, ...]
     configs: tuple[Config, ...]
@@ -56,7 +60,7 @@ class Routing(StrEnum):
 
 
 @dataclass(frozen=True)
-class Load:
+class BenchmarkSpec:
     """What a timer needs to get ready for a shape."""
 
     shape: Shape
@@ -70,7 +74,7 @@ class Load:
 
     @property
     def max_tokens(self) -> int:
-        """Half as much again, since a winner is also raced beyond its own token count."""
+        """The largest batch, which leaves room to validate beyond the largest tuned count."""
         return max(self.tokens) * 3 // 2
 
 
@@ -78,55 +82,65 @@ class Load:
 class DownFile:
     """A second file, in which the engine takes a config for the down projection alone."""
 
-    baseline: Schedule
-    tokens: tuple[int, ...]  # those of the load's at which the engine heeds it
-    switch_on: Extra = ()  # in each config that it is to heed
-    off: Config  # makes it use the main config
-    # Each entry is a whole config, free of the main one but for its height. `off` has no spelling.
-    apart: bool = False
+    baseline: ConfigByTokens
+    tokens: tuple[int, ...]  # those of the spec's token counts at which the engine reads it
+    switch_on: Extra = ()  # the keys that make the engine use an entry
+    off: Config  # the entry that makes the engine use the main config
+    # Each entry is a whole config, except for BLOCK_SIZE_M. No entry can then mean `off`.
+    independent: bool = False
     toggles: tuple[Extra, ...] = ()  # worth trying on either projection alone
 
     def served(self, config: Config, tokens: int) -> Config:
-        """The file's entry that goes with `config`."""
+        """Return the down projection's config that goes with `config`."""
         down = config.down_config or self.baseline.at(tokens)
-        if not self.apart:
+        if not self.independent:
             return down
         return config.with_down(None) if down == self.off else down._replace(block_m=config.block_m)
 
-    def table(self, schedule: Schedule, keys: Iterable[int]) -> dict[int, Config]:
-        """Empty where the engine does the same without the file."""
-        starts = sorted({*schedule.starts, *self.baseline.starts})
-        downs = Schedule.of((n, self.served(schedule.at(n), n)) for n in starts)
+    def table(self, by_tokens: ConfigByTokens, keys: Iterable[int]) -> dict[int, Config]:
+        """Return the file's content, or nothing if the engine does the same without the file."""
+        starts = sorted({*by_tokens.starts, *self.baseline.starts})
+        downs = ConfigByTokens.of((n, self.served(by_tokens.at(n), n)) for n in starts)
         bundled = self.baseline.steps != ((1, self.off),)  # That would pair with our main file.
-        same = all(downs.at(n) == schedule.at(n).with_down(None) for n in starts)
-        return {} if self.apart and same and not bundled else downs.table(keys)
+        same = all(downs.at(n) == by_tokens.at(n).with_down(None) for n in starts)
+        return {} if self.independent and same and not bundled else downs.table(keys)
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoraSetup:
-    unfiled: Config  # what the engine takes when the folder is set and has no LoRA files
-    tiled: tuple[int, ...]  # the load's token counts at which more than the height is heeded
+class LoraKernelInfo:
+    without_lora_files: Config  # what the engine takes when the folder is set and has no LoRA files
+    uses_tiles: tuple[int, ...]  # the token counts at which more than block_m matters
     steps: tuple[int, ...]  # the token counts from which the engine runs other kernels
     last_naive: int | None  # The engine skips the sort up to here. None if that cannot be changed.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setup:
+class KernelInfo:
     """What a timer knows of a shape once it has loaded it."""
 
-    baseline: Schedule
+    baseline: ConfigByTokens
     baseline_source: BaselineSource
-    heuristic: Schedule | None = None  # where a bundled file keeps the engine from using it
+    heuristic: ConfigByTokens | None = None  # where a bundled file keeps the engine from using it
     backend: Backend | None = None
     shared_memory: int | None = None
     needed_keys: Extra = ()  # in every config
-    optional_keys: tuple[Extra, ...] = ()  # worth trying on the leaders
-    low_tile: int | None = None  # the lowest BLOCK_SIZE_M, where small blocks are worth a walk
+    optional_keys: tuple[Extra, ...] = ()  # worth trying on the best configs
+    vendor: Vendor = Vendor.NVIDIA
+    min_block_m: int | None = None  # set where tiles smaller than the space's are worth trying
     max_block_k: int | None = None  # Above it, the kernel computes wrong numbers.
     down: DownFile | None = None
-    lora: LoraSetup | None = None
-    floors: Mapping[int, float] = field(default_factory=dict)  # microseconds, by token count
+    lora: LoraKernelInfo | None = None
+    rooflines: Mapping[int, float] = field(default_factory=dict)  # microseconds, by token count
     # Token counts with the same number here run the same compiled kernels.
-    families: Mapping[int, int] = field(default_factory=dict)
+    specializations: Mapping[int, int] = field(default_factory=dict)
     shared_with: str | None = None  # signs of other work on the GPU
     grid: Grid | None = None
+
+    def adapt(self, settings: Settings) -> Config:
+        """Return a user's config with the keys that this kernel needs, and only those it takes."""
+        taken = {*KEYS, *(row.name for row in compiler_options(self.vendor))}
+        given = settings.items()
+        # An optional key with any other value is at the engine's default, or unknown to it.
+        optional = [pair for extra in self.optional_keys for pair in extra if pair in given]
+        config = Config.from_settings({key: value for key, value in given if key in taken})
+        return config.with_extra((*optional, *self.needed_keys))

@@ -19,7 +19,7 @@ class Shape:
     gated: bool = True
     dtype: Dtype = "bfloat16"
     block_shape: tuple[int, int] | None = None
-    # The rest names no file, but decides which kernel runs, or which backend.
+    # The fields below are not in a file's name, but decide which kernel or backend runs.
     activation: Activation = "silu"
     clamped: bool = False
     bias: bool = False
@@ -31,14 +31,14 @@ class Shape:
     quant_method: QuantMethod | None = None
     ranks: int = 1
     remote_experts: int = 0
-    # The last of `experts`, which every token goes to, and which count in `top_k`.
+    # Every token goes to these. They are the last of `experts`, and count in `top_k`.
     shared_experts: int = 0
     down_block_shape: tuple[int, int] | None = None  # where it is not `block_shape`
     joined_lora: bool = False  # One adapter spans the gate and up projections.
 
     @property
     def routed_experts(self) -> int:
-        """All that the router chooses from, on this rank and on others."""
+        """The experts that the router chooses from, on this rank and on others."""
         return self.experts - self.shared_experts + self.remote_experts
 
     @property
@@ -59,7 +59,7 @@ class Shape:
 
     @property
     def weight_sizes(self) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
-        """Of the up and down weights as engines store them, with two int4 values in a byte."""
+        """The sizes of the up and down weights as engines store them: two int4 values to a byte."""
         packing = 2 if self.weight_bits == 4 else 1
         return (
             (self.experts, self.up_width, self.hidden // packing),

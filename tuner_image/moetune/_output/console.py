@@ -1,4 +1,4 @@
-"""What a person sees: progress while the tuner runs, and tables when it is done."""
+"""Shows progress in a terminal while the tuner runs, and tables when it is done."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -10,13 +10,13 @@ from rich.table import Table
 
 from moetune._base.progress import Listener, Progress
 from moetune._kernel.shape import Shape
-from moetune._output import text as wording
+from moetune._output import text
 from moetune._records.result import Result
 from moetune._tuning.verify_server import Comparison, Latency
 
 
 def _console(*, stderr: bool = False) -> Console:
-    """Prints names as they are: `[128,128]` is no markup, and a path is not to be broken."""
+    """Return a console that prints names as they are, without markup or line breaks."""
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
     if not console.is_terminal:
         console.width = 200  # A log has no edge to cut a table at.
@@ -25,7 +25,7 @@ def _console(*, stderr: bool = False) -> Console:
 
 @contextmanager
 def showing_progress(*, replay: bool) -> Iterator[Listener]:
-    """A bar on a terminal, and plain lines anywhere else."""
+    """Yield a listener that shows a bar on a terminal, and plain lines anywhere else."""
     console = _console(stderr=True)
     mark = "replay: " if replay else ""
     if not console.is_interactive:
@@ -59,18 +59,18 @@ def print_plan(shapes: Sequence[tuple[Shape, str]]) -> None:
 def print_result(result: Result) -> None:
     console = _console()
     if result.replay:
-        console.print(wording.REPLAY_NOTICE, style="bold yellow")
-    console.print(*wording.opening(result), sep="\n")
-    for part in result.shapes:
-        console.print(f"\n{part.shape}", style="bold")
-        console.print(*map(result.path_of, part.tables), sep="\n")
-        for text, warning in wording.notes(result, part):
-            console.print(f"Warning: {text}" if warning else text, style="yellow" * warning)
-        for index, section in enumerate(wording.sections(result, part)):
+        console.print(text.REPLAY_NOTICE, style="bold yellow")
+    console.print(*text.opening(result), sep="\n")
+    for shape_result in result.shapes:
+        console.print(f"\n{shape_result.shape}", style="bold")
+        console.print(*map(result.path_of, shape_result.tables), sep="\n")
+        for note, warning in text.notes(result, shape_result):
+            console.print(f"Warning: {note}" if warning else note, style="yellow" * warning)
+        for index, section in enumerate(text.sections(result, shape_result)):
             console.print("\n" * bool(index) + "\n".join(section.lines))
             if section.rows:
                 console.print(_table(section))
-    if closing := wording.closing(result):
+    if closing := text.closing(result):
         console.print("", *closing, sep="\n", style="bold")
 
 
@@ -86,10 +86,10 @@ def print_verification(comparisons: Sequence[Comparison]) -> None:
     console.print("vLLM loaded the files. Milliseconds for one step: median (quartiles).")
     console.print("Wall is the whole step, and GPU the model's pass in it.")
     columns, rows = ("step", "without", "with", "speed-up", "verdict"), list(map(row, comparisons))
-    console.print(_table(wording.Section((), columns, rows, ends_in_text=True)))
+    console.print(_table(text.Section((), columns, rows, ends_in_text=True)))
 
 
-def _table(section: wording.Section) -> Table:
+def _table(section: text.Section) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for heading in section.columns:
         is_text = section.ends_in_text and heading == section.columns[-1]

@@ -1,4 +1,4 @@
-"""One HTML page for a result, with no script and nothing to fetch."""
+"""Renders a result as one HTML page, with no script and nothing to fetch."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,13 +14,13 @@ h1 { font-size: 22px } h2 { font-size: 17px; margin-top: 28px } p { margin: 4px 
 .warning { background: #fff3d1; padding: 6px 10px } .plots { display: flex; flex-wrap: wrap; gap: 16px }
 figure { margin: 12px 0; flex: 1 1 420px } figcaption b { margin-left: 14px } svg { width: 100% }
 svg text { font-size: 12px; fill: #556 } line { stroke: #e1e4ea } polyline { fill: none; stroke: currentColor; stroke-width: 2 }
-circle { fill: currentColor } .before { color: #d9730d } .after { color: #1667c9 } .floor { color: #7a8290; stroke-dasharray: 5 4 }
+circle { fill: currentColor } .before { color: #d9730d } .after { color: #1667c9 } .roofline { color: #7a8290; stroke-dasharray: 5 4 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums } td, th { padding: 2px 14px; text-align: right }
 th { border-bottom: 1px solid #99a } tr > :last-child { text-align: left }
 """  # noqa: E501
 _KEY = (
-    "Before is what the engine does without the file. The floor is the time to read the experts' "
-    "weights or do the arithmetic, whichever is longer. "
+    "Before is what the engine does without the file. The roofline is the time to read the "
+    "experts' weights or do the arithmetic, whichever is longer. "
     "A config is its tile, group, warps and stages."
 )
 _Series = dict[str, list[tuple[int, float]]]
@@ -29,7 +29,7 @@ _Series = dict[str, list[tuple[int, float]]]
 def render_report(result: Result) -> str:
     notice = _paragraph(REPLAY_NOTICE, warning=True) if result.replay else ""
     head = "".join(map(_paragraph, [*opening(result), *closing(result)]))
-    body = "".join(_shape(result, part) for part in result.shapes)
+    body = "".join(_shape(result, shape_result) for shape_result in result.shapes)
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>moetune report</title>'
         f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style>'
@@ -37,12 +37,12 @@ def render_report(result: Result) -> str:
     )
 
 
-def _shape(result: Result, part: ShapeResult) -> str:
-    rows, (main, *others) = part.rows, sections(result, part)
+def _shape(result: Result, shape_result: ShapeResult) -> str:
+    rows, (main, *others) = shape_result.rows, sections(result, shape_result)
     times = {
         "before": [(row.tokens, row.before_us) for row in rows],
         "after": [(row.tokens, row.after_us) for row in rows],
-        "floor": [(row.tokens, row.floor_us) for row in rows if row.floor_us],
+        "roofline": [(row.tokens, row.floor_us) for row in rows if row.floor_us],
     }
     values = [us for points in times.values() for _, us in points]
     decades = range(math.floor(math.log10(min(values))), math.floor(math.log10(max(values))) + 2)
@@ -54,9 +54,9 @@ def _shape(result: Result, part: ShapeResult) -> str:
     stride = math.ceil((high - low) / 5 * 100) / 100
     return "".join(
         [
-            f"<h2>{escape(str(part.shape))}</h2>",
-            *map(_paragraph, (*part.tables, *main.lines)),
-            *(_paragraph(text, warning=warning) for text, warning in notes(result, part)),
+            f"<h2>{escape(str(shape_result.shape))}</h2>",
+            *map(_paragraph, (*shape_result.tables, *main.lines)),
+            *(_paragraph(text, warning=warning) for text, warning in notes(result, shape_result)),
             '<div class="plots">',
             _plot("Microseconds", times, [s for s in steps if first <= s <= last], math.log),
             _plot(
@@ -78,12 +78,12 @@ def _plot(
     powers = range(int(math.log2(min(tokens))), math.ceil(math.log2(max(tokens))) + 1)
 
     def x(count: int) -> str:
-        share = (math.log2(count) - powers[0]) / max(len(powers) - 1, 1)
-        return f"{_LEFT + share * (_WIDTH - _LEFT - 2 * _MARGIN):.1f}"
+        fraction = (math.log2(count) - powers[0]) / max(len(powers) - 1, 1)
+        return f"{_LEFT + fraction * (_WIDTH - _LEFT - 2 * _MARGIN):.1f}"
 
     def y(value: float) -> str:
-        share = (scale(value) - scale(ticks[0])) / (scale(ticks[-1]) - scale(ticks[0]))
-        return f"{_HEIGHT - _BOTTOM - share * (_HEIGHT - _BOTTOM - _MARGIN):.1f}"
+        fraction = (scale(value) - scale(ticks[0])) / (scale(ticks[-1]) - scale(ticks[0]))
+        return f"{_HEIGHT - _BOTTOM - fraction * (_HEIGHT - _BOTTOM - _MARGIN):.1f}"
 
     def label(at_x: object, at_y: object, text: str, anchor: str = "middle") -> str:
         return f'<text x="{at_x}" y="{at_y}" dy="4" text-anchor="{anchor}">{text}</text>'

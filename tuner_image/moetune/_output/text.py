@@ -1,13 +1,14 @@
-"""A result in words and tables, for the terminal and the page alike."""
+"""Describes a result in sentences and tables, for both the terminal and the page."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from moetune._formats.engines import EngineName, describe
+from moetune._formats.engine import Feature
+from moetune._formats.engines import describe
 from moetune._kernel.config import Config
 from moetune._kernel.setup import Routing
-from moetune._records.backend_comparison import Standings, leads, leads_text
+from moetune._records.backend_comparison import BackendComparison, leads, leads_text
 from moetune._records.lora_result import LoraResult
 from moetune._records.result import Result, Row, ShapeResult, backend_warning, mean_speedup
 
@@ -32,12 +33,12 @@ class Section:
 
 def opening(result: Result) -> Iterator[str]:
     options = result.options
-    alone = f", judged under {options.routing} routing alone"
+    alone = f", validated under {options.routing} routing alone"
     yield (
         f"{describe(result.environment)}: {result.configs_tried} configs in {result.seconds:.0f} s"
         f"{alone * (options.routing is not Routing.BOTH)}"
     )
-    if options.engine is EngineName.VLLM and not options.lora:
+    if Feature.LORA in result.engine.features and not options.lora:
         yield _NOT_FOR_LORA
 
 
@@ -45,61 +46,63 @@ def closing(result: Result) -> list[str]:
     return [str(advice), _FLAG_CAVEAT] if (advice := result.advice) else []
 
 
-def notes(result: Result, part: ShapeResult) -> Iterator[tuple[str, bool]]:
-    """Each with whether it is a warning."""
-    if warning := backend_warning(part.backend, result.engine):
+def notes(result: Result, shape_result: ShapeResult) -> Iterator[tuple[str, bool]]:
+    """Yield the notes on a shape, each with whether it is a warning."""
+    if warning := backend_warning(shape_result.backend, result.engine):
         yield warning, True
-    elif part.backend:
+    elif shape_result.backend:
         title = result.engine.title
-        yield f"{title}'s MoE backend is {part.backend.name}, which reads this file.", False
-    yield from ((warning, True) for warning in part.warnings)
-    if part.reused:
+        yield f"{title}'s MoE backend is {shape_result.backend.name}, which reads this file.", False
+    yield from ((warning, True) for warning in shape_result.warnings)
+    if shape_result.reused:
         yield "Taken from the store or the model's folder, where an earlier run had left it.", False
-    for reason, count in part.dropped.items():
-        yield f"Dropped {count} of {part.configs_tried} configs: {reason}.", False
+    for reason, count in shape_result.dropped.items():
+        yield f"Dropped {count} of {shape_result.configs_tried} configs: {reason}.", False
 
 
-def sections(result: Result, part: ShapeResult) -> Iterator[Section]:
-    yield _experts(result, part)
-    yield from map(_lora, part.lora)
-    if part.standings:
-        yield _backends(part.standings)
-        yield _permutes(part.standings)
+def sections(result: Result, shape_result: ShapeResult) -> Iterator[Section]:
+    yield _experts(result, shape_result)
+    yield from map(_lora, shape_result.lora)
+    if shape_result.standings:
+        yield _backends(shape_result.standings)
+        yield _permutes(shape_result.standings)
 
 
 def cells(result: Result, row: Row) -> tuple[str, ...]:
     down = Config.from_settings(row.down) if row.down else None
     config = str(Config.from_settings(row.after).with_down(down))
-    if result.options.engine is EngineName.SGLANG and (row.down or {}).get("USE_TMA"):
+    if result.engine.independent_down and (row.down or {}).get("USE_TMA"):
         config += " USE_TMA=True"
-    guest = [_us(row.candidate_us)] if result.options.candidate else []
-    times = _us(row.before_us), *guest, _us(row.after_us), f"{row.speedup:.3f}x"
+    user_candidate = [_us(row.candidate_us)] if result.options.candidate else []
+    times = _us(row.before_us), *user_candidate, _us(row.after_us), f"{row.speedup:.3f}x"
     return str(row.tokens), *times, config if row.won else f"{result.engine.title}'s choice"
 
 
-def _experts(result: Result, part: ShapeResult) -> Section:
-    theirs = f"{result.engine.title}'s {part.baseline}"
-    lines = [f"Nothing repeatably beat {theirs}, so the file holds its choices."]
-    if any(row.won for row in part.rows):
+def _experts(result: Result, shape_result: ShapeResult) -> Section:
+    baseline = f"{result.engine.title}'s {shape_result.baseline}"
+    lines = [f"Nothing repeatably beat {baseline}, so the file holds its choices."]
+    if any(row.won for row in shape_result.rows):
         lines = [
-            f"Speed-up of the MoE layer over {theirs}: {mean_speedup(part.rows):.3f}x "
-            f"on geometric mean, {max(row.speedup for row in part.rows):.3f}x at best."
+            f"Speed-up of the MoE layer over {baseline}: {mean_speedup(shape_result.rows):.3f}x "
+            f"on geometric mean, {max(row.speedup for row in shape_result.rows):.3f}x at best."
         ]
-    elif part.won_between:
+    elif shape_result.won_between:
         lines = [
-            f"Nothing repeatably beat {theirs} at these token counts. Between them "
+            f"Nothing repeatably beat {baseline} at these token counts. Between them "
             f"{result.engine.title}'s heuristic did, and the file holds it there."
         ]
-    guest = ["candidate (us)"] if result.options.candidate else []
-    if ratios := [row.candidate_us / row.after_us for row in part.rows if row.candidate_us]:
+    user_candidate = ["candidate (us)"] if result.options.candidate else []
+    if ratios := [row.candidate_us / row.after_us for row in shape_result.rows if row.candidate_us]:
         lines.append(
             f"Over the candidate: {geometric_mean(ratios):.3f}x, at the {len(ratios)} of "
-            f"{len(part.rows)} token counts where it could be run."
+            f"{len(shape_result.rows)} token counts where it could be run."
         )
-    elif guest:
+    elif user_candidate:
         lines.append("None of the candidate's configs could be run here.")
-    columns = ("tokens", "before (us)", *guest, "after (us)", "speed-up", "config")
-    return Section(lines, columns, [cells(result, row) for row in part.rows], ends_in_text=True)
+    columns = ("tokens", "before (us)", *user_candidate, "after (us)", "speed-up", "config")
+    return Section(
+        lines, columns, [cells(result, row) for row in shape_result.rows], ends_in_text=True
+    )
 
 
 def _lora(lora: LoraResult) -> Section:
@@ -120,13 +123,13 @@ def _lora(lora: LoraResult) -> Section:
     return Section([line], ("tokens", *columns), rows)
 
 
-def _backends(standings: Standings) -> Section:
-    lines = [f"Backends, with Triton tuned: {leads_text(standings.leads)}."]
+def _backends(comparison: BackendComparison) -> Section:
+    lines = [f"Backends, with Triton tuned: {leads_text(comparison.leads)}."]
     by_reason: dict[str, list[str]] = {}
-    for name, reason in standings.not_run.items():
+    for name, reason in comparison.not_run.items():
         by_reason.setdefault(reason.rstrip("."), []).append(name)
     lines += [f"Not run: {', '.join(names)}: {reason}." for reason, names in by_reason.items()]
-    times = standings.times
+    times = comparison.times
     rows = [
         (str(n), *(_us(each[n]) for each in times.values()), min(times, key=lambda b: times[b][n]))
         for n in next(iter(times.values()))
@@ -135,10 +138,10 @@ def _backends(standings: Standings) -> Section:
     return Section(lines, columns, rows, ends_in_text=True)
 
 
-def _permutes(standings: Standings) -> Section:
-    if not standings.permutes:
-        return Section([f"The permute kernels were not timed: {standings.permutes_not_run}."])
-    by_count = {count: each.model_dump() for count, each in standings.permutes.items()}
+def _permutes(comparison: BackendComparison) -> Section:
+    if not comparison.permutes:
+        return Section([f"The permute kernels were not timed: {comparison.permutes_not_run}."])
+    by_count = {count: each.model_dump() for count, each in comparison.permutes.items()}
     lines = []
     for step in ("permute", "unpermute"):
         times = {

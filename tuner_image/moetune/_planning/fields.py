@@ -20,7 +20,7 @@ class Fields:
 
     @classmethod
     def nestings(cls, config: Mapping[str, Any], *outer: Mapping[str, Any]) -> Iterator["Fields"]:
-        """Each place where the language model may be described, the deepest first."""
+        """Yield each section that may describe the language model, the deepest first."""
         for name in _SECTIONS:
             if isinstance(config.get(name), dict):
                 yield from cls.nestings(config[name], config, *outer)
@@ -34,7 +34,7 @@ class Fields:
         return value if isinstance(value, dict) else {}
 
     def find(self, *names: str) -> tuple[str, Any] | None:
-        """The first of these that is set, with its name."""
+        """Return the name and value of the first of these fields that is set."""
         for section in self._sections:
             for name in names:
                 if section.get(name) is not None:
@@ -46,7 +46,7 @@ class Fields:
         return found[1] if found else None
 
     def defines(self, *names: str) -> bool:
-        """Whether the innermost section itself sets one of these."""
+        """Return whether the innermost section itself sets one of these fields."""
         return any(self._sections[0].get(name) for name in names)
 
     def word(self, *names: str) -> str | None:
@@ -54,7 +54,7 @@ class Fields:
         return None if value is None else str(value).strip().lower()
 
     def sizes(self, what: str, *names: str) -> list[int]:
-        """A whole number, or one for each layer."""
+        """Return a size that is given once, or once for each layer."""
         # By name first: an expert's own width further out beats the dense width further in.
         found = next(filter(None, map(self.find, names)), None)
         if found is None:

@@ -53,7 +53,7 @@ _JOINED_LORA = ("gpt_oss", "gemma4", "qwen3_vl_moe", "qwen3_5", "qwen3_omni", "i
 def load_layers(
     model: str, revision: str | None, overrides: Overrides, name: str | None = None
 ) -> list[Layer]:
-    """The distinct MoE layers of a hub model, folder or file. `name` stands for it in messages."""
+    """Return the distinct MoE layers of a hub model, folder or file. Messages call it `name`."""
     description = describe(model, revision)
     try:
         blocks = _blocks(_language_model(description))
@@ -69,7 +69,7 @@ def load_layers(
 
 
 def _blocks(fields: Fields) -> list[Fields]:
-    """A model that was pruned layer by layer gives each layer's own sizes."""
+    """Return the fields of each MoE layer, which differ in a model pruned layer by layer."""
     return [fields.within(block) for block in _moe_blocks(fields)] or [fields]
 
 

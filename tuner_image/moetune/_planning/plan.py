@@ -1,4 +1,4 @@
-"""Which shapes a model needs tuned. Needs no GPU and no engine."""
+"""Finds the shapes that a model needs tuned. It needs no GPU and no engine."""
 
 import os
 
@@ -6,7 +6,8 @@ from pydantic import ValidationError
 
 from moetune._base.errors import MoetuneError, NothingToTuneError
 from moetune._base.schema import explain
-from moetune._formats.engines import EngineName
+from moetune._formats.engine import Feature
+from moetune._formats.engines import ENGINES, EngineName, titles_with
 from moetune._kernel.layer import Parallelism
 from moetune._kernel.serving import Overrides
 from moetune._kernel.shape import Shape
@@ -28,14 +29,17 @@ def plan(
     fuse_shared_experts: bool | None = None,
     lora: bool = False,
 ) -> list[Shape]:
-    """The per-rank shapes of a hub model, a folder or a config.json, one for each file."""
+    """Return the per-rank shapes of a hub model, a folder or a config.json, one for each file."""
     if engine not in list(EngineName):
         raise MoetuneError(f"The engine is {' or '.join(EngineName)}, not {engine[:40]!r}.")
-    if fuse_shared_experts is not None and engine != EngineName.SGLANG:
-        raise MoetuneError("Only SGLang fuses shared experts: add --engine sglang.")
+    fusion = Feature.SHARED_EXPERT_FUSION
+    if fuse_shared_experts is not None and fusion not in ENGINES[engine].features:
+        raise MoetuneError(f"Only {titles_with(fusion)} fuses shared experts: set --engine.")
     types = {"dtype": dtype, "quantization": quantization}
     try:
-        way = Parallelism(tensor=tp, data=dp, expert=ep, redundant_experts=redundant_experts)
+        parallelism = Parallelism(
+            tensor=tp, data=dp, expert=ep, redundant_experts=redundant_experts
+        )
         overrides = Overrides.model_validate(types | {"fuse_shared_experts": fuse_shared_experts})
     except ValidationError as error:
         raise MoetuneError(f"Bad option {explain(error)}.") from None
@@ -45,4 +49,4 @@ def plan(
         if lora:
             raise MoetuneError(f"{error} For its LoRA kernels, add --quantization none.") from None
         raise
-    return shard(layers, [way], EngineName(engine), lora=lora)
+    return shard(layers, [parallelism], EngineName(engine), lora=lora)

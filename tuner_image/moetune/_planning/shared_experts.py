@@ -1,4 +1,4 @@
-"""Whether SGLang serves a model's shared experts as further routed ones, on NVIDIA GPUs."""
+"""Tells whether SGLang serves a model's shared experts as routed ones, on NVIDIA GPUs."""
 
 from typing import Any
 
@@ -7,12 +7,12 @@ from moetune._planning.fields import Fields
 from moetune._planning.weights import excludes_shared_experts
 
 _LIKE_DEEPSEEK = ("DeepseekV3ForCausalLM", "GlmMoeDsaForCausalLM")
-# By the start of model_type. Expert parallelism turns it off, but for the second.
+# These go by the start of model_type. Expert parallelism turns fusion off for the first group.
 _UNDER_TENSOR, _ALWAYS = ("glm4_moe", "glm4v_moe", "minimax_m3"), ("qwen3_next",)
 
 
 def shared_experts(fields: Fields, weights: Weights, fuse: bool | None) -> dict[str, Any]:
-    """The fields of a `Layer`. `fuse` overrides SGLang's own choice."""
+    """Return the fields of a `Layer` for its shared experts. `fuse` overrides SGLang's choice."""
     count = fields.get("n_shared_experts", "num_shared_experts")
     if width := fields.get("shared_expert_intermediate_size"):
         count = int(width == fields.get("moe_intermediate_size"))

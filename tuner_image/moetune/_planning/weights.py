@@ -158,7 +158,7 @@ def _excludes_experts(patterns: Any) -> bool:
 
 
 def excludes_shared_experts(fields: Fields) -> bool:
-    """From quantisation, which leaves them in another form than the routed ones."""
+    """Return whether the shared experts are left unquantised, unlike the routed ones."""
     patterns = Fields([fields.section("quantization_config")]).get(*_EXCLUDED)
     names = map(str, patterns if isinstance(patterns, list) else ())
     return any(re.search(r"shared_expert(?!_gate)", name) for name in names)

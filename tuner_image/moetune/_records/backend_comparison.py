@@ -1,4 +1,4 @@
-"""The record of timing tuned Triton beside the engine's other backends, and what follows."""
+"""Records the timings of tuned Triton and the other backends, and derives advice from them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,8 +13,8 @@ from moetune._records.options import BackendName
 
 TRITON = "triton"
 MAX_REASON = 400
-_WORTH_A_FLAG = 1.02  # on the mean
-_TAKES_THE_LEAD, _NOTICEABLE_US = 1.01, 1  # A GPU's events resolve half a microsecond.
+_MIN_SPEEDUP = 1.02  # on the mean
+_MIN_LEAD, _NOTICEABLE_US = 1.01, 1  # A GPU's events resolve half a microsecond.
 _Reason = Annotated[str, Field(max_length=MAX_REASON)]
 _Times = Annotated[dict[Count, Microseconds], Field(min_length=1, max_length=64)]
 
@@ -28,7 +28,7 @@ class Permutes(Record):
     cuda_unpermute: Microseconds
 
 
-class Standings(Record):
+class BackendComparison(Record):
     # By --moe-backend, and then by token count. Triton's are with the tuned files.
     times: Annotated[dict[BackendName, _Times], Field(max_length=64)]
     not_run: Annotated[dict[BackendName, _Reason], Field(max_length=64)]
@@ -45,7 +45,7 @@ class Standings(Record):
 
     @property
     def leads(self) -> dict[int, str]:
-        """The token counts at which the lead changes, and who takes it."""
+        """The token counts at which the fastest backend changes, each with the new one."""
         return leads(self.times)
 
 
@@ -69,8 +69,8 @@ class Advice:
         return f"Recommended: {self.flag} ({why})."
 
 
-def advise(shapes: Sequence[Standings]) -> Advice:
-    """One flag serves all layers, so a backend counts only if it ran on every shape."""
+def advise(shapes: Sequence[BackendComparison]) -> Advice:
+    """Recommend a backend. One flag serves all layers, so it must have run on every shape."""
     speedups = {
         name: geometric_mean(
             us / each.times[name][count]
@@ -81,19 +81,22 @@ def advise(shapes: Sequence[Standings]) -> Advice:
         if name != TRITON and all(name in each.times for each in shapes)
     }
     best = max(speedups.items(), key=lambda item: item[1], default=None)
-    return Advice(*best, None) if best and best[1] >= _WORTH_A_FLAG else Advice(TRITON, 1, best)
+    return Advice(*best, None) if best and best[1] >= _MIN_SPEEDUP else Advice(TRITON, 1, best)
 
 
 def leads(times: Mapping[str, Mapping[int, float]]) -> dict[int, str]:
-    """The leader stays until it is clearly beaten. The first of `times` has the benefit."""
+    """Return the token counts at which the fastest backend changes, each with the new one.
+
+    A backend counts as the fastest until it is clearly beaten. The first of `times` starts as that.
+    """
     changes: dict[int, str] = {}
-    leader = next(iter(times))
-    for count in sorted(times[leader]):
+    current = next(iter(times))
+    for count in sorted(times[current]):
         fastest = min(times, key=lambda name: times[name][count])
         best = times[fastest][count]
-        beaten = times[leader][count] >= max(best * _TAKES_THE_LEAD, best + _NOTICEABLE_US)
+        beaten = times[current][count] >= max(best * _MIN_LEAD, best + _NOTICEABLE_US)
         if beaten or not changes:
-            changes[count] = leader = fastest if beaten else leader
+            changes[count] = current = fastest if beaten else current
     return changes
 
 

@@ -1,17 +1,18 @@
-"""Reads an existing config file, of vLLM or SGLang, as a candidate to beat."""
+"""Reads an existing config file, of any engine, as a candidate to beat."""
 
 from typing import Any
 
-from moetune._kernel.config import KEYS, Settings
+from moetune._kernel.config import Settings
+from moetune._kernel.parameters import PARAMETERS, current_value, spelled
 from moetune._records.config_checks import check_launchable
 
 MAX_ENTRIES = 256
-_SPELLING = {key.lower(): key for key in (*KEYS, "USE_TMA")}
-_LEFT_OUT = {"GROUP_SIZE_M": 1, "num_warps": 4, "num_stages": 3}
+_DEFAULTS = {key: PARAMETERS[key].default for key in ("GROUP_SIZE_M", "num_warps", "num_stages")}
+_SEARCHED = {name for name, row in PARAMETERS.items() if row.values}
 
 
 def candidate_of(content: Any) -> dict[int, Settings]:
-    """Keys that only some version or GPU takes are dropped, but for USE_TMA."""
+    """Return a file's configs by token count, with only the keys that moetune searches."""
     if not isinstance(content, dict):
         raise ValueError("it does not map token counts to configs")
     entries = {str(key).strip(): value for key, value in content.items()}
@@ -32,9 +33,9 @@ def candidate_of(content: Any) -> dict[int, Settings]:
 def _settings(entry: Any) -> Settings:
     if not isinstance(entry, dict):
         raise ValueError("there is no config")
-    spelled = {_SPELLING.get(str(key).strip().lower()): value for key, value in entry.items()}
-    known = {key: value for key, value in spelled.items() if key}
+    given = {spelled(key): value for key, value in entry.items()}
+    known = {key: current_value(key, value) for key, value in given.items() if key in _SEARCHED}
     for key, value in known.items():
-        if type(value) is not int and not (key == "USE_TMA" and type(value) is bool):
+        if type(value) is not int and not (type(value) is bool and PARAMETERS[key].is_switch):
             raise ValueError(f"{key} is no whole number")
-    return check_launchable(_LEFT_OUT | known)
+    return check_launchable(_DEFAULTS | known)

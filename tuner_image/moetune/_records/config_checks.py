@@ -1,14 +1,12 @@
-"""Whether a kernel can be launched with a config that comes from outside."""
+"""Checks that a kernel can be launched with a config that comes from outside."""
 
 from collections.abc import Iterable
 from typing import Annotated
 
 from pydantic import AfterValidator, Field, StrictBool, StrictInt
 
-from moetune._formats.engines import ENGINES
-from moetune._kernel.config import DOWN_OFF, KEYS, Settings
-
-_EXTRA_KEYS = frozenset().union(*(engine.extra_keys for engine in ENGINES.values()))
+from moetune._kernel.config import DOWN_OFF, Settings
+from moetune._kernel.parameters import KEYS, PARAMETERS
 
 
 def check_launchable(settings: Settings) -> Settings:
@@ -24,11 +22,11 @@ def _check(settings: Settings, needed: Iterable[str]) -> Settings:
     if missing := [key for key in needed if key not in settings]:
         raise ValueError(f"{missing[0]} is missing")
     for key, value in settings.items():
-        if key not in KEYS and key not in _EXTRA_KEYS:
+        if key not in PARAMETERS:
             raise ValueError(f"{key[:40]!r} is no key of the kernel")
         if not (1 if key in KEYS else 0) <= value <= 1024:
             raise ValueError(f"{key} is out of range")
-        if key.startswith(("BLOCK_SIZE", "num_warps")) and value & (value - 1):
+        if PARAMETERS[key].power_of_two and value & (value - 1):
             raise ValueError(f"{key} is no power of two")
     return settings
 

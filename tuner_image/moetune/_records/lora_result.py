@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from moetune._base.schema import Record
-from moetune._kernel.config import Schedule
+from moetune._kernel.config import ConfigByTokens
 from moetune._kernel.lora_config import Adapters, LoraConfig
 from moetune._records.config_checks import Count, Microseconds
 
@@ -53,8 +53,8 @@ class LoraResult(Record):
         return Adapters(self.max_loras, self.rank)
 
     @property
-    def schedule(self) -> Schedule:
-        return Schedule.of((start, config.pack()) for start, config in self.steps.items())
+    def schedule(self) -> ConfigByTokens:
+        return ConfigByTokens.of((start, config.pack()) for start, config in self.steps.items())
 
     @property
     def won(self) -> bool:

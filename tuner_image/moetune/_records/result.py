@@ -11,13 +11,13 @@ from pydantic import AfterValidator, AwareDatetime, Field, ValidationError, mode
 from moetune._base.errors import MoetuneError
 from moetune._base.files import prepare_folder, read_json, write_text
 from moetune._base.schema import Record, explain
-from moetune._formats.engines import ENGINES, Engine
-from moetune._formats.vllm import down_name
-from moetune._formats.vllm_lora import lora_files
-from moetune._kernel.config import KEYS, Config, Schedule, Settings
+from moetune._formats.engine import Engine, down_name
+from moetune._formats.engines import ENGINES
+from moetune._kernel.config import Config, ConfigByTokens, Settings
+from moetune._kernel.parameters import KEYS
 from moetune._kernel.setup import Backend, BaselineSource, Environment
 from moetune._kernel.shape import Shape
-from moetune._records.backend_comparison import Advice, Standings, advise
+from moetune._records.backend_comparison import Advice, BackendComparison, advise
 from moetune._records.config_checks import Count, Launchable, LaunchableDown, Microseconds
 from moetune._records.lora_result import LoraResult
 from moetune._records.options import DEFAULT_TOKENS, Options
@@ -42,12 +42,12 @@ class Row(Record):
     tokens: Count
     before_us: Microseconds
     after_us: Microseconds
-    floor_us: Annotated[float, Field(ge=0)] | None = None
+    floor_us: Annotated[float, Field(ge=0)] | None = None  # the roofline
     before: Launchable
     after: Launchable
     # The down projection's config, where it is no longer the engine's.
     down: LaunchableDown | None = None
-    # The time of a file that was brought in to beat, where its config ran.
+    # The time of the user's candidate, where its config could run.
     candidate_us: Microseconds | None = None
 
     @property
@@ -68,34 +68,34 @@ class ShapeResult(Record):
     configs_tried: int
     # How many configs were dropped, by reason.
     dropped: dict[str, int]
-    # Why the result is less than it could be. One that has any is not reused.
+    # Why the result may be worse than it could be. A result with warnings is not reused.
     warnings: Annotated[tuple[str, ...], Field(max_length=8)] = ()
     reused: bool = False
     rows: Annotated[tuple[Row, ...], Field(min_length=1)]
-    # The engine's heuristic took token counts between those of the rows.
+    # Whether the engine's heuristic won at token counts between those of the rows.
     won_between: bool = False
     # The file's content, by token count.
     configs: Annotated[dict[Count, Launchable], Field(min_length=1, max_length=1024)]
-    # That of the `_down` file. Empty where the engine reads none.
+    # The `_down` file's content. It is empty where the engine reads none.
     down_configs: dict[Count, LaunchableDown] = Field(default_factory=dict, max_length=1024)
     lora: Annotated[tuple[LoraResult, ...], Field(max_length=16)] = ()
-    standings: Standings | None = None
+    standings: BackendComparison | None = None
 
     @property
-    def schedule(self) -> Schedule:
-        """What the engine makes of the files."""
+    def schedule(self) -> ConfigByTokens:
+        """The config that the engine takes from the files at each token count."""
         main, down = (
-            Schedule.nearest({count: Config.from_settings(c) for count, c in table.items()})
+            ConfigByTokens.nearest({count: Config.from_settings(c) for count, c in table.items()})
             for table in (self.configs, self.down_configs)
         )
-        return Schedule.of(
+        return ConfigByTokens.of(
             (n, main.at(n).with_down(down.at(n) if self.down_configs else None))
             for n in sorted({*main.starts, *down.starts})
         )
 
     @property
     def tables(self) -> dict[str, dict[int, Settings]]:
-        """By file name. They were timed together, so neither is to be used alone."""
+        """The files' contents, by name. They were timed together, so neither may be used alone."""
         down = {down_name(self.file): self.down_configs} if self.down_configs else {}
         return {self.file: self.configs} | down
 
@@ -104,7 +104,7 @@ class ShapeResult(Record):
         return self.won_between or any(row.won for row in self.rows)
 
     def as_reused(self) -> "ShapeResult":
-        """Without the comparison, since a fingerprint does not cover the other backends."""
+        """Mark it as reused, and drop the comparison, which a fingerprint does not cover."""
         return self.model_copy(update={"reused": True, "standings": None})
 
 
@@ -132,22 +132,24 @@ class Result(Record):
             raise ValueError("the environment is not of the options' engine")
         self.engine.subfolder(self.environment.triton_version)
         adapters = self.options.lora.adapters if self.options.lora else []
-        for part in self.shapes:
-            self._check_configs(part)
-            if part.file != self.engine.file_name(part.shape, device):
-                raise ValueError(f"{part.file[:80]!r} is not the file's name for its shape")
-            if [each.adapters for each in part.lora] != adapters:
+        for shape_result in self.shapes:
+            self._check_configs(shape_result)
+            if shape_result.file != self.engine.file_name(shape_result.shape, device):
+                raise ValueError(f"{shape_result.file[:80]!r} is not the file's name for its shape")
+            if [each.adapters for each in shape_result.lora] != adapters:
                 raise ValueError("the LoRA results are not those that the options ask for")
         return self
 
-    def _check_configs(self, part: ShapeResult) -> None:
-        if not part.shape.group_size and any(len(c) < len(KEYS) for c in part.configs.values()):
-            raise ValueError(f"a config of {part.file[:80]!r} lacks a key")
-        configs = [*part.configs.values(), *part.down_configs.values()]
+    def _check_configs(self, shape_result: ShapeResult) -> None:
+        if not shape_result.shape.group_size and any(
+            len(c) < len(KEYS) for c in shape_result.configs.values()
+        ):
+            raise ValueError(f"a config of {shape_result.file[:80]!r} lacks a key")
+        configs = [*shape_result.configs.values(), *shape_result.down_configs.values()]
         if foreign := set().union(*configs) - {*KEYS, *self.engine.extra_keys}:
             raise ValueError(f"{min(foreign)} is no key of {self.engine.title}'s kernel")
         if self.engine.takes_whole_configs and any(set(KEYS) - set(each) for each in configs):
-            raise ValueError(f"a config of {part.file[:80]!r} lacks a key")
+            raise ValueError(f"a config of {shape_result.file[:80]!r} lacks a key")
 
     @property
     def engine(self) -> Engine:
@@ -155,17 +157,22 @@ class Result(Record):
 
     @property
     def won(self) -> bool:
-        return any(part.won or any(each.won for each in part.lora) for part in self.shapes)
+        return any(
+            shape_result.won or any(each.won for each in shape_result.lora)
+            for shape_result in self.shapes
+        )
 
     @property
     def advice(self) -> Advice | None:
-        """On the backend, where they were compared."""
-        standings = [part.standings for part in self.shapes if part.standings]
+        """The recommended backend, if the backends were compared."""
+        standings = [
+            shape_result.standings for shape_result in self.shapes if shape_result.standings
+        ]
         return advise(standings) if standings else None
 
     @classmethod
     def read(cls, path: Path | str) -> Self:
-        """From a result.json."""
+        """Read a result.json."""
         try:
             return cls.model_validate(read_json(Path(path)))
         except ValidationError as error:
@@ -179,41 +186,51 @@ class Result(Record):
     @property
     def speedup(self) -> float:
         """The geometric mean over all shapes and token counts."""
-        return mean_speedup(row for part in self.shapes for row in part.rows)
+        return mean_speedup(row for shape_result in self.shapes for row in shape_result.rows)
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(each for part in self.shapes for each in part.warnings))
+        return tuple(
+            dict.fromkeys(each for shape_result in self.shapes for each in shape_result.warnings)
+        )
 
     @property
     def best_speedup(self) -> float:
-        return max(row.speedup for part in self.shapes for row in part.rows)
+        return max(row.speedup for shape_result in self.shapes for row in shape_result.rows)
 
     def files(self) -> dict[str, str]:
-        """The engine's files, by their path in the folder that its variable names."""
-        experts = {path: text for part in self.shapes for path, text in self.files_of(part).items()}
+        """Return the engine's files, by their path in the folder that its variable names."""
+        experts = {
+            path: text
+            for shape_result in self.shapes
+            for path, text in self.files_of(shape_result).items()
+        }
         return experts | self.lora_files()
 
-    def files_of(self, part: ShapeResult) -> dict[str, str]:
+    def files_of(self, shape_result: ShapeResult) -> dict[str, str]:
         # The only key that vLLM ignores, and so the only place for the mark.
         version = self.environment.triton_version + (REPLAY_MARK if self.replay else "")
         return {
             self.path_of(name): self.engine.file_text(table, version)
-            for name, table in part.tables.items()
+            for name, table in shape_result.tables.items()
         }
 
     def lora_files(self) -> dict[str, str]:
-        """One set for all shapes."""
+        """Return the LoRA files, which are one set for all shapes."""
         tuned = [(p.shape, each.adapters, each.schedule) for p in self.shapes for each in p.lora]
         tokens = self.options.tokens or DEFAULT_TOKENS
-        return lora_files(tuned, tokens, self.environment.device_name)
+        return self.engine.lora_files(tuned, tokens, self.environment.device_name)
 
     def path_of(self, name: str) -> str:
         return self.engine.subfolder(self.environment.triton_version) + name
 
     def stale_files(self, folder: Path) -> list[Path]:
-        """Those of another run, which the engine would pair with files never timed with them."""
-        downs = [down_name(part.file) for part in self.shapes if not part.down_configs]
+        """Return the `_down` files of another run, which the engine would pair with this run's."""
+        downs = [
+            down_name(shape_result.file)
+            for shape_result in self.shapes
+            if not shape_result.down_configs
+        ]
         own = folder / self.path_of("")
         # SGLang falls back to the folders of other Triton versions.
         places = sorted(own.parent.glob("*")) if own != folder else [own]
@@ -229,7 +246,7 @@ class Result(Record):
 
 
 def result_path(path: Path) -> Path:
-    """Users name a result by its file, or by the folder that `tune` wrote."""
+    """Return the path of a result that is named by its file, or by the folder that holds it."""
     return path / RESULT_FILE if path.is_dir() else path
 
 
@@ -238,7 +255,7 @@ def mean_speedup(rows: Iterable[Row]) -> float:
 
 
 def backend_warning(backend: Backend | None, engine: Engine) -> str | None:
-    """What to tell the user where the engine may not read the file."""
+    """Return a warning if the engine's backend may not read the file."""
     if backend is None or backend.reads_files:
         return None
     reads = "may not read" if backend.reads_files is None else "ignores"

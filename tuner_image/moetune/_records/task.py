@@ -1,6 +1,8 @@
-"""The contract between the operator and a pod: a task goes in, a report comes out."""
+"""Defines the task that the operator gives a pod, and the report that the pod writes back."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from itertools import count, takewhile
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, TypeAdapter
 
@@ -11,6 +13,7 @@ from moetune._kernel.shape import Shape
 from moetune._records.options import Options
 
 TASK_VARIABLE = "MOETUNE_TASK"
+_VARIABLE_BYTES = 120_000  # Linux starts no program that has a variable of over 128 KiB.
 # The keys of the report, a ConfigMap that only this pod and the operator may write.
 PROGRESS, ERROR, OUTPUT, CHECKPOINT = "progress", "error", "output", "checkpoint"
 
@@ -53,3 +56,19 @@ class Task(Record):
     namespace: str
     report: str
     work: Annotated[PlanWork | TuneWork, Field(discriminator="kind")]
+
+    def variables(self) -> dict[str, str]:
+        """Return the task as environment variables: one, or several if it is long."""
+        # Kubernetes would expand $(NAME) in a user's text.
+        text = self.model_dump_json(ensure_ascii=True).replace("$", r"\u0024")
+        starts = range(0, len(text), _VARIABLE_BYTES)
+        return {_variable(n): text[start:][:_VARIABLE_BYTES] for n, start in enumerate(starts)}
+
+    @classmethod
+    def from_variables(cls, env: Mapping[str, str]) -> Self:
+        names = takewhile(env.__contains__, map(_variable, count()))
+        return cls.model_validate_json("".join(env[name] for name in names))
+
+
+def _variable(index: int) -> str:
+    return f"{TASK_VARIABLE}_{index}" if index else TASK_VARIABLE

@@ -5,59 +5,61 @@ from dataclasses import replace
 from typing import Any
 
 from moetune._base.errors import EngineError, MoetuneError
-from moetune._kernel.benchmark import Failure, Heat, Outcome
+from moetune._kernel.benchmark import BenchmarkRequest, Failure, Outcome
 from moetune._kernel.config import Config
 from moetune._kernel.protocol import Kernel, Workers
-from moetune._kernel.setup import Environment, Load, Setup
+from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
 from moetune._runner.prestart import GPU_VARIABLE
-from moetune._runner.process import START_SECONDS, EngineProcess, Host
+from moetune._runner.process import START_SECONDS, EngineProcess, WorkerEnv
 
 
 class TimingActor:
-    """Outlives its process: after a crash or a hang it starts another and loads the shape again."""
+    """Drives one timer process. After a crash or a hang it starts another, and loads again."""
 
-    def __init__(self, host: Host, workers: Workers) -> None:
-        self._host, self._workers = host, workers
+    def __init__(self, worker_env: WorkerEnv, workers: Workers) -> None:
+        self._worker_env, self._workers = worker_env, workers
         self._process: EngineProcess
-        self._loaded: Load | None = None
+        self._loaded: BenchmarkSpec | None = None
         self._fatal: dict[Config, Failure] = {}
 
     def place(self) -> tuple[str, str | None]:
-        """Its node and its GPU."""
+        """Return the actor's node and GPU."""
         import ray
 
         gpu = os.environ.get(GPU_VARIABLE) if self._workers.needs_gpu else None
         return str(ray.get_runtime_context().get_node_id()), gpu
 
     def start(self, ready: EngineProcess | None = None) -> None:
-        self._process = ready or EngineProcess(self._host, self._workers.timer)
+        self._process = ready or EngineProcess(self._worker_env, self._workers.timer)
 
     def environment(self) -> Environment:
-        environment: Environment = self._process.call("environment", patience=START_SECONDS)
+        environment: Environment = self._process.call("environment", timeout_seconds=START_SECONDS)
         return environment
 
-    def load(self, load: Load) -> Setup:
-        if load != self._loaded:
-            self._loaded, self._fatal = load, {}
-        setup: Setup = self._process.call("load", load, patience=START_SECONDS)
-        return setup
+    def load(self, spec: BenchmarkSpec) -> KernelInfo:
+        if spec != self._loaded:
+            self._loaded, self._fatal = spec, {}
+        kernel_info: KernelInfo = self._process.call("load", spec, timeout_seconds=START_SECONDS)
+        return kernel_info
 
-    def kernels(self, heat: Heat) -> dict[Config, list[Kernel]]:
-        reply = self._attempt("kernels", heat, {})
+    def kernels(self, request: BenchmarkRequest) -> dict[Config, list[Kernel]]:
+        reply = self._attempt("kernels", request, {})
         return {} if isinstance(reply, Failure) else reply
 
-    def run(self, heat: Heat, owners: list[Config], *builds: Failure | None) -> Outcome:
-        """Ray calls this once `builds`, the compilations for `owners`, have ended."""
+    def run(
+        self, request: BenchmarkRequest, owners: list[Config], *builds: Failure | None
+    ) -> Outcome:
+        """Run a request, once Ray has finished `builds`, the compilations for `owners`."""
         failed = {c: build for c, build in zip(owners, builds, strict=True) if build}
-        reply = self._attempt("run", heat, failed)
-        ran = dict.fromkeys(heat.configs, reply) if isinstance(reply, Failure) else reply
+        reply = self._attempt("run", request, failed)
+        ran = dict.fromkeys(request.configs, reply) if isinstance(reply, Failure) else reply
         outcome = ran | failed | self._fatal
-        return {config: outcome[config] for config in heat.configs}
+        return {config: outcome[config] for config in request.configs}
 
     def ask(self, method: str, *args: object) -> Any:
-        """With much patience, since another backend may build its kernels first."""
+        """Call the timer with a long timeout, since another backend may build its kernels first."""
         try:
-            return self._process.call(method, *args, patience=START_SECONDS)
+            return self._process.call(method, *args, timeout_seconds=START_SECONDS)
         except EngineError as error:
             self._restart()
             return Failure(str(error))
@@ -66,15 +68,17 @@ class TimingActor:
 
     def stop(self) -> None:
         self._process.close()
-        self._host.clean_up()
+        self._worker_env.clean_up()
 
-    def _attempt(self, method: str, heat: Heat, failed: dict[Config, Failure]) -> Any:
-        configs = tuple(c for c in heat.configs if c not in failed and c not in self._fatal)
+    def _attempt(
+        self, method: str, request: BenchmarkRequest, failed: dict[Config, Failure]
+    ) -> Any:
+        configs = tuple(c for c in request.configs if c not in failed and c not in self._fatal)
         if not configs:
             return {}
         try:
-            rest = replace(heat, configs=configs)
-            return self._process.call(method, rest, patience=self._workers.patience)
+            rest = replace(request, configs=configs)
+            return self._process.call(method, rest, timeout_seconds=self._workers.timeout_seconds)
         except EngineError as error:
             failure = Failure(str(error))
         if len(configs) == 1:  # Among several, the culprit is not known.
@@ -90,22 +94,24 @@ class TimingActor:
 
 
 class CompileActor:
-    """Has a thread and a forked worker for each of its CPUs."""
+    """Compiles kernels, with a thread and a forked worker for each of its CPUs."""
 
     def __init__(
-        self, host: Host, workers: Workers, cpus: int, ready: EngineProcess | None
+        self, worker_env: WorkerEnv, workers: Workers, cpus: int, ready: EngineProcess | None
     ) -> None:
         assert workers.compiler is not None
-        self._process = ready or EngineProcess(host, workers.compiler, forks=cpus)
-        self._host, self._patience = host, workers.patience
+        self._process = ready or EngineProcess(worker_env, workers.compiler, forks=cpus)
+        self._worker_env, self._timeout_seconds = worker_env, workers.timeout_seconds
 
     def compile(self, kernel: Kernel) -> Failure | None:
         try:
-            self._process.call("compile", kernel, patience=self._patience, wait=START_SECONDS)
+            self._process.call(
+                "compile", kernel, timeout_seconds=self._timeout_seconds, wait=START_SECONDS
+            )
         except EngineError as error:
             return Failure(f"failed to compile: {error}")
         return None
 
     def stop(self) -> None:
         self._process.close()
-        self._host.clean_up()
+        self._worker_env.clean_up()

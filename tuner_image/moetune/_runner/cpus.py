@@ -1,4 +1,4 @@
-"""How many CPUs this process can keep busy. In a pod, the machine's count is far too high."""
+"""Counts the CPUs that this process can keep busy. In a pod, the machine has far more."""
 
 import math
 import os
@@ -13,7 +13,7 @@ def usable_cpus(root: Path = Path("/")) -> int:
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """The CPU limits of our cgroup and all above it, in either version of cgroups."""
+    """Yield the CPU limits of our cgroup and all above it, in either version of cgroups."""
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):

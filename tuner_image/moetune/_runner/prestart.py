@@ -6,7 +6,7 @@ from pathlib import Path
 
 from moetune._kernel.protocol import Workers
 from moetune._runner.cpus import usable_cpus
-from moetune._runner.process import EngineProcess, Host
+from moetune._runner.process import EngineProcess, WorkerEnv
 
 GPU_VARIABLE = "CUDA_VISIBLE_DEVICES"
 _MAX_COMPILERS = 32  # A batch has no more kernels than this, and each fork needs memory.
@@ -16,27 +16,31 @@ def compile_workers(cpus: int, timers: int) -> int:
     return min(max(cpus - timers, 1), _MAX_COMPILERS)
 
 
-class HeadStart:
-    """A guess at what Ray's actors will need. Where it is wrong, they start their own."""
+class PrestartedWorkers:
+    """The processes that Ray's actors will probably need. An actor without one starts its own."""
 
-    def __init__(self, host: Host, workers: Workers) -> None:
+    def __init__(self, worker_env: WorkerEnv, workers: Workers) -> None:
         # As Ray does for its actors. torch would start a thread for each of the node's CPUs.
         threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
-        self._host = host = replace(host, env={**threads, **host.env})
+        self._worker_env = worker_env = replace(worker_env, env={**threads, **worker_env.env})
         # By the GPU that each sees.
         self.timers: dict[str | None, EngineProcess] = {}
         for gpu in _likely_gpus() if workers.needs_gpu else [None]:
-            own = replace(host, env={**host.env, GPU_VARIABLE: gpu}) if gpu else host
+            own = (
+                replace(worker_env, env={**worker_env.env, GPU_VARIABLE: gpu})
+                if gpu
+                else worker_env
+            )
             self.timers[gpu] = EngineProcess(own, workers.timer)
         self.compiler = None
         if workers.compiler and self.timers:
             forks = compile_workers(usable_cpus(), 1)
-            self.compiler = EngineProcess(host, workers.compiler, forks)
+            self.compiler = EngineProcess(worker_env, workers.compiler, forks)
 
     def close(self) -> None:
         for process in filter(None, [*self.timers.values(), self.compiler]):
             process.close()
-        self._host.clean_up()
+        self._worker_env.clean_up()
 
 
 def _likely_gpus() -> list[str]:

@@ -18,11 +18,11 @@ from pathlib import Path
 from typing import Any
 
 from moetune._base.errors import EngineError, MoetuneError
-from moetune._kernel.protocol import Recipe, Refusal
+from moetune._kernel.protocol import WorkerError, WorkerFactory
 
 START_SECONDS = 900  # An engine's first import from a cold disk can take minutes.
 ENGINE_PYTHON = "MOETUNE_ENGINE_PYTHON"
-# These leave the machine code as it is.
+# These make compiling cheaper, and leave the machine code as it is.
 LEAN_COMPILING = {"TRITON_STORE_BINARY_ONLY": "1", "TRITON_DISABLE_LINE_INFO": "1"}
 _LONGEST_TMP = 22  # Ray's sockets lie deep in the scratch folder, and have 107 bytes for a path.
 
@@ -40,7 +40,7 @@ def engine_python() -> str:
 
 
 @dataclass(frozen=True)
-class Host:
+class WorkerEnv:
     """What the engine's processes of one run have in common, on any node."""
 
     secret: str
@@ -49,7 +49,7 @@ class Host:
 
     @property
     def cache(self) -> Path:
-        """Ours alone, so it cannot be corrupt, and leaves no thousand kernels in the user's."""
+        """The run's own Triton cache, which keeps a thousand kernels out of the user's."""
         return Path(tempfile.gettempdir(), f"moetune-triton-{self.secret}")
 
     def clean_up(self) -> None:
@@ -57,14 +57,14 @@ class Host:
 
 
 class EngineProcess:
-    """A pickled copy lets another process of this machine call and close it."""
+    """A child process in the engine's Python. A pickled copy can call and close it too."""
 
-    def __init__(self, host: Host, recipe: Recipe, forks: int = 0) -> None:
+    def __init__(self, worker_env: WorkerEnv, factory: WorkerFactory, forks: int = 0) -> None:
         # Private, since what arrives on the socket is unpickled.
         self._folder = Path(tempfile.mkdtemp("", "moetune-", short_temp_folder()))
         self._address, self._log = str(self._folder / "socket"), self._folder / "log"
-        triton = {"TRITON_CACHE_DIR": str(host.cache), **LEAN_COMPILING}
-        env = {k: v for k, v in {**os.environ, **triton, **host.env}.items() if v is not None}
+        triton = {"TRITON_CACHE_DIR": str(worker_env.cache), **LEAN_COMPILING}
+        env = {k: v for k, v in {**os.environ, **triton, **worker_env.env}.items() if v is not None}
         child = Path(__file__).parents[1] / "_worker" / "main.py"
         with socket.socket(socket.AF_UNIX) as listener, self._log.open("wb") as log:
             listener.bind(self._address)
@@ -83,23 +83,23 @@ class EngineProcess:
         threading.Thread(target=self._note_end, daemon=True).start()
         assert process.stdin is not None
         with contextlib.suppress(BrokenPipeError):  # The first call reports an early death.
-            pickle.dump((recipe, forks), process.stdin)
+            pickle.dump((factory, forks), process.stdin)
             process.stdin.flush()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_child": None}
 
-    def call(self, method: str, *args: object, patience: float, wait: float = 0) -> Any:
-        """`patience` is the seconds that the method may take; `wait` those before it begins."""
+    def call(self, method: str, *args: object, timeout_seconds: float, wait: float = 0) -> Any:
+        """Call a method of the worker. `wait` allows for the seconds before it begins."""
         try:
             with Client(self._address) as connection:
-                connection.send((method, args, patience))
-                if not connection.poll(patience + wait):
-                    raise EngineError(f"hung: no answer in {patience:g} s")
+                connection.send((method, args, timeout_seconds))
+                if not connection.poll(timeout_seconds + wait):
+                    raise EngineError(f"hung: no answer in {timeout_seconds:g} s")
                 reply = connection.recv()
         except (EOFError, OSError):
-            raise EngineError(f"crashed: {self._last_words()}") from None
-        if isinstance(reply, Refusal):
+            raise EngineError(f"crashed: {self._last_log_line()}") from None
+        if isinstance(reply, WorkerError):
             raise (MoetuneError if reply.for_user else EngineError)(reply.message)
         return reply
 
@@ -119,13 +119,16 @@ class EngineProcess:
         return self._log.read_text(errors="replace")
 
     def _note_end(self) -> None:
-        """In a file, since a copy cannot wait for it. Left unreaped, so its number stays ours."""
+        """Write the exit signal to a file, which a pickled copy can read.
+
+        The process is left unreaped, so that its id is not reused.
+        """
         with contextlib.suppress(OSError):
             end = os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOWAIT)
             self._end.write_text(str(end.si_status if end and end.si_code == os.CLD_KILLED else 0))
 
     def _await_end(self, seconds: float) -> str:
-        """The signal that ended it, or 0. Empty if it still runs."""
+        """Return the signal that ended the process, or "0", or "" if it still runs."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline and self._folder.exists():
             with contextlib.suppress(FileNotFoundError):
@@ -134,7 +137,7 @@ class EngineProcess:
             time.sleep(0.01)
         return ""
 
-    def _last_words(self) -> str:
+    def _last_log_line(self) -> str:
         if self._await_end(0.2) == str(signal.SIGKILL.value):
             return "the engine's process was killed, most likely for lack of memory"
         lines = self.log().strip().splitlines()

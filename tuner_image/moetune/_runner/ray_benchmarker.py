@@ -1,4 +1,4 @@
-"""The `Bench` on Ray: a heat is timed as soon as its kernels are compiled."""
+"""Implements `Benchmarker` on Ray. A request is timed as soon as its kernels are compiled."""
 
 import secrets
 from collections import Counter
@@ -9,39 +9,49 @@ from typing import Any
 
 from moetune._base.errors import EngineError, MoetuneError, summary
 from moetune._formats.engines import describe
-from moetune._kernel.benchmark import Heat, Outcome
+from moetune._kernel.benchmark import BenchmarkRequest, Outcome
 from moetune._kernel.protocol import Kernel, Workers
-from moetune._kernel.setup import Environment, Load, Setup
+from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
 from moetune._runner.actors import CompileActor, TimingActor
-from moetune._runner.prestart import HeadStart, compile_workers
-from moetune._runner.process import EngineProcess, Host
-from moetune._runner.ray_runtime import connected_ray, local_host, local_ray
+from moetune._runner.prestart import PrestartedWorkers, compile_workers
+from moetune._runner.process import EngineProcess, WorkerEnv
+from moetune._runner.ray_runtime import connected_ray, local_ray, local_worker_env
 
 
 @contextmanager
-def open_bench(workers: Workers, ray_address: str | None = None) -> Iterator["RayBench"]:
+def open_benchmarker(
+    workers: Workers, ray_address: str | None = None
+) -> Iterator["RayBenchmarker"]:
     # On another machine, the engine is whatever that node's own variables say.
-    host = Host(secrets.token_hex(8)) if ray_address else local_host()
+    worker_env = WorkerEnv(secrets.token_hex(8)) if ray_address else local_worker_env()
     with ExitStack() as stack:
-        ready = None if ray_address else stack.enter_context(closing(HeadStart(host, workers)))
+        ready = (
+            None
+            if ray_address
+            else stack.enter_context(closing(PrestartedWorkers(worker_env, workers)))
+        )
         ray = stack.enter_context(connected_ray(ray_address) if ray_address else local_ray())
-        bench = RayBench(ray, host, workers, ready)
-        stack.callback(bench.stop)
-        yield bench
+        benchmarker = RayBenchmarker(ray, worker_env, workers, ready)
+        stack.callback(benchmarker.stop)
+        yield benchmarker
 
 
 def probe(workers: Workers) -> Environment | None:
-    """The environment that the timers here would report, if that can be told without them."""
+    """Return the environment without starting the timers, or None if that is not possible."""
     try:
-        with closing(EngineProcess(local_host(), workers.probe or workers.timer)) as process:
-            environment: Environment = process.call("environment", patience=workers.patience)
+        with closing(EngineProcess(local_worker_env(), workers.probe or workers.timer)) as process:
+            environment: Environment = process.call(
+                "environment", timeout_seconds=workers.timeout_seconds
+            )
     except MoetuneError:
         return None
     return environment
 
 
-class RayBench:
-    def __init__(self, ray: Any, host: Host, workers: Workers, ready: HeadStart | None) -> None:
+class RayBenchmarker:
+    def __init__(
+        self, ray: Any, worker_env: WorkerEnv, workers: Workers, ready: PrestartedWorkers | None
+    ) -> None:
         gpus = int(ray.available_resources().get("GPU", 0)) if workers.needs_gpu else 0
         if workers.needs_gpu and not gpus:
             if ray.cluster_resources().get("GPU"):
@@ -54,10 +64,12 @@ class RayBench:
         timer = ray.remote(TimingActor).options(
             num_gpus=min(gpus, 1), num_cpus=0, allow_out_of_order_execution=True
         )
-        self._timers = [timer.remote(host, workers) for _ in range(max(gpus, 1))]
+        self._timers = [timer.remote(worker_env, workers) for _ in range(max(gpus, 1))]
         self._nodes = self._start_timers(dict(ready.timers) if ready else {})
         compiler = ready.compiler if ready else None
-        self._compilers = self._start_compilers(host, workers, compiler) if workers.compiler else {}
+        self._compilers = (
+            self._start_compilers(worker_env, workers, compiler) if workers.compiler else {}
+        )
         self._builds: dict[tuple[str, Kernel], Any] = {}
         self._timer_for: dict[int, int] = {}
         self._environment: Environment | None = None
@@ -75,21 +87,21 @@ class RayBench:
             self._environment = found[0]
         return self._environment
 
-    def load(self, load: Load) -> Setup:
-        setups: list[Setup] = self._get([timer.load.remote(load) for timer in self._timers])
-        return max(setups, key=lambda setup: setup.shared_with is not None)
+    def load(self, spec: BenchmarkSpec) -> KernelInfo:
+        setups: list[KernelInfo] = self._get([timer.load.remote(spec) for timer in self._timers])
+        return max(setups, key=lambda kernel_info: kernel_info.shared_with is not None)
 
-    def run(self, heats: Sequence[Heat]) -> list[Outcome]:
-        return self.start(heats)()
+    def run(self, requests: Sequence[BenchmarkRequest]) -> list[Outcome]:
+        return self.start(requests)()
 
-    def start(self, heats: Sequence[Heat]) -> Callable[[], list[Outcome]]:
-        turns = [(self._turn(heat.tokens), heat) for heat in heats]
-        needs = [self._timers[turn].kernels.remote(heat) for turn, heat in turns]
+    def start(self, requests: Sequence[BenchmarkRequest]) -> Callable[[], list[Outcome]]:
+        assigned = [(self._index(request.tokens), request) for request in requests]
+        needs = [self._timers[index].kernels.remote(request) for index, request in assigned]
         runs = []
-        for (turn, heat), need in zip(turns, needs, strict=True):
+        for (index, request), need in zip(assigned, needs, strict=True):
             kernels = [(c, k) for c, kernels in self._get(need).items() for k in kernels]
-            builds = [self._build(self._nodes[turn], kernel) for _, kernel in kernels]
-            runs.append(self._timers[turn].run.remote(heat, [c for c, _ in kernels], *builds))
+            builds = [self._build(self._nodes[index], kernel) for _, kernel in kernels]
+            runs.append(self._timers[index].run.remote(request, [c for c, _ in kernels], *builds))
         return partial(self._get, runs)
 
     def ask(self, method: str, *args: object) -> Any:
@@ -100,7 +112,7 @@ class RayBench:
         self._ray.wait(stops, num_returns=len(stops), timeout=5)
 
     def _start_timers(self, ready: dict[str | None, EngineProcess]) -> list[str]:
-        """Returns their nodes."""
+        """Start the timers, and return the node of each."""
         places = self._get([timer.place.remote() for timer in self._timers])
         own = [ready.pop(gpu, None) for _, gpu in places]
         for unwanted in ready.values():
@@ -109,9 +121,9 @@ class RayBench:
         return [node for node, _ in places]
 
     def _start_compilers(
-        self, host: Host, workers: Workers, ready: EngineProcess | None
+        self, worker_env: WorkerEnv, workers: Workers, ready: EngineProcess | None
     ) -> dict[str, Any]:
-        """One on each node that times, since that is where the cache must be."""
+        """Start a compiler on each node that times, since the cache must be on that node."""
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         cpus = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in self._ray.nodes()}
@@ -123,11 +135,11 @@ class RayBench:
                 max_concurrency=spare,
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
             )
-            compilers[node] = actor.remote(host, workers, spare, ready)
+            compilers[node] = actor.remote(worker_env, workers, spare, ready)
         return compilers
 
-    def _turn(self, tokens: int) -> int:
-        """A token count stays on one GPU, since two of a type differ by more than rivals do."""
+    def _index(self, tokens: int) -> int:
+        """Return a token count's one timer. Two GPUs differ by more than good configs do."""
         return self._timer_for.setdefault(tokens, len(self._timer_for) % len(self._timers))
 
     def _build(self, node: str, kernel: Kernel) -> Any:

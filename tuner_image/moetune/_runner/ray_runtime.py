@@ -1,4 +1,4 @@
-"""A Ray to run on: a private one that talks to nothing beyond this machine, or the user's."""
+"""Starts a private Ray that talks to nothing beyond this machine, or joins the user's."""
 
 import logging
 import os
@@ -14,26 +14,26 @@ from urllib.parse import urlsplit
 
 from moetune._base.errors import EngineError, MoetuneError, summary
 from moetune._runner.cpus import usable_cpus
-from moetune._runner.process import Host, engine_python, short_temp_folder
+from moetune._runner.process import WorkerEnv, engine_python, short_temp_folder
 
 # A variable of this prefix holds the engine's value of one that differs for us.
 ENGINE_PREFIX = "MOETUNE_ENGINE_ENV_"
 _LEAST_OBJECT_STORE = 80 * 2**20  # that Ray takes. Only timings pass through.
 
 
-def local_host() -> Host:
-    """Gives the engine back the variables that were changed for us and for Ray."""
+def local_worker_env() -> WorkerEnv:
+    """Return the workers' environment, with the variables that were changed for Ray restored."""
     engine_python()  # Fails here, and not in an actor, if there is none.
     env = {name: os.environ.get(name) for name in ("HOME", "PYTHONPATH")}
     for name, value in os.environ.items():
         if name.startswith(ENGINE_PREFIX):
             env[name.removeprefix(ENGINE_PREFIX)] = value
-    return Host(secrets.token_hex(8), env)
+    return WorkerEnv(secrets.token_hex(8), env)
 
 
 @contextmanager
 def private_ray_home() -> Iterator[tuple[Path, dict[str, str]]]:
-    """A scratch folder, and the variables under which Ray keeps to this machine."""
+    """Yield a scratch folder, and the variables under which Ray keeps to this machine."""
     scratch = Path(tempfile.mkdtemp("", "mt", short_temp_folder()))
     # Without this file in its home, Ray asks cloud metadata addresses, statistics on or off.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")

@@ -1,24 +1,21 @@
-"""The processes that tune each engine."""
+"""Says which workers tune each engine."""
 
 from collections.abc import Mapping
 
-from moetune._formats import sglang, vllm
-from moetune._formats.engines import EngineName
-from moetune._kernel.protocol import Recipe, Workers
+from moetune._formats.engine import Engine
+from moetune._formats.engines import ENGINES
+from moetune._kernel.protocol import WorkerFactory, Workers
 
-_COMPILER = "moetune._worker.gpu.triton_cache", "TritonCompiler"
-VLLM_WORKERS = Workers(
-    timer=Recipe("moetune._worker.vllm.start", "start_timer"),
-    compiler=Recipe(*_COMPILER, (vllm.KERNEL_MODULE,)),
-    needs_gpu=True,
-    probe=Recipe("moetune._worker.probe", "Probe", (EngineName.VLLM,)),
-)
-VLLM_SERVER = Recipe("moetune._worker.vllm.start", "start_server")
-SGLANG_WORKERS = Workers(
-    timer=Recipe("moetune._worker.sglang.start", "start_timer"),
-    compiler=Recipe(*_COMPILER, (sglang.KERNEL_MODULE,)),
-    needs_gpu=True,
-    probe=Recipe("moetune._worker.probe", "Probe", (EngineName.SGLANG,)),
-    patience=180,  # SGLang builds its CUDA kernels with nvcc when it first needs each.
-)
-WORKERS: Mapping[str, Workers] = {EngineName.VLLM: VLLM_WORKERS, EngineName.SGLANG: SGLANG_WORKERS}
+
+def _workers_of(engine: Engine) -> Workers:
+    compiler = "moetune._worker.gpu.triton_cache", "TritonCompiler"
+    return Workers(
+        timer=WorkerFactory(f"{engine.worker_package}.start", "start_timer"),
+        compiler=WorkerFactory(*compiler, (engine.kernel_module,)),
+        needs_gpu=True,
+        probe=WorkerFactory("moetune._worker.probe", "Probe", (engine.name,)),
+        timeout_seconds=engine.timeout_seconds,
+    )
+
+
+WORKERS: Mapping[str, Workers] = {name: _workers_of(engine) for name, engine in ENGINES.items()}

@@ -1,117 +1,106 @@
-"""Spends a small budget of configs where they are most likely to beat the leaders.
+"""Searches by Bayesian optimisation: it times the configs of highest expected improvement.
 
-Compiling costs more than timing, so the search chooses builds: a config, compiled for one family
-of token counts. It is timed at each of those where it might lead. Two batches are under way at a
-time, so that the CPUs compile one while the GPU times the other and the next is chosen.
+Compiling costs more than timing, so the search chooses builds. A build is a config compiled for one
+specialisation, which several token counts share. It is timed at each of those where it might be the
+best. Two batches are under way at a time, so that the CPUs compile one while the GPU times the
+other.
 """
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 
 import numpy as np
 
-from moetune._kernel.benchmark import Bench
+from moetune._kernel.benchmark import Benchmarker
 from moetune._kernel.config import Config
-from moetune._kernel.setup import Setup
+from moetune._kernel.setup import KernelInfo
 from moetune._kernel.shape import Shape
-from moetune._search.pending import Backlog
-from moetune._search.refine import small_tiles
-from moetune._search.refine.apart import apart_trials
-from moetune._search.refine.down_projection import STEPS, down_trials
-from moetune._search.space import SEEDS, suitable_heights
-from moetune._search.surrogate import Forecast, Similarity
-from moetune._search.timings import Findings, Trial
+from moetune._search.pending import PendingBatches
+from moetune._search.refine.refinements import Refinement
+from moetune._search.space import SEEDS, block_m_bounds
+from moetune._search.surrogate import MaternKernel, Posterior
+from moetune._search.timings import SearchTimings, Trial
 
 _BATCH, _AT_ONCE = 12, 2
-_BUILDS_PER_FAMILY = 0.15  # of the budget, for each but the first
+_BUILDS_PER_SPECIALIZATION = 0.15  # as a fraction of the budget, for each but the first
 
 
 class Search:
     def __init__(
         self,
-        bench: Bench,
+        benchmarker: Benchmarker,
         shape: Shape,
-        setup: Setup,
+        kernel_info: KernelInfo,
         space: Sequence[Config],
-        findings: Findings,
+        timings: SearchTimings,
         *,
         prune: bool,
-        guests: Mapping[int, Config] | None = None,
+        user_candidates: Mapping[int, Config] | None = None,
     ) -> None:
-        """Adds to `findings`, and times nothing that is in them already.
+        """The search adds to `timings`, and times nothing that is in them already.
 
-        `guests` are timed at their token counts, whether or not they are in the space.
+        `user_candidates` are timed at their token counts, whether or not they are in the space.
         """
-        self._findings, self._setup, self._size = findings, setup, len(space)
-        self._shape = shape
-        self._baseline = {count: setup.baseline.at(count) for count in findings.times}
-        self._given = [*self._baseline.items(), *(guests or {}).items()]
-        if setup.heuristic:
-            self._given += [(count, setup.heuristic.at(count)) for count in findings.times]
+        self._timings, self._kernel_info, self._size = timings, kernel_info, len(space)
+        self._baseline = {count: kernel_info.baseline.at(count) for count in timings.times}
+        self._given = [*self._baseline.items(), *(user_candidates or {}).items()]
+        if kernel_info.heuristic:
+            self._given += [(count, kernel_info.heuristic.at(count)) for count in timings.times]
         others = [config for _, config in self._given]
         self._configs = list(dict.fromkeys([*space, *others]))
         self._index = {config: index for index, config in enumerate(self._configs)}
-        self._similarity = Similarity(self._configs)
+        self._kernel = MaternKernel(self._configs)
         # By token count and config: what is still worth timing.
         self._open = np.tile(np.arange(len(self._configs)) < len(space), (len(self._baseline), 1))
-        self._family = {count: setup.families.get(count, 0) for count in self._baseline}
-        self._backlog = Backlog(bench, findings, self._baseline)
+        self._specialization = {
+            count: kernel_info.specializations.get(count, 0) for count in self._baseline
+        }
+        self._pending = PendingBatches(benchmarker, timings, self._baseline)
         if prune:
-            heights = np.array([config.block_m for config in self._configs])
-            bounds = np.array([suitable_heights(shape, count) for count in self._baseline])
-            self._open &= (heights >= bounds[:, :1]) & (heights <= bounds[:, 1:])
+            block_m = np.array([config.block_m for config in self._configs])
+            bounds = np.array([block_m_bounds(shape, count) for count in self._baseline])
+            self._open &= (block_m >= bounds[:, :1]) & (block_m <= bounds[:, 1:])
 
-    def run(self, budget: int, go_on: Callable[[], bool]) -> bool:
-        """Asks `go_on` before each batch but the opening. False if that ended the search."""
-        self._backlog.start(self._seeds())
-        self._backlog.start((config, count) for count, config in self._given)
+    def run(
+        self, budget: int, refinements: Sequence[Refinement], go_on: Callable[[], bool]
+    ) -> bool:
+        """Search, and then refine. Return False if `go_on` stopped that before some batch."""
+        self._pending.start(self._seeds())
+        self._pending.start((config, count) for count, config in self._given)
         finished = True
-        for batch in self._batches(budget):
+        for batch in chain(self._batches(budget), self._refined(refinements)):
             if not (finished := go_on()):
                 break
-            self._backlog.start(batch)
-        self._backlog.settle()
+            self._pending.start(batch)
+        self._pending.drain()
         return finished
 
     def _batches(self, budget: int) -> Iterator[list[Trial]]:
-        builds = int(budget * (1 + _BUILDS_PER_FAMILY * (len({*self._family.values()}) - 1)))
+        builds = int(
+            budget * (1 + _BUILDS_PER_SPECIALIZATION * (len({*self._specialization.values()}) - 1))
+        )
         # A batch may spend nothing, by timing compiled configs at further token counts.
         for _ in range(builds // _BATCH + 4):
-            # A forecast needs one timing at least.
-            while len(self._backlog) == _AT_ONCE or not all(self._findings.times.values()):
-                self._backlog.collect()
+            # A posterior needs at least one timing.
+            while len(self._pending) == _AT_ONCE or not all(self._timings.times.values()):
+                self._pending.collect()
             self._close_done()
             batch = self._next_in_order() if self._size <= budget else self._propose(budget, builds)
             if not batch:
                 break
             yield batch
-        yield from self._refinements()
 
-    def _refinements(self) -> Iterator[list[Trial]]:
-        """Of the leaders, on top of the budget."""
-        self._backlog.settle()
-        if borrowed := self._borrowed():
-            yield borrowed
-            self._backlog.settle()
-        if lowest := self._setup.low_tile:
-            space = self._configs[: self._size]
-            walk = small_tiles.SmallBlocks(self._shape, space, lowest, self._setup.floors)
-            for step in range(small_tiles.STEPS):
-                yield walk.trials(self._findings, step)
-                self._backlog.settle()
-        if variants := self._variants():
-            yield variants
-        if down := self._setup.down:
-            for _ in range(STEPS):
-                self._backlog.settle()
-                if down.apart:
-                    yield apart_trials(self._findings, down, self._shape, self._setup.floors)
-                else:
-                    yield down_trials(self._findings, down)
+    def _refined(self, refinements: Sequence[Refinement]) -> Iterator[list[Trial]]:
+        for refinement in refinements:
+            for step in range(refinement.steps):
+                self._pending.drain()
+                if trials := refinement.trials(self._timings, step):
+                    yield trials
 
     def _seeds(self) -> list[Trial]:
-        """The config of the space that is most like each seed."""
-        alike = Similarity([*SEEDS, *self._configs[: self._size]])
+        """Return trials of the configs in the space that are most like the seeds."""
+        alike = MaternKernel([*SEEDS, *self._configs[: self._size]])
         seeds = [int(alike.to(seed)[len(SEEDS) :].argmax()) for seed in range(len(SEEDS))]
         return self._trials(seeds)
 
@@ -122,40 +111,23 @@ class Search:
         rows = list(enumerate(self._baseline))
         return [(self._configs[i], n) for i in indices for row, n in rows if self._open[row, i]]
 
-    def _borrowed(self) -> list[Trial]:
-        """Each leader, wherever a tile as high leads. A forecast knows only its own token count."""
-        self._close_done()
-        leaders = {n: c for n in self._baseline for c in self._findings.ranking(n)[:1]}
-        indices = [self._index[c] for c in dict.fromkeys(leaders.values()) if c in self._index]
-        return [
-            (config, count)
-            for config, count in self._trials(indices)
-            if count in leaders and config.block_m == leaders[count].block_m
-        ]
-
-    def _variants(self) -> list[Trial]:
-        leaders = [(self._findings.ranking(count)[:1], count) for count in self._baseline]
-        return [
-            (config._replace(extra=extra), count)
-            for extra in self._setup.optional_keys
-            for best, count in leaders
-            for config in best
-        ]
-
     def _propose(self, budget: int, builds: int) -> list[Trial]:
-        """A batch that stays within so many configs, and so many builds."""
+        """Choose the next batch, within a total of `budget` configs and `builds` builds."""
         built = {
-            (config, self._family[count])
-            for count, timed in self._findings.times.items()
-            for config in (*timed, *self._backlog.configs(count))
+            (config, self._specialization[count])
+            for count, timed in self._timings.times.items()
+            for config in (*timed, *self._pending.configs(count))
         }
-        spent = {config for config, _ in built} | self._findings.dropped.keys()
+        spent = {config for config, _ in built} | self._timings.dropped.keys()
         if (size := min(_BATCH, builds - len(built))) <= 0:
             return []
-        counts, families = list(self._family), np.array(list(self._family.values()))
-        members = np.unique(families)[:, None] == families
-        forecasts = [self._forecast(row, count) for row, count in enumerate(counts)]
-        gains = np.array([forecast.expected_gain() for forecast in forecasts])
+        counts, specializations = (
+            list(self._specialization),
+            np.array(list(self._specialization.values())),
+        )
+        members = np.unique(specializations)[:, None] == specializations
+        posteriors = [self._posterior(row, count) for row, count in enumerate(counts)]
+        gains = np.array([posterior.expected_improvement() for posterior in posteriors])
         trials = []
         for _ in range(size):
             if len(spent) >= budget:
@@ -165,31 +137,31 @@ class Search:
             worth = members @ gains**2
             if not worth.any():
                 break
-            family, index = map(int, np.unravel_index(worth.argmax(), worth.shape))
+            specialization, index = map(int, np.unravel_index(worth.argmax(), worth.shape))
             spent.add(self._configs[index])
-            rows = np.flatnonzero(members[family] & self._open[:, index])
+            rows = np.flatnonzero(members[specialization] & self._open[:, index])
             best_row = rows[gains[rows, index].argmax()]
             for row in rows:
-                if row == best_row or forecasts[row].may_lead(index):
+                if row == best_row or posteriors[row].may_be_best(index):
                     trials.append((self._configs[index], counts[row]))
                     self._open[row, index] = False
-                    forecasts[row].plan(index)
-                    gains[row] = forecasts[row].expected_gain()
+                    posteriors[row].add_pending(index)
+                    gains[row] = posteriors[row].expected_improvement()
         return trials
 
-    def _forecast(self, row: int, count: int) -> Forecast:
-        times = self._findings.times[count]
-        if self._findings.at_floor(count, self._setup.floors):
+    def _posterior(self, row: int, count: int) -> Posterior:
+        times = self._timings.times[count]
+        if self._timings.at_roofline(count, self._kernel_info.rooflines):
             self._open[row] = False
-        known = dict.fromkeys(self._findings.dropped, math.inf) | times
-        forecast = Forecast(
-            self._similarity, {self._index[c]: us for c, us in known.items() if c in self._index}
+        known = dict.fromkeys(self._timings.dropped, math.inf) | times
+        posterior = Posterior(
+            self._kernel, {self._index[c]: us for c, us in known.items() if c in self._index}
         )
-        for config in self._backlog.configs(count):
-            forecast.plan(self._index[config])
-        return forecast
+        for config in self._pending.configs(count):
+            posterior.add_pending(self._index[config])
+        return posterior
 
     def _close_done(self) -> None:
-        for row, (count, timed) in enumerate(self._findings.times.items()):
-            done = (*timed, *self._backlog.configs(count), *self._findings.dropped)
+        for row, (count, timed) in enumerate(self._timings.times.items()):
+            done = (*timed, *self._pending.configs(count), *self._timings.dropped)
             self._open[row, [self._index[c] for c in done if c in self._index]] = False

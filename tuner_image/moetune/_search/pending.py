@@ -1,19 +1,21 @@
-"""The batches that a bench is working on. Their outcomes go into the findings."""
+"""Tracks the batches that are being timed, and puts their outcomes into the search's timings."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 
 from moetune._base.errors import EngineError
-from moetune._kernel.benchmark import Bench, Failure, Heat, Outcome
+from moetune._kernel.benchmark import Benchmarker, BenchmarkRequest, Failure, Outcome
 from moetune._kernel.config import Config
-from moetune._search.timings import Findings, Trial
+from moetune._search.timings import SearchTimings, Trial
 
-_ROUNDS = 2  # A graph's first replay is slow, and the faster of the two counts.
+_REPETITIONS = 2  # A graph's first replay is slow, and the faster of the two counts.
 
 
-class Backlog:
-    def __init__(self, bench: Bench, findings: Findings, baseline: Mapping[int, Config]) -> None:
-        self._bench, self._findings, self._baseline = bench, findings, baseline
+class PendingBatches:
+    def __init__(
+        self, benchmarker: Benchmarker, timings: SearchTimings, baseline: Mapping[int, Config]
+    ) -> None:
+        self._benchmarker, self._timings, self._baseline = benchmarker, timings, baseline
         self._batches: deque[tuple[list[Trial], Callable[[], list[Outcome]]]] = deque()
 
     def __len__(self) -> int:
@@ -23,8 +25,8 @@ class Backlog:
         return [c for trials, _ in self._batches for c, count in trials if count == tokens]
 
     def start(self, trials: Iterable[Trial]) -> None:
-        """Those that are new."""
-        times, dropped = self._findings.times, self._findings.dropped
+        """Submit the trials that are not yet timed, pending or dropped."""
+        times, dropped = self._timings.times, self._timings.dropped
         seen = {count: {*timed, *self.configs(count)} for count, timed in times.items()}
         new = [
             (config, count)
@@ -32,22 +34,23 @@ class Backlog:
             if config not in seen[count]
             if config not in dropped or config == self._baseline[count]
         ]
-        self._batches.append((new, self._bench.start([Heat((c,), n, _ROUNDS) for c, n in new])))
+        requests = [BenchmarkRequest((config,), count, _REPETITIONS) for config, count in new]
+        self._batches.append((new, self._benchmarker.start(requests)))
 
     def collect(self) -> None:
-        """Waits for the oldest batch."""
+        """Wait for the oldest batch, and record its outcomes."""
         trials, outcomes = self._batches.popleft()
         for (config, count), outcome in zip(trials, outcomes(), strict=True):
             if not isinstance(timing := outcome[config], Failure):
-                self._findings.times[count][config] = min(timing.rounds)
+                self._timings.times[count][config] = min(timing.repetitions)
             elif config == self._baseline[count]:
                 raise EngineError(
                     f"The engine's own config fails at {count} tokens, so there is nothing to "
                     f"compare with: {timing.reason}"
                 )
             else:
-                self._findings.dropped.setdefault(config, timing.reason)
+                self._timings.dropped.setdefault(config, timing.reason)
 
-    def settle(self) -> None:
+    def drain(self) -> None:
         while self._batches:
             self.collect()

@@ -1,10 +1,11 @@
-"""The configs worth considering for a shape."""
+"""Lists the configs that are worth considering for a shape."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import product, starmap
+from itertools import product
 
-from moetune._kernel.config import KEYS, Config
+from moetune._kernel.config import Config
+from moetune._kernel.parameters import KEYS, MMA_ROWS, PARAMETERS
 from moetune._kernel.shape import Shape
 
 # One good tile for each regime, from a few rows for each expert to thousands.
@@ -19,7 +20,6 @@ SEEDS = (
     Config(128, 128, 128, 16, 8, 3),
     Config(128, 256, 64, 16, 8, 4),
 )
-_TILES = (16, 32, 64, 128, 256)
 _WARP = 32
 
 
@@ -27,17 +27,26 @@ def candidates(
     shape: Shape,
     shared_memory: int | None,
     given: Mapping[str, Sequence[int]] | None = None,
-    theirs: Iterable[Config] = (),
+    baseline: Iterable[Config] = (),
 ) -> list[Config]:
-    """A superset of vLLM's own grid, less what cannot run or only repeats another config."""
+    """Return every combination of the parameters' values that can run and is no duplicate.
+
+    `given` replaces the values of some parameters, and may add parameters.
+    """
     block = shape.block_shape
-    usual_depths = depths((block[1] if shape.down_block_shape else min(block)) if block else None)
-    # Where its own choices go below our lowest tile, this kernel and Triton are known to take it.
-    heights = [*_TILES, *(c.block_m for c in theirs if 0 < c.block_m < _TILES[0])]
-    usual = (heights, _TILES, usual_depths, (1, 8, 16, 32, 64), (2, 4, 8), (2, 3, 4, 5, 6, 8))
-    axes = [
-        sorted(set((given or {}).get(key, axis))) for key, axis in zip(KEYS, usual, strict=True)
+    axes: dict[str, Iterable[int]] = {key: PARAMETERS[key].values for key in KEYS}
+    # If the baseline has smaller tiles than the table, this kernel and Triton take them.
+    axes["BLOCK_SIZE_M"] = [
+        *axes["BLOCK_SIZE_M"],
+        *(config.block_m for config in baseline if 0 < config.block_m < MMA_ROWS),
     ]
+    if block:
+        axes["BLOCK_SIZE_K"] = block_k_values(block[1] if shape.down_block_shape else min(block))
+    axes |= given or {}
+    extra_keys = sorted(axes.keys() - KEYS)
+    tiles, extras = (
+        list(product(*(sorted(set(axes[key])) for key in keys))) for keys in (KEYS, extra_keys)
+    )
 
     def fits(c: Config) -> bool:
         bits = (c.block_m * shape.input_bits + c.block_n * shape.weight_bits) * c.block_k
@@ -45,19 +54,29 @@ def candidates(
         sensible = 2 <= c.block_m * c.block_n / (c.warps * _WARP) <= 128
         return sensible and bits / 8 * (c.stages - 1) <= (shared_memory or math.inf)
 
-    return list(filter(fits, starmap(Config, product(*axes))))
+    return [
+        config._replace(extra=tuple(zip(extra_keys, extra, strict=True)))
+        for config in filter(fits, (Config._make((*tile, (), ())) for tile in tiles))
+        for extra in extras
+    ]
 
 
-def depths(block: int | None) -> tuple[int, ...]:
-    """Beyond a quantisation block, vLLM clamps K, and SGLang computes wrong numbers."""
-    return tuple(k for k in _TILES[1:] if k <= (block or math.inf))
+def block_k_values(block: int | None) -> tuple[int, ...]:
+    """Return the values of BLOCK_SIZE_K up to a quantisation block.
+
+    Beyond it, vLLM clamps the value, and SGLang computes wrong numbers.
+    """
+    return tuple(k for k in PARAMETERS["BLOCK_SIZE_K"].values if k <= (block or math.inf))
 
 
 def rows_per_expert(shape: Shape, tokens: int) -> float:
     return tokens * shape.top_k / shape.routed_experts
 
 
-def suitable_heights(shape: Shape, tokens: int) -> tuple[float, float]:
-    """Generous bounds on BLOCK_SIZE_M: taller tiles are mostly padding, lower ones reread."""
+def block_m_bounds(shape: Shape, tokens: int) -> tuple[float, float]:
+    """Return generous bounds on BLOCK_SIZE_M.
+
+    A larger tile is mostly padding, and a smaller one reads the weights too many times.
+    """
     rows = rows_per_expert(shape, tokens)
     return min(64, rows / 8), max(64, rows * 16)

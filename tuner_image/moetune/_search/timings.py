@@ -1,4 +1,4 @@
-"""What a search has timed so far."""
+"""Holds the timings that a search has gathered."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from moetune._kernel.config import Config
 
 Trial = tuple[Config, int]  # with a token count
-_AT_FLOOR = 1.02
+_AT_ROOFLINE = 1.02
 
 
 @dataclass(frozen=True)
-class Findings:
+class SearchTimings:
     """Rough times by token count, good for choosing finalists only."""
 
     times: dict[int, dict[Config, float]]
     dropped: dict[Config, str]
 
     @classmethod
-    def empty(cls, tokens: Sequence[int]) -> "Findings":
+    def empty(cls, tokens: Sequence[int]) -> "SearchTimings":
         return cls({count: {} for count in tokens}, {})
 
     @property
@@ -28,7 +28,11 @@ class Findings:
         times = self.times[tokens]
         return sorted(times.keys() - self.dropped.keys(), key=lambda c: (times[c], c))
 
-    def at_floor(self, tokens: int, floors: Mapping[int, float]) -> bool:
-        """So near to the hardware's floor that nothing is left to gain."""
-        floor = floors.get(tokens, 0) * _AT_FLOOR
-        return any(us <= floor for us in self.times[tokens].values())
+    def best(self) -> dict[int, Config]:
+        """Return the fastest config of each token count that has one."""
+        return {tokens: config for tokens in self.times for config in self.ranking(tokens)[:1]}
+
+    def at_roofline(self, tokens: int, rooflines: Mapping[int, float]) -> bool:
+        """Return whether some config is so near the roofline that nothing is left to gain."""
+        limit = rooflines.get(tokens, 0) * _AT_ROOFLINE
+        return any(us <= limit for us in self.times[tokens].values())

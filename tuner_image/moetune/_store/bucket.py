@@ -1,4 +1,4 @@
-"""An S3 bucket as a store's `Place`."""
+"""An S3 bucket as a store's `StorageBackend`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Runs, on any place that can hold named texts."""
+"""Stores and finds runs in a storage backend: a folder or a bucket."""
 
 import logging
 from collections.abc import Iterator
@@ -17,56 +17,56 @@ from moetune._records.result import RESULT_FILE, Result, ShapeResult
 logger = logging.getLogger("moetune")
 
 
-class Place(Protocol):
+class StorageBackend(Protocol):
     def address(self, key: str) -> str: ...
 
     def create(self, key: str, text: str) -> None:
-        """Does nothing if the key exists."""
+        """Write a text, unless the key exists."""
 
     def read_all(self, folder: str, name: str) -> Iterator[tuple[str, bytes]]:
-        """Each text of this name below `folder`, with the name of the folder that it is in."""
+        """Yield each file of this name below `folder`, with the name of its own folder."""
 
 
 class Store:
-    def __init__(self, place: Place) -> None:
-        self._place = place
+    def __init__(self, backend: StorageBackend) -> None:
+        self._backend = backend
 
     def put(self, folder: str, result: Result) -> str:
         """Store a run below `folder`, and return its address. Doing so twice changes nothing."""
         base = f"{_kind(result.replay)}/{folder}/{result.run}"
         # The record goes last: where it is, the run is whole.
         for name, text in (result.files() | {RESULT_FILE: result.model_dump_json()}).items():
-            self._place.create(f"{base}/{name}", text)
+            self._backend.create(f"{base}/{name}", text)
         return self.address(folder, result)
 
     def address(self, folder: str, result: Result) -> str:
-        return self._place.address(f"{_kind(result.replay)}/{folder}/{result.run}/")
+        return self._backend.address(f"{_kind(result.replay)}/{folder}/{result.run}/")
 
     def keep(self, result: Result) -> None:
-        """Each new shape by itself, so that any later run finds it by its fingerprint."""
-        for part in result.shapes:
-            if not part.reused:
-                alone = {"shapes": (part,), "configs_tried": part.configs_tried}
-                self.put(_shelf(part.fingerprint), result.model_copy(update=alone))
+        """Store each new shape by itself, so that any later run finds it by its fingerprint."""
+        for shape_result in result.shapes:
+            if not shape_result.reused:
+                alone = {"shapes": (shape_result,), "configs_tried": shape_result.configs_tried}
+                self.put(_prefix(shape_result.fingerprint), result.model_copy(update=alone))
 
     def find(self, fingerprint: str, *, replay: bool) -> ShapeResult | None:
-        for run in self.reusable(_shelf(fingerprint), replay=replay):
+        for run in self.reusable(_prefix(fingerprint), replay=replay):
             if run.shapes[0].fingerprint == fingerprint:
                 return run.shapes[0].as_reused()
         return None
 
     def reusable(self, folder: str, *, replay: bool) -> list[Result]:
-        """The runs that are whole, and were neither cut short nor disturbed. The newest first."""
+        """Return the runs that were neither cut short nor disturbed, the newest first."""
         runs = self._whole(f"{_kind(replay)}/{folder}/")
         return [run for run in runs if run.replay == replay and not run.warnings]
 
     def everything(self) -> list[Result]:
-        """The store's address may also be that of a part of it, or of one run."""
+        """Return all runs. The store's address may also be that of a part of it, or of one run."""
         return self._whole("")
 
     def _whole(self, folder: str) -> list[Result]:
         runs = []
-        for name, text in self._place.read_all(folder, RESULT_FILE):
+        for name, text in self._backend.read_all(folder, RESULT_FILE):
             try:
                 run = Result.model_validate_json(text)
             except ValidationError as error:
@@ -115,9 +115,9 @@ def open_store(url: str, *, write: bool = True) -> Store:
 
 
 def _kind(replay: bool) -> str:
-    """Apart, so that nothing that looks for a measurement can find a replay."""
+    """Return the top folder. Replays have their own, so that none is taken for a measurement."""
     return "replays" if replay else "runs"
 
 
-def _shelf(fingerprint: str) -> str:
+def _prefix(fingerprint: str) -> str:
     return f"by_fingerprint/{fingerprint}"  # No namespace's name has an underscore.

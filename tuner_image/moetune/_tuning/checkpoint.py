@@ -1,4 +1,4 @@
-"""What a tuning has found so far, so that a killed one can go on."""
+"""Saves what a tuning has found so far, so that a killed one can resume."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -10,16 +10,16 @@ from moetune._base.files import write_text
 from moetune._base.schema import Record
 from moetune._kernel.config import Config
 from moetune._records.result import ShapeResult
-from moetune._search.timings import Findings
+from moetune._search.timings import SearchTimings
 
 
-class Journal(Protocol):
+class CheckpointStore(Protocol):
     def read(self) -> str: ...
 
     def write(self, text: str) -> None: ...
 
 
-class FileJournal:
+class CheckpointFile:
     def __init__(self, folder: Path) -> None:
         self._path = folder / "checkpoint.json"
 
@@ -34,7 +34,7 @@ class FileJournal:
 
 
 class Checkpoint(Record):
-    """Each part is used only where its fingerprint matches."""
+    """A tuning's progress. Each entry is used only where its fingerprint matches."""
 
     format_version: Literal[1] = 1
     finished: tuple[ShapeResult, ...] = ()
@@ -44,24 +44,24 @@ class Checkpoint(Record):
     dropped: tuple[tuple[Config, str], ...] = ()
 
     @classmethod
-    def read(cls, journal: Journal | None) -> Self:
+    def read(cls, checkpoint_store: CheckpointStore | None) -> Self:
         with suppress(ValidationError):  # A damaged one costs only the time that it would save.
-            return cls.model_validate_json(journal.read() if journal else "{}")
+            return cls.model_validate_json(checkpoint_store.read() if checkpoint_store else "{}")
         return cls()
 
-    def searching(self, fingerprint: str, findings: Findings) -> "Checkpoint":
+    def searching(self, fingerprint: str, timings: SearchTimings) -> "Checkpoint":
         times: dict[Config, dict[int, float]] = {}
-        for tokens, timed in findings.times.items():
+        for tokens, timed in timings.times.items():
             for config, us in timed.items():
                 times.setdefault(config, {})[tokens] = round(us, 2)
         return Checkpoint(
             finished=self.finished,
             fingerprint=fingerprint,
             times=tuple(times.items()),
-            dropped=tuple(findings.dropped.items()),
+            dropped=tuple(timings.dropped.items()),
         )
 
-    def findings(self, fingerprint: str, tokens: tuple[int, ...]) -> Findings:
+    def timings(self, fingerprint: str, tokens: tuple[int, ...]) -> SearchTimings:
         saved = self if fingerprint == self.fingerprint else Checkpoint()
         times = {n: {config: us[n] for config, us in saved.times if n in us} for n in tokens}
-        return Findings(times, dict(saved.dropped))
+        return SearchTimings(times, dict(saved.dropped))

@@ -4,53 +4,61 @@ from collections.abc import Callable
 from statistics import median
 
 from moetune._base.errors import EngineError
-from moetune._kernel.benchmark import AskingBench, Failure, Heat
-from moetune._kernel.setup import Load
-from moetune._records.backend_comparison import MAX_REASON, TRITON, Permutes, Standings
+from moetune._kernel.benchmark import BackendBenchmarker, BenchmarkRequest, Failure
+from moetune._kernel.setup import BenchmarkSpec
+from moetune._records.backend_comparison import MAX_REASON, TRITON, BackendComparison, Permutes
 from moetune._records.options import Options
 from moetune._records.result import ShapeResult
 from moetune._search.accept.paired import typical
 
-_ROUNDS, _PASSES = 8, 3
+_REPETITIONS, _PASSES = 8, 3
 
 
 def compare_shape(
-    bench: AskingBench, part: ShapeResult, options: Options, report: Callable[[str], None]
-) -> Standings:
-    tokens, tuned = tuple(row.tokens for row in part.rows), part.schedule
+    benchmarker: BackendBenchmarker,
+    shape_result: ShapeResult,
+    options: Options,
+    report: Callable[[str], None],
+) -> BackendComparison:
+    tokens, tuned = tuple(row.tokens for row in shape_result.rows), shape_result.schedule
     report("timing tuned Triton")
     # Another seed, since the tuning chose its winners on the first.
     routing, with_lora = options.routing, options.lora is not None
-    bench.load(Load(part.shape, tokens, "auto", options.expert_counts, 1, routing, with_lora))
-    heats = [Heat((tuned.at(count),), count, _ROUNDS) for count in tokens]
+    benchmarker.load(
+        BenchmarkSpec(
+            shape_result.shape, tokens, "auto", options.expert_counts, 1, routing, with_lora
+        )
+    )
+    requests = [BenchmarkRequest((tuned.at(count),), count, _REPETITIONS) for count in tokens]
     ours = {}
-    for heat, outcome in zip(heats, bench.run(heats), strict=True):
-        if isinstance(timing := outcome[heat.configs[0]], Failure):
-            raise EngineError(f"The tuned config fails at {heat.tokens} tokens: {timing.reason}")
-        ours[heat.tokens] = round(typical(timing), 2)
-    if isinstance(names := bench.ask("rivals"), Failure):
+    for request, outcome in zip(requests, benchmarker.run(requests), strict=True):
+        if isinstance(timing := outcome[request.configs[0]], Failure):
+            raise EngineError(f"The tuned config fails at {request.tokens} tokens: {timing.reason}")
+        ours[request.tokens] = round(typical(timing), 2)
+    if isinstance(names := benchmarker.ask("other_backends"), Failure):
         raise EngineError(f"The engine cannot list its backends: {names.reason}")
 
     times, not_run = {TRITON: ours}, {}
     for name in names:
         report(f"timing {name}")
-        # Each is timed in turns with Triton, and scaled by it, since a GPU's clock drifts.
-        if isinstance(ratios := bench.ask("duel", name, tuned, _ROUNDS), Failure):
+        # Each is interleaved with Triton, and scaled by it, since a GPU's clock drifts.
+        ratios = benchmarker.ask("time_backend", name, tuned, _REPETITIONS)
+        if isinstance(ratios, Failure):
             not_run[name] = ratios.reason[:MAX_REASON]
         else:
             times[name] = {count: round(us * ratios[count], 2) for count, us in ours.items()}
     report("timing the permute kernels")
-    if isinstance(permutes := _permutes(bench), Failure):
+    if isinstance(permutes := _permutes(benchmarker), Failure):
         reason = permutes.reason[:MAX_REASON]
-        return Standings(times=times, not_run=not_run, permutes={}, permutes_not_run=reason)
-    return Standings(times=times, not_run=not_run, permutes=permutes)
+        return BackendComparison(times=times, not_run=not_run, permutes={}, permutes_not_run=reason)
+    return BackendComparison(times=times, not_run=not_run, permutes=permutes)
 
 
-def _permutes(bench: AskingBench) -> dict[int, Permutes] | Failure:
-    """A race of such short kernels takes milliseconds, so one stall would spoil all its rounds."""
+def _permutes(benchmarker: BackendBenchmarker) -> dict[int, Permutes] | Failure:
+    """Time the permute kernels in several passes, since one stall can spoil a whole pass."""
     passes = []
     for _ in range(_PASSES):
-        if isinstance(answer := bench.ask("permutes", _ROUNDS), Failure):
+        if isinstance(answer := benchmarker.ask("permutes", _REPETITIONS), Failure):
             return answer
         passes.append(answer)
     return {

@@ -8,18 +8,19 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError,
 from moetune._base.errors import MoetuneError
 from moetune._base.files import read_json
 from moetune._base.schema import digest, explain
-from moetune._formats.engines import EngineName
-from moetune._formats.vllm import file_name
+from moetune._formats.engine import Feature
+from moetune._formats.engines import ENGINES
 from moetune._kernel.benchmark import Failure
-from moetune._kernel.config import KEYS, Config
+from moetune._kernel.config import Config
 from moetune._kernel.layer import Layer, Parallelism
-from moetune._kernel.protocol import Recipe, Workers
+from moetune._kernel.parameters import KEYS
+from moetune._kernel.protocol import WorkerFactory, Workers
 from moetune._kernel.setup import Environment, Routing
 from moetune._planning.sharding import shard
 from moetune._records.config_checks import check_launchable
 from moetune._records.options import Options
 from moetune._records.result import REPLAY_MARK, RESULT_FILE, DeviceName
-from moetune._worker.replay import Tape
+from moetune._worker.replay import Recording
 
 _Values = Annotated[list[PositiveInt], Field(min_length=len(KEYS), max_length=len(KEYS))]
 
@@ -68,12 +69,12 @@ class _Recording(BaseModel):
         return Config.from_settings(dict(zip(self.keys, values, strict=True)))
 
 
-def read_recording(path: Path) -> Tape:
+def read_recording(path: Path) -> Recording:
     try:
         recording = _Recording.model_validate(read_json(path))
     except ValidationError as error:
         raise MoetuneError(f"{path} is not a recording: {explain(error)}.") from None
-    return Tape(
+    return Recording(
         environment=Environment(
             device_name=recording.device_name,
             engine="vllm",
@@ -97,25 +98,27 @@ def read_recording(path: Path) -> Tape:
     )
 
 
-def replay_workers(options: Options, *tapes: Tape) -> Workers:
+def replay_workers(options: Options, *recordings: Recording) -> Workers:
     if options.expert_counts or options.routing is not Routing.BOTH:
         raise MoetuneError("A recording has its own routing, so a replay cannot be given one.")
-    if options.engine is not EngineName.VLLM or options.lora or options.compare_backends:
+    can_replay = Feature.REPLAY in ENGINES[options.engine].features
+    if not can_replay or options.lora or options.compare_backends:
         raise MoetuneError("A recording is of vLLM's Triton experts: no SGLang, LoRA or backends.")
-    for tape in tapes:
-        if unknown := [count for count in options.tokens or () if count not in tape.defaults]:
-            known = ", ".join(map(str, tape.defaults))
+    for recording in recordings:
+        if unknown := [count for count in options.tokens or () if count not in recording.defaults]:
+            known = ", ".join(map(str, recording.defaults))
             raise MoetuneError(
                 f"The recording has no timings at {unknown[0]} tokens, only {known}."
             )
-    return Workers(Recipe("moetune._worker.replay", "ReplayTimer", tapes), None, needs_gpu=False)
+    return Workers(
+        WorkerFactory("moetune._worker.replay", "ReplayTimer", recordings), None, needs_gpu=False
+    )
 
 
-def refuse_to_replace_measurement(tape: Tape, folder: Path) -> None:
-    for name, mark in (
-        (file_name(tape.shape, tape.environment.device_name), REPLAY_MARK),
-        (RESULT_FILE, '"replay": true'),
-    ):
+def refuse_to_replace_measurement(recording: Recording, folder: Path) -> None:
+    environment = recording.environment
+    file = ENGINES[environment.engine].file_name(recording.shape, environment.device_name)
+    for name, mark in ((file, REPLAY_MARK), (RESULT_FILE, '"replay": true')):
         path = folder / name
         if path.is_file() and mark.encode() not in path.read_bytes():
             raise MoetuneError(f"A replay may not replace {path}. Choose another folder.")

@@ -1,4 +1,4 @@
-"""A whole tuning: reuse what is known, and start the workers for the rest."""
+"""Runs a whole tuning: it reuses what is known, and starts the workers for the rest."""
 
 import os
 import time
@@ -15,29 +15,29 @@ from moetune._base.progress import Listener, Progress
 from moetune._base.schema import explain
 from moetune._base.version import VERSION
 from moetune._formats.engines import describe
-from moetune._kernel.benchmark import AskingBench
+from moetune._kernel.benchmark import BackendBenchmarker
 from moetune._kernel.protocol import Workers
 from moetune._kernel.setup import Environment
 from moetune._kernel.shape import Shape
 from moetune._records.options import Options
 from moetune._records.result import Result, ShapeResult
-from moetune._runner.ray_benchmarker import open_bench, probe
+from moetune._runner.ray_benchmarker import open_benchmarker, probe
 from moetune._runner.workers import WORKERS
-from moetune._search.timings import Findings
+from moetune._search.timings import SearchTimings
 from moetune._store.runs import Store, open_store
-from moetune._tuning.checkpoint import Checkpoint, Journal
+from moetune._tuning.checkpoint import Checkpoint, CheckpointStore
 from moetune._tuning.compare_backends import compare_shape
-from moetune._tuning.shape import Watch, fingerprint, tune_shape
+from moetune._tuning.shape import SearchHooks, fingerprint, tune_shape
 
 
 @dataclass(frozen=True)
-class Means:
+class RunContext:
     """What a tuning runs on and reports to. None of it changes the result."""
 
     workers: Workers | None = None  # in place of the engine's own
     listener: Listener = lambda progress: None
     store: Store | None = None
-    journal: Journal | None = None
+    checkpoint_store: CheckpointStore | None = None
     ray_address: str | None = None
     earlier: Sequence[Result] = ()  # are reused like those of the store
 
@@ -66,15 +66,15 @@ def tune(
         lora=lora_of(max_loras, lora_ranks),
         compare_backends=compare_backends,
     )
-    means = Means(store=None if store is None else open_store(os.fspath(store)))
-    result = run(shapes, options, means)
-    if means.store:
-        means.store.keep(result)
+    context = RunContext(store=None if store is None else open_store(os.fspath(store)))
+    result = run(shapes, options, context)
+    if context.store:
+        context.store.keep(result)
     return result
 
 
 def lora_of(counts: Iterable[int] | None, ranks: Iterable[int] | None) -> dict[str, Any] | None:
-    """Where only one is given, the other is as vLLM has it by default."""
+    """Return the LoRA options. If only one list is given, the other is vLLM's default."""
     if counts is None and ranks is None:
         return None
     return {
@@ -90,55 +90,59 @@ def options_of(**choices: Any) -> Options:
         raise MoetuneError(f"Bad option {explain(error)}.") from None
 
 
-def run(shapes: Sequence[Shape], options: Options, means: Means) -> Result:
+def run(shapes: Sequence[Shape], options: Options, context: RunContext) -> Result:
     if not shapes:
         raise MoetuneError("There is no shape to tune.")
     options.check(shapes)
-    return _Run(shapes, options, means).result()
+    return _Run(shapes, options, context).result()
 
 
-def compare(tuned: Result, means: Means) -> Result:
-    """An earlier tuning, with the other backends timed beside it."""
+def compare(tuned: Result, context: RunContext) -> Result:
+    """Time the other backends beside an earlier tuning, and return it with that comparison."""
     options = tuned.options.model_copy(update={"compare_backends": True})
-    options.check([part.shape for part in tuned.shapes])
+    options.check([shape_result.shape for shape_result in tuned.shapes])
     if tuned.replay:
         raise MoetuneError("The result is a replay, which cannot stand in for a tuning here.")
-    means.listener(Progress(percent=0, text="starting Ray and the engine"))
-    with open_bench(means.workers or WORKERS[options.engine], means.ray_address) as bench:
-        if bench.environment != tuned.environment:
+    context.listener(Progress(percent=0, text="starting Ray and the engine"))
+    with open_benchmarker(
+        context.workers or WORKERS[options.engine], context.ray_address
+    ) as benchmarker:
+        if benchmarker.environment != tuned.environment:
             raise MoetuneError(
                 f"The result is of {describe(tuned.environment)}, but here is another GPU or "
-                f"build: {describe(bench.environment)}. Tune again here."
+                f"build: {describe(benchmarker.environment)}. Tune again here."
             )
-        parts = []
-        for index, part in enumerate(tuned.shapes):
-            report = partial(_report, means.listener, part.shape, index / len(tuned.shapes))
-            standings = compare_shape(bench, part, options, report)
-            parts.append(part.model_copy(update={"standings": standings}))
-    return tuned.model_copy(update={"options": options, "shapes": tuple(parts)})
+        shape_results = []
+        for index, shape_result in enumerate(tuned.shapes):
+            report = partial(
+                _report, context.listener, shape_result.shape, index / len(tuned.shapes)
+            )
+            comparison = compare_shape(benchmarker, shape_result, options, report)
+            shape_results.append(shape_result.model_copy(update={"standings": comparison}))
+    return tuned.model_copy(update={"options": options, "shapes": tuple(shape_results)})
 
 
-def _report(listener: Listener, shape: Shape, share: float, text: str) -> None:
-    listener(Progress(percent=int(100 * share), text=f"{shape}: {text}"))
+def _report(listener: Listener, shape: Shape, fraction: float, text: str) -> None:
+    listener(Progress(percent=int(100 * fraction), text=f"{shape}: {text}"))
 
 
 class _Run:
-    def __init__(self, shapes: Sequence[Shape], options: Options, means: Means) -> None:
-        self._shapes, self._options, self._means = shapes, options, means
-        self._workers = means.workers or WORKERS[options.engine]
+    def __init__(self, shapes: Sequence[Shape], options: Options, context: RunContext) -> None:
+        self._shapes, self._options, self._context = shapes, options, context
+        self._workers = context.workers or WORKERS[options.engine]
         self._started = time.monotonic()
-        self._checkpoint = Checkpoint.read(means.journal)
+        self._checkpoint = Checkpoint.read(context.checkpoint_store)
 
     def result(self) -> Result:
         # Starting Ray and the engine takes far longer than asking the store.
-        means = self._means
-        needs_bench = means.ray_address or self._options.compare_backends
-        ask_first = (means.store or means.earlier) and not needs_bench
+        context = self._context
+        needs_benchmarker = context.ray_address or self._options.compare_backends
+        ask_first = (context.store or context.earlier) and not needs_benchmarker
         environment = probe(self._workers) if ask_first else None
         known = self._known(environment) if environment else []
-        parts = list(filter(None, known))
-        if environment is None or len(parts) < len(self._shapes):
-            environment, parts = self._measure()
+        shape_results = list(filter(None, known))
+        if environment is None or len(shape_results) < len(self._shapes):
+            environment, shape_results = self._measure()
         return Result(
             tuner_version=VERSION,
             replay=environment.recording is not None,
@@ -146,62 +150,70 @@ class _Run:
             seconds=round(time.monotonic() - self._started, 1),
             environment=environment,
             options=self._options,
-            configs_tried=sum(part.configs_tried for part in parts if not part.reused),
-            shapes=tuple(parts),
+            configs_tried=sum(
+                shape_result.configs_tried
+                for shape_result in shape_results
+                if not shape_result.reused
+            ),
+            shapes=tuple(shape_results),
         )
 
     def _known(self, environment: Environment) -> list[ShapeResult | None]:
         finished = {
-            part.fingerprint: part.as_reused()
-            for result in self._means.earlier
-            for part in result.shapes
-            if not part.warnings and result.environment == environment
+            shape_result.fingerprint: shape_result.as_reused()
+            for result in self._context.earlier
+            for shape_result in result.shapes
+            if not shape_result.warnings and result.environment == environment
         }
-        finished |= {part.fingerprint: part for part in self._checkpoint.finished}
-        store, replay = self._means.store, environment.recording is not None
+        finished |= {
+            shape_result.fingerprint: shape_result for shape_result in self._checkpoint.finished
+        }
+        store, replay = self._context.store, environment.recording is not None
         keys = [fingerprint(environment, shape, self._options) for shape in self._shapes]
         return [finished.get(k) or (store.find(k, replay=replay) if store else None) for k in keys]
 
     def _measure(self) -> tuple[Environment, list[ShapeResult]]:
-        self._means.listener(Progress(percent=0, text="starting Ray and the engine"))
-        with open_bench(self._workers, self._means.ray_address) as bench:
-            parts, known = [], self._known(bench.environment)
-            for index, (shape, part) in enumerate(zip(self._shapes, known, strict=True)):
-                if part is None:
-                    key = fingerprint(bench.environment, shape, self._options)
-                    watch = Watch(
+        self._context.listener(Progress(percent=0, text="starting Ray and the engine"))
+        with open_benchmarker(self._workers, self._context.ray_address) as benchmarker:
+            shape_results, known = [], self._known(benchmarker.environment)
+            for index, (shape, shape_result) in enumerate(zip(self._shapes, known, strict=True)):
+                if shape_result is None:
+                    key = fingerprint(benchmarker.environment, shape, self._options)
+                    hooks = SearchHooks(
                         report=partial(self._report, index),
-                        resume=partial(self._checkpoint.findings, key),
+                        resume=partial(self._checkpoint.timings, key),
                         save=partial(self._save_search, key),
                         deadline=self._deadline(known[index:].count(None)),
                     )
-                    part = tune_shape(bench, shape, self._options, watch)
-                    self._save(Checkpoint(finished=(*self._checkpoint.finished, part)))
-                parts.append(self._compared(bench, index, part))
-            return bench.environment, parts
+                    shape_result = tune_shape(benchmarker, shape, self._options, hooks)
+                    self._save(Checkpoint(finished=(*self._checkpoint.finished, shape_result)))
+                shape_results.append(self._compared(benchmarker, index, shape_result))
+            return benchmarker.environment, shape_results
 
-    def _compared(self, bench: AskingBench, index: int, part: ShapeResult) -> ShapeResult:
+    def _compared(
+        self, benchmarker: BackendBenchmarker, index: int, shape_result: ShapeResult
+    ) -> ShapeResult:
         if not self._options.compare_backends:
-            return part
+            return shape_result
         report = partial(self._report, index, 0.95)
-        standings = compare_shape(bench, part, self._options, report)
-        return part.model_copy(update={"standings": standings})
+        comparison = compare_shape(benchmarker, shape_result, self._options, report)
+        return shape_result.model_copy(update={"standings": comparison})
 
     def _deadline(self, shapes_left: int) -> float | None:
-        """Each shape gets an equal share of the time that is left."""
+        """Return the next shape's deadline. Each gets an equal part of the time that is left."""
         if self._options.time_limit is None:
             return None
         now = time.monotonic()
         return now + (self._started + self._options.time_limit - now) / shapes_left
 
-    def _report(self, index: int, share: float, text: str) -> None:
-        done = (index + share) / len(self._shapes)
-        _report(self._means.listener, self._shapes[index], done, text)
+    def _report(self, index: int, fraction: float, text: str) -> None:
+        done = (index + fraction) / len(self._shapes)
+        _report(self._context.listener, self._shapes[index], done, text)
 
-    def _save_search(self, key: str, findings: Findings) -> None:
-        self._save(self._checkpoint.searching(key, findings))
+    def _save_search(self, key: str, timings: SearchTimings) -> None:
+        self._save(self._checkpoint.searching(key, timings))
 
     def _save(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        if self._means.journal:
-            self._means.journal.write(checkpoint.model_dump_json())
+        if self._context.checkpoint_store:
+            self._context.checkpoint_store.write(checkpoint.model_dump_json())

@@ -1,4 +1,4 @@
-"""Tunes one shape on a bench: search, judge, and write the outcome down."""
+"""Tunes one shape: searches, validates the finalists, and builds the shape's result."""
 
 import time
 from collections import Counter
@@ -9,32 +9,33 @@ from statistics import median
 from moetune._base.errors import MoetuneError
 from moetune._base.schema import digest
 from moetune._formats.engines import ENGINES
-from moetune._kernel.benchmark import Bench, ShapeBench
-from moetune._kernel.config import KEYS, Config, Schedule
-from moetune._kernel.setup import Environment, Load, Setup
+from moetune._kernel.benchmark import Benchmarker, ShapeBenchmarker
+from moetune._kernel.config import Config, ConfigByTokens
+from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
 from moetune._kernel.shape import Shape
 from moetune._records.lora_result import LoraResult
 from moetune._records.options import DEFAULT_TOKENS, Effort, Options
 from moetune._records.result import Row, ShapeResult
-from moetune._search.accept.finalists import Judge, Verdict
-from moetune._search.accept.heuristic_fallback import spans, with_heuristic
+from moetune._search.accept.finalists import Selection, Selector
+from moetune._search.accept.heuristic_fallback import token_ranges, with_heuristic
 from moetune._search.bayesian import Search
+from moetune._search.refine.refinements import refinements_for
 from moetune._search.space import candidates
-from moetune._search.timings import Findings
+from moetune._search.timings import SearchTimings
 from moetune._tuning.lora import tune_lora
 
 _BUDGETS = {Effort.QUICK: 48, Effort.STANDARD: 144}
-_SEARCH_SHARE = 0.75  # of a time limit. The rest is for the races.
+_SEARCH_FRACTION = 0.75  # of a time limit. The rest is for validation.
 _TOO_NOISY = 0.02
 # Left out of a fingerprint while they are unset, so that runs from before them are still found.
 _OPTIONAL = {"shared_experts", "down_block_shape", "joined_lora", "lora", "candidate"}
 
 
 @dataclass(frozen=True)
-class Watch:
-    report: Callable[[float, str], None] = lambda share, text: None
-    resume: Callable[[tuple[int, ...]], Findings] = Findings.empty
-    save: Callable[[Findings], None] = lambda findings: None
+class SearchHooks:
+    report: Callable[[float, str], None] = lambda fraction, text: None
+    resume: Callable[[tuple[int, ...]], SearchTimings] = SearchTimings.empty
+    save: Callable[[SearchTimings], None] = lambda timings: None
     deadline: float | None = None  # on the monotonic clock
 
 
@@ -47,160 +48,183 @@ def fingerprint(environment: Environment, shape: Shape, options: Options) -> str
     return digest(environment, *parts)
 
 
-def tune_shape(bench: ShapeBench, shape: Shape, options: Options, watch: Watch) -> ShapeResult:
-    watch.report(0.05, f"loading on {bench.environment.device_name}")
+def tune_shape(
+    benchmarker: ShapeBenchmarker, shape: Shape, options: Options, hooks: SearchHooks
+) -> ShapeResult:
+    hooks.report(0.05, f"loading on {benchmarker.environment.device_name}")
     tokens = options.tokens or DEFAULT_TOKENS
-    load = Load(shape, tokens, options.moe_backend, options.expert_counts, routing=options.routing)
-    load = replace(load, with_lora=options.lora is not None)
-    setup = bench.load(load)
-    steps = setup.down.baseline.starts if setup.down else ()
+    spec = BenchmarkSpec(
+        shape, tokens, options.moe_backend, options.expert_counts, routing=options.routing
+    )
+    spec = replace(spec, with_lora=options.lora is not None)
+    kernel_info = benchmarker.load(spec)
+    steps = kernel_info.down.baseline.starts if kernel_info.down else ()
     if options.portable:
-        setup = replace(setup, optional_keys=(), low_tile=None, down=None)
+        kernel_info = replace(kernel_info, optional_keys=(), min_block_m=None, down=None)
     if options.search_space:
-        setup = replace(setup, heuristic=None)
-    usual = setup.grid.tokens if setup.grid else DEFAULT_TOKENS
+        kernel_info = replace(kernel_info, heuristic=None)
+    usual = kernel_info.grid.tokens if kernel_info.grid else DEFAULT_TOKENS
     tokens = options.tokens or usual
     keys = sorted({*usual, *tokens})
 
-    findings = watch.resume(tokens)
-    guests = _guests(options, setup, tokens)
-    cut_short = _search(bench, shape, options, setup, findings, guests, watch)
-    watch.report(0.85, "racing the finalists against the engine's choice")
-    edges, recorded = setup.grid is None, bool(load.expert_counts)
-    judge = Judge(
-        setup.baseline, keys, probe_edges=edges, other_steps=steps, guests=guests, recorded=recorded
+    timings = hooks.resume(tokens)
+    user_candidates = _user_candidates(options, kernel_info, tokens)
+    cut_short = _search(benchmarker, shape, options, kernel_info, timings, user_candidates, hooks)
+    hooks.report(0.85, "validating the finalists against the engine's own configs")
+    edges, recorded = kernel_info.grid is None, bool(spec.expert_counts)
+    selector = Selector(
+        kernel_info.baseline,
+        keys,
+        probe_edges=edges,
+        other_steps=steps,
+        user_candidates=user_candidates,
+        recorded=recorded,
     )
-    verdicts = judge.decide(bench, findings)
-    schedule = judge.schedule(verdicts)
-    shares: dict[int, float] = {}
-    if setup.heuristic:
-        among = spans(tokens, keys, (*schedule.starts, *setup.heuristic.starts, *steps))
-        schedule, shares = with_heuristic(bench, schedule, setup.heuristic, among)
-        verdicts = [replace(v, after_us=v.after_us * shares.get(v.tokens, 1)) for v in verdicts]
-    downs = setup.down.table(schedule, keys) if setup.down else {}
-    lora, lora_cut_short = _tune_loras(bench, load, keys, options, watch)
+    selections = selector.select(benchmarker, timings)
+    by_tokens = selector.apply(selections)
+    ratios: dict[int, float] = {}
+    if kernel_info.heuristic:
+        among = token_ranges(
+            tokens, keys, (*by_tokens.starts, *kernel_info.heuristic.starts, *steps)
+        )
+        by_tokens, ratios = with_heuristic(benchmarker, by_tokens, kernel_info.heuristic, among)
+        selections = [replace(v, after_us=v.after_us * ratios.get(v.tokens, 1)) for v in selections]
+    downs = kernel_info.down.table(by_tokens, keys) if kernel_info.down else {}
+    lora, lora_cut_short = _tune_loras(benchmarker, spec, keys, options, hooks)
 
     return ShapeResult(
         shape=shape,
-        file=ENGINES[options.engine].file_name(shape, bench.environment.device_name),
-        fingerprint=fingerprint(bench.environment, shape, options),
-        baseline=setup.baseline_source,
-        backend=setup.backend,
-        configs_tried=len(findings.tried),
-        dropped=Counter(reason.partition(":")[0][:80] for reason in findings.dropped.values()),
-        warnings=_warnings(setup, verdicts, cut_short or lora_cut_short),
+        file=ENGINES[options.engine].file_name(shape, benchmarker.environment.device_name),
+        fingerprint=fingerprint(benchmarker.environment, shape, options),
+        baseline=kernel_info.baseline_source,
+        backend=kernel_info.backend,
+        configs_tried=len(timings.tried),
+        dropped=Counter(reason.partition(":")[0][:80] for reason in timings.dropped.values()),
+        warnings=_warnings(kernel_info, selections, cut_short or lora_cut_short),
         rows=tuple(
             Row(
-                tokens=verdict.tokens,
-                before_us=round(verdict.before_us, 2),
-                after_us=round(verdict.after_us, 2),
-                floor_us=setup.floors.get(verdict.tokens),
-                before=setup.baseline.at(verdict.tokens).settings(),
-                after=schedule.at(verdict.tokens).settings(),
-                down=dict(schedule.at(verdict.tokens).down) or None,
-                candidate_us=round(share * verdict.before_us, 2)
-                if (share := judge.guest_shares.get(verdict.tokens))
+                tokens=selection.tokens,
+                before_us=round(selection.before_us, 2),
+                after_us=round(selection.after_us, 2),
+                floor_us=kernel_info.rooflines.get(selection.tokens),
+                before=kernel_info.baseline.at(selection.tokens).settings(),
+                after=by_tokens.at(selection.tokens).settings(),
+                down=dict(by_tokens.at(selection.tokens).down) or None,
+                candidate_us=round(ratio * selection.before_us, 2)
+                if (ratio := selector.user_time_ratios.get(selection.tokens))
                 else None,
             )
-            for verdict in verdicts
+            for selection in selections
         ),
-        won_between=bool(shares.keys() - set(tokens)),
-        configs={count: config.settings() for count, config in schedule.table(keys).items()},
+        won_between=bool(ratios.keys() - set(tokens)),
+        configs={count: config.settings() for count, config in by_tokens.table(keys).items()},
         down_configs={count: config.settings() for count, config in downs.items()},
         lora=lora,
     )
 
 
 def _tune_loras(
-    bench: ShapeBench, load: Load, keys: Sequence[int], options: Options, watch: Watch
+    benchmarker: ShapeBenchmarker,
+    spec: BenchmarkSpec,
+    keys: Sequence[int],
+    options: Options,
+    hooks: SearchHooks,
 ) -> tuple[tuple[LoraResult, ...], bool]:
-    """With whether the deadline ended a search."""
+    """Return the LoRA results, and whether the deadline ended a search."""
 
     def go_on() -> bool:
-        return watch.deadline is None or time.monotonic() < watch.deadline
+        return hooks.deadline is None or time.monotonic() < hooks.deadline
 
     done = []
     for adapters in options.lora.adapters if options.lora else ():
-        watch.report(0.9, f"tuning the LoRA kernels for {adapters}")
-        done.append(tune_lora(bench, replace(load, adapters=adapters), keys, options.effort, go_on))
+        hooks.report(0.9, f"tuning the LoRA kernels for {adapters}")
+        done.append(
+            tune_lora(benchmarker, replace(spec, adapters=adapters), keys, options.effort, go_on)
+        )
     return tuple(result for result, _ in done), not all(finished for _, finished in done)
 
 
-def _guests(options: Options, setup: Setup, tokens: Sequence[int]) -> dict[int, Config]:
-    """What the candidate would give at each token count, with only keys that this engine takes."""
-    taken = {pair for extra in setup.optional_keys for pair in extra}
-    table = {
-        count: Config.from_settings(
-            {k: v for k, v in settings.items() if k in KEYS or (k, v) in taken}
-            | dict(setup.needed_keys)
-        )
-        for count, settings in (options.candidate or {}).items()
-    }
-    guests = {count: Schedule.nearest(table).at(count) for count in (tokens if table else ())}
-    return {count: config for count, config in guests.items() if _can_run(config, setup)}
+def _user_candidates(
+    options: Options, kernel_info: KernelInfo, tokens: Sequence[int]
+) -> dict[int, Config]:
+    """Return the config that the user's candidate gives at each token count, if it can run."""
+    if not options.candidate:
+        return {}
+    table = {count: kernel_info.adapt(settings) for count, settings in options.candidate.items()}
+    at = ConfigByTokens.nearest(table).at
+    return {count: at(count) for count in tokens if _can_run(at(count), kernel_info)}
 
 
-def _can_run(config: Config, setup: Setup) -> bool:
-    if setup.grid:
-        return config in setup.grid.members
-    return config.block_k <= (setup.max_block_k or config.block_k)
+def _can_run(config: Config, kernel_info: KernelInfo) -> bool:
+    if kernel_info.grid:
+        return config in kernel_info.grid.members
+    return config.block_k <= (kernel_info.max_block_k or config.block_k)
 
 
 def _search(
-    bench: Bench,
+    benchmarker: Benchmarker,
     shape: Shape,
     options: Options,
-    setup: Setup,
-    findings: Findings,
-    guests: dict[int, Config],
-    watch: Watch,
+    kernel_info: KernelInfo,
+    timings: SearchTimings,
+    user_candidates: dict[int, Config],
+    hooks: SearchHooks,
 ) -> bool:
-    """Adds to `findings`. True if the deadline ended it."""
-    space = _space(shape, options, setup)
+    """Run the search, which adds to `timings`. Return whether the deadline ended it."""
+    space = _space(shape, options, kernel_info)
     budget = _BUDGETS.get(options.effort, len(space))
-    if options.search_space:  # It says nothing of the down projection.
-        setup = replace(setup, down=None)
-    if options.search_space or options.effort is Effort.QUICK:
-        setup = replace(setup, low_tile=None)
+
     prune = options.search_space is None
-    search = Search(bench, shape, setup, space, findings, prune=prune, guests=guests)
-    if findings.tried:
-        watch.report(0.1, f"resuming after {len(findings.tried)} configs")
+    search = Search(
+        benchmarker,
+        shape,
+        kernel_info,
+        space,
+        timings,
+        prune=prune,
+        user_candidates=user_candidates,
+    )
+    if timings.tried:
+        hooks.report(0.1, f"resuming after {len(timings.tried)} configs")
     started = time.monotonic()
 
     def go_on() -> bool:
-        watch.save(findings)
-        tried = len(findings.tried)
-        text = f"{tried} configs tried, {sum(map(len, findings.times.values()))} timings"
-        watch.report(0.1 + 0.7 * min(tried / min(budget, len(space)), 1), text)
-        spent = (time.monotonic() - started) / _SEARCH_SHARE
-        return watch.deadline is None or started + spent < watch.deadline
+        hooks.save(timings)
+        tried = len(timings.tried)
+        text = f"{tried} configs tried, {sum(map(len, timings.times.values()))} timings"
+        hooks.report(0.1 + 0.7 * min(tried / min(budget, len(space)), 1), text)
+        spent = (time.monotonic() - started) / _SEARCH_FRACTION
+        return hooks.deadline is None or started + spent < hooks.deadline
 
-    finished = search.run(budget, go_on)
-    watch.save(findings)
+    finished = search.run(budget, refinements_for(shape, options, kernel_info, space), go_on)
+    hooks.save(timings)
     return not finished
 
 
-def _space(shape: Shape, options: Options, setup: Setup) -> list[Config]:
+def _space(shape: Shape, options: Options, kernel_info: KernelInfo) -> list[Config]:
     given = options.search_space
-    if setup.grid and given is None:
-        return list(setup.grid.configs)
+    if kernel_info.grid and given is None:
+        return list(kernel_info.grid.configs)
     if given and given.configs:
-        space = list(map(Config.from_settings, given.configs))
+        listed = list(map(Config.from_settings, given.configs))
     else:
-        theirs = [config for _, config in setup.baseline.steps]
-        space = candidates(shape, setup.shared_memory, given.values if given else None, theirs)
-    if not (space := [config for config in space if _can_run(config, setup)]):
-        where = "is in the recording" if setup.grid else "fits this GPU and these weights"
+        baseline = [config for _, config in kernel_info.baseline.steps]
+        values = given.values if given else None
+        listed = candidates(shape, kernel_info.shared_memory, values, baseline)
+    adapted = dict.fromkeys(kernel_info.adapt(config.settings()) for config in listed)
+    if not (space := [config for config in adapted if _can_run(config, kernel_info)]):
+        where = "is in the recording" if kernel_info.grid else "fits this GPU and these weights"
         raise MoetuneError(f"No config of the search space {where}.")
-    return list(dict.fromkeys(config._replace(extra=setup.needed_keys) for config in space))
+    return space
 
 
-def _warnings(setup: Setup, verdicts: Sequence[Verdict], cut_short: bool) -> tuple[str, ...]:
+def _warnings(
+    kernel_info: KernelInfo, selections: Sequence[Selection], cut_short: bool
+) -> tuple[str, ...]:
     warnings = []
-    if setup.shared_with:
-        warnings.append(f"The GPU is shared: {setup.shared_with}. Timings may be off.")
-    if (noise := median(verdict.noise for verdict in verdicts)) > _TOO_NOISY:
+    if kernel_info.shared_with:
+        warnings.append(f"The GPU is shared: {kernel_info.shared_with}. Timings may be off.")
+    if (noise := median(selection.noise for selection in selections)) > _TOO_NOISY:
         warnings.append(f"The GPU is too noisy to judge small gains: timings vary by {noise:.0%}.")
     if cut_short:
         warnings.append("The time limit ended the search early. What it found is verified.")

@@ -1,4 +1,4 @@
-"""What the files do to the whole engine. A faster MoE layer is only a part of a step."""
+"""Times the whole engine with and without the files. The MoE layer is only part of a step."""
 
 import json
 import tempfile
@@ -12,12 +12,13 @@ from typing import Any, Literal, Self
 from moetune._base.errors import MoetuneError
 from moetune._base.progress import Listener, Progress
 from moetune._base.schema import Record
-from moetune._formats.vllm import FOLDER_VARIABLE, loaded_files
-from moetune._kernel.protocol import Recipe
+from moetune._formats.vllm import ENGINE, FOLDER_VARIABLE, loaded_files
+from moetune._kernel.protocol import WorkerFactory
 from moetune._planning.source import CONFIG, QUANT_CONFIG, describe
 from moetune._runner.process import START_SECONDS, EngineProcess
-from moetune._runner.ray_runtime import local_host
-from moetune._runner.workers import VLLM_SERVER as SERVER
+from moetune._runner.ray_runtime import local_worker_env
+
+_SERVER = WorkerFactory(f"{ENGINE.worker_package}.start", "start_server")
 
 
 class Latency(Record):
@@ -73,7 +74,7 @@ def verify(
     prompts: Sequence[int],
     runs: int,
     listener: Listener,
-    server: Recipe = SERVER,
+    server: WorkerFactory = _SERVER,
 ) -> list[Comparison]:
     folder = configs.resolve()
     if not any(folder.glob("E=*.json")):
@@ -82,20 +83,25 @@ def verify(
     if not steps:
         raise MoetuneError("There is nothing to time: give --decode or --prefill.")
     times: dict[tuple[str, int, str], dict[bool, list[list[float]]]] = {}
-    # With the files first, to learn soon if they are ignored. Then in turns, against drift.
+    # The files come first, to learn soon if they are ignored. Then the sides alternate, against
+    # drift.
     order = [
         tuned for run in range(runs) for tuned in ((False, True) if run % 2 else (True, False))
     ]
     with _as_folder(model) as source, closing(_engines(server, folder, order)) as engines:
-        for turn, (tuned, engine) in enumerate(engines):
+        for index, (tuned, engine) in enumerate(engines):
             text = f"vLLM {'with' if tuned else 'without'} the files"
-            listener(Progress(percent=100 * turn // len(order), text=text))
-            engine.call("start", source, arguments, batches, prompts, patience=4 * START_SECONDS)
+            listener(Progress(percent=100 * index // len(order), text=text))
+            engine.call(
+                "start", source, arguments, batches, prompts, timeout_seconds=4 * START_SECONDS
+            )
             for phase, size in steps:
-                for clock, laps in engine.call(phase, size, patience=START_SECONDS).items():
-                    if laps:  # A model may run in a way that the GPU's clock does not see.
+                for clock, step_ms in engine.call(
+                    phase, size, timeout_seconds=START_SECONDS
+                ).items():
+                    if step_ms:  # A model may run in a way that the GPU's clock does not see.
                         sides = times.setdefault((phase, size, clock), {False: [], True: []})
-                        sides[tuned].append(laps)
+                        sides[tuned].append(step_ms)
             if tuned and not any(Path(p).parent == folder for p in loaded_files(engine.log())):
                 raise MoetuneError(
                     f"vLLM loaded no file from {configs}. They are for another shape or GPU, "
@@ -108,17 +114,20 @@ def verify(
 
 
 def _engines(
-    server: Recipe, folder: Path, order: Sequence[bool]
+    server: WorkerFactory, folder: Path, order: Sequence[bool]
 ) -> Generator[tuple[bool, EngineProcess], None, None]:
-    """Each ends before the next takes the GPU. A pair imports vLLM together, to save time."""
-    host = local_host()
+    """Yield the engines' processes, each after the last has freed the GPU.
+
+    They are started in pairs, which import vLLM at the same time.
+    """
+    worker_env = local_worker_env()
     with ExitStack() as cleanup:
-        cleanup.callback(host.clean_up)
+        cleanup.callback(worker_env.clean_up)
         for at in range(0, len(order), 2):
             pair = []
             for tuned in order[at : at + 2]:
-                env = {**host.env, FOLDER_VARIABLE: str(folder) if tuned else None}
-                pair.append((tuned, EngineProcess(replace(host, env=env), server)))
+                env = {**worker_env.env, FOLDER_VARIABLE: str(folder) if tuned else None}
+                pair.append((tuned, EngineProcess(replace(worker_env, env=env), server)))
                 cleanup.callback(pair[-1][1].close)
             for tuned, engine in pair:
                 yield tuned, engine
@@ -127,7 +136,7 @@ def _engines(
 
 @contextmanager
 def _as_folder(model: str) -> Iterator[str]:
-    """vLLM takes a hub name or a folder, but no single file."""
+    """Yield the model as a hub name or a folder, since vLLM takes no single file."""
     description = describe(model)
     if not Path(model).is_file():
         yield model

@@ -26,15 +26,15 @@ def main() -> None:
     _import_package()
     listener = socket.socket(fileno=int(sys.argv[1]))
     listener.setblocking(False)  # All forks wake for a connection, and one gets it.
-    recipe, forks = pickle.load(sys.stdin.buffer)
+    factory, forks = pickle.load(sys.stdin.buffer)
     try:
-        worker = getattr(importlib.import_module(recipe.module), recipe.factory)(*recipe.args)
+        worker = getattr(importlib.import_module(factory.module), factory.factory)(*factory.args)
     except Exception as error:
-        refusal = _refusal(error)
+        reply = _worker_error(error)
         while connection := _accept(listener):
             with connection:
                 connection.recv()
-                connection.send(refusal)
+                connection.send(reply)
         return
     gc.freeze()
     gc.enable()
@@ -56,7 +56,7 @@ def _import_package() -> None:
 
 
 def _keep_forks(listener: socket.socket, worker: Any, forks: int) -> None:
-    """Forks share the imported engine, which costs a process ten seconds and a gigabyte."""
+    """Keep forks running. They share the engine's import, which takes 10 s and 1 GB."""
     running = 0
     while not select.select([sys.stdin], [], [], 0)[0]:
         for _ in range(forks - running):
@@ -70,7 +70,7 @@ def _keep_forks(listener: socket.socket, worker: Any, forks: int) -> None:
 
 
 def _accept(listener: socket.socket) -> Connection | None:
-    """The next caller, or None once the parent is gone."""
+    """Return the next caller's connection, or None once the parent is gone."""
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
         try:
             caller, _ = listener.accept()
@@ -85,26 +85,26 @@ def _answer(listener: socket.socket, worker: Any, *, alarm: bool) -> bool:
     if (connection := _accept(listener)) is None:
         return False
     with connection:
-        method, args, patience = connection.recv()
+        method, args, timeout_seconds = connection.recv()
         # The parent cannot tell which fork hangs, so a fork ends itself.
-        signal.setitimer(signal.ITIMER_REAL, patience if alarm else 0)
+        signal.setitimer(signal.ITIMER_REAL, timeout_seconds if alarm else 0)
         try:
             reply = getattr(worker, method)(*args)
         except Exception as error:
-            reply = _refusal(error)
+            reply = _worker_error(error)
         signal.setitimer(signal.ITIMER_REAL, 0)
         connection.send(reply)
     return True
 
 
-def _refusal(error: Exception) -> object:
+def _worker_error(error: Exception) -> object:
     from moetune._base.errors import MoetuneError, summary
-    from moetune._kernel.protocol import Refusal
+    from moetune._kernel.protocol import WorkerError
 
     traceback.print_exc()
     if isinstance(error, MoetuneError):
-        return Refusal(str(error), for_user=True)
-    return Refusal(summary(error), for_user=False)
+        return WorkerError(str(error), for_user=True)
+    return WorkerError(summary(error), for_user=False)
 
 
 if __name__ == "__main__":

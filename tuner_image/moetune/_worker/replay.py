@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from moetune._kernel.benchmark import Failure, Heat, Outcome, Timing
-from moetune._kernel.config import Config, Schedule
+from moetune._kernel.benchmark import BenchmarkRequest, Failure, Outcome, Timing
+from moetune._kernel.config import Config, ConfigByTokens
 from moetune._kernel.protocol import Kernel
-from moetune._kernel.setup import Environment, Grid, Load, Setup
+from moetune._kernel.setup import BenchmarkSpec, Environment, Grid, KernelInfo
 from moetune._kernel.shape import Shape
 
 
 @dataclass(frozen=True)
-class Tape:
+class Recording:
     environment: Environment
     shape: Shape
     defaults: Mapping[int, Config]
@@ -19,29 +19,29 @@ class Tape:
 
 
 class ReplayTimer:
-    def __init__(self, *tapes: Tape) -> None:
-        self._tapes = {tape.shape: tape for tape in tapes}
-        self._tape = tapes[0]
+    def __init__(self, *recordings: Recording) -> None:
+        self._recordings = {recording.shape: recording for recording in recordings}
+        self._recording = recordings[0]
 
     def environment(self) -> Environment:
-        return self._tape.environment
+        return self._recording.environment
 
-    def load(self, load: Load) -> Setup:
-        self._tape = self._tapes[load.shape]
-        return Setup(
-            baseline=Schedule.nearest(self._tape.defaults),
+    def load(self, spec: BenchmarkSpec) -> KernelInfo:
+        self._recording = self._recordings[spec.shape]
+        return KernelInfo(
+            baseline=ConfigByTokens.nearest(self._recording.defaults),
             baseline_source="heuristic",
-            grid=Grid(tuple(sorted(self._tape.defaults)), tuple(self._tape.rows)),
+            grid=Grid(tuple(sorted(self._recording.defaults)), tuple(self._recording.rows)),
         )
 
-    def kernels(self, heat: Heat) -> dict[Config, list[Kernel]]:
+    def kernels(self, request: BenchmarkRequest) -> dict[Config, list[Kernel]]:
         return {}
 
-    def run(self, heat: Heat) -> Outcome:
-        rows = {config: self._tape.rows[config] for config in heat.configs}
+    def run(self, request: BenchmarkRequest) -> Outcome:
+        rows = {config: self._recording.rows[config] for config in request.configs}
         return {
             config: row
             if isinstance(row, Failure)
-            else Timing(((row[heat.tokens],) * heat.rounds,))
+            else Timing(((row[request.tokens],) * request.repetitions,))
             for config, row in rows.items()
         }

@@ -1,23 +1,29 @@
-"""The last races: whether a config wins at one token count, and how far around it that holds.
+"""Validates a config at one token count, and finds the range around it where it is no slower.
 
-Time grows in jumps, as tiles overflow and the GPU needs another wave of them, and each config jumps
-elsewhere. So a config that is ahead at both ends of a range can be behind within it.
+Time grows in jumps, as tiles overflow and the GPU needs another wave of blocks, and each config
+jumps at other token counts. So a config that is ahead at both ends of a range can lose within it.
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from moetune._kernel.benchmark import FRESH_ROUNDS, Bench, Heat
-from moetune._kernel.config import Config, Schedule
-from moetune._search.accept.paired import Duel, duel_of, holds, share, wins
-from moetune._search.accept.worst_draws import behind_on_a_draw
+from moetune._kernel.benchmark import HELD_OUT_REPETITIONS, Benchmarker, BenchmarkRequest
+from moetune._kernel.config import Config, ConfigByTokens
+from moetune._search.accept.paired import (
+    PairedTiming,
+    is_faster,
+    is_non_inferior,
+    paired_timing,
+    slower_on_a_sample,
+    time_ratio,
+)
 from moetune._search.timings import Trial
 
 _STRIDE = 16  # Probes lie at most a sixteenth of the token count apart.
 
 
-class Claim(NamedTuple):
-    """A config that would serve from `first` to `last` tokens, and must win at `tokens`."""
+class RangeCandidate(NamedTuple):
+    """A config that would serve from `first` to `last` tokens, and must be faster at `tokens`."""
 
     config: Config
     tokens: int
@@ -25,50 +31,64 @@ class Claim(NamedTuple):
     last: int
 
 
-class Win(NamedTuple):
-    claim: Claim  # cut down to where it holds
-    share: float  # of the old time, at the claim's `tokens`
+class AcceptedRange(NamedTuple):
+    candidate: RangeCandidate  # narrowed to where it is no slower
+    time_ratio: float  # its time over the baseline's, at its `tokens`
 
 
-def settle(
-    bench: Bench, old: Schedule, claims: Sequence[Claim], steps: Collection[int] = ()
-) -> list[Win]:
-    """At `steps` the engine changes something that `old` does not show."""
-    duels = _race(bench, old, [(c.config, c.tokens) for c in claims], lambda duel: wins(*duel))
-    won = {c: duel for c in claims if (duel := duels.get((c.config, c.tokens)))}
-    starts = {*old.starts, *steps}
-    walks = [(c, _probes(c.tokens, end, starts)) for c in won for end in (c.first, c.last)]
-    held = {claim: [claim.tokens] for claim in won}
+def validate_ranges(
+    benchmarker: Benchmarker,
+    baseline: ConfigByTokens,
+    candidates: Sequence[RangeCandidate],
+    steps: Collection[int] = (),
+) -> list[AcceptedRange]:
+    """Return the candidates that are faster, each narrowed to the range where it is no slower.
+
+    `steps` are token counts at which the engine changes something that `baseline` does not show.
+    """
+    timed = _validate(benchmarker, baseline, [(c.config, c.tokens) for c in candidates], is_faster)
+    faster = {c: paired for c in candidates if (paired := timed.get((c.config, c.tokens)))}
+    starts = {*baseline.starts, *steps}
+    sides = [(c, _probes(c.tokens, end, starts)) for c in faster for end in (c.first, c.last)]
+    passed = {candidate: [candidate.tokens] for candidate in faster}
     # One probe at a time on each side, since a loss may be a crash, and each of those is a restart.
-    while walks := [(claim, ahead) for claim, ahead in walks if ahead]:
-        duels = _race(bench, old, [(claim.config, ahead[0]) for claim, ahead in walks], holds)
-        lost = {trial for trial, duel in duels.items() if not duel}
-        walks = [(claim, ahead) for claim, ahead in walks if (claim.config, ahead[0]) not in lost]
-        for claim, ahead in walks:
-            held[claim].append(ahead.pop(0))
+    while sides := [(candidate, probes) for candidate, probes in sides if probes]:
+        trials = [(candidate.config, probes[0]) for candidate, probes in sides]
+        timed = _validate(benchmarker, baseline, trials, is_non_inferior)
+        lost = {trial for trial, paired in timed.items() if not paired}
+        sides = [side for side, trial in zip(sides, trials, strict=True) if trial not in lost]
+        for candidate, probes in sides:
+            passed[candidate].append(probes.pop(0))
     return [
-        Win(claim._replace(first=min(held[claim]), last=max(held[claim])), share(duel))
-        for claim, duel in won.items()
+        AcceptedRange(c._replace(first=min(passed[c]), last=max(passed[c])), time_ratio(paired))
+        for c, paired in faster.items()
     ]
 
 
-def _race(
-    bench: Bench, old: Schedule, trials: Iterable[Trial], passes: Callable[[Duel], bool]
-) -> dict[Trial, Duel | None]:
-    """None for a loss. Leaves out those in which the config is already the one in place."""
-    heats = {
-        (config, n): Heat((old.at(n), config), n, FRESH_ROUNDS, fresh=True)
+def _validate(
+    benchmarker: Benchmarker,
+    baseline: ConfigByTokens,
+    trials: Iterable[Trial],
+    passes: Callable[[PairedTiming], bool],
+) -> dict[Trial, PairedTiming | None]:
+    """Time each trial against the baseline on held-out samples. A trial that loses gets None.
+
+    A trial whose config is the baseline's is left out.
+    """
+    requests = {
+        (config, n): BenchmarkRequest((baseline.at(n), config), n, HELD_OUT_REPETITIONS, True)
         for config, n in trials
-        if old.at(n) != config
+        if baseline.at(n) != config
     }
-    duels = zip(heats.values(), map(duel_of, bench.run(list(heats.values()))), strict=True)
-    passed = {heat: duel for heat, duel in duels if duel and passes(duel)}
-    behind = behind_on_a_draw(bench, passed)
-    return {trial: None if heat in behind else passed.get(heat) for trial, heat in heats.items()}
+    outcomes = benchmarker.run(list(requests.values()))
+    timed = zip(requests.values(), map(paired_timing, outcomes), strict=True)
+    passed = {request: paired for request, paired in timed if paired and passes(paired)}
+    slower = slower_on_a_sample(benchmarker, passed)
+    return {trial: None if each in slower else passed.get(each) for trial, each in requests.items()}
 
 
 def _probes(tokens: int, end: int, starts: Iterable[int]) -> list[int]:
-    """Outwards from `tokens` to `end`, with both sides of each step."""
+    """Return the token counts to probe, from `tokens` out to `end`, with both sides of a step."""
     low, high = sorted((tokens, end))
     points = {high, *(n for start in starts for n in (start - 1, start) if low < n < high)}
     while low < high:

@@ -1,15 +1,22 @@
-"""Looks for a config of the down projection's own, to go with each token count's leader.
+"""Searches for a separate config for the down projection, to go with each best config.
 
-Its tile is as high as the leader's, which leaves so few choices that a short walk will do.
+The engines give both projections the same BLOCK_SIZE_M. That leaves so few choices that a short
+local search is enough.
 """
 
-from moetune._kernel.setup import DownFile
-from moetune._search.refine.neighbours import neighbours
-from moetune._search.timings import Findings, Trial
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import product
 
-STEPS = 3
-_CLOSE = 1.04  # Further behind the leader than this, no neighbour catches up.
-AXES: dict[str, tuple[int, ...]] = {
+from moetune._kernel.config import Config
+from moetune._kernel.setup import DownFile
+from moetune._kernel.shape import Shape
+from moetune._search.refine.neighbours import neighbours
+from moetune._search.space import block_k_values
+from moetune._search.timings import SearchTimings, Trial
+
+_CLOSE = 1.04  # No neighbour of a config that is further behind the best one catches up.
+_AXES: dict[str, tuple[int, ...]] = {
     "BLOCK_SIZE_N": (32, 64, 128, 256),
     "GROUP_SIZE_M": (1, 64),
     "num_warps": (4, 8),
@@ -17,24 +24,69 @@ AXES: dict[str, tuple[int, ...]] = {
 }
 
 
-def down_trials(findings: Findings, file: DownFile) -> list[Trial]:
-    """The next step. Some of it may be timed already."""
-    trials = []
-    for tokens in file.tokens:
-        ranking, times = findings.ranking(tokens), findings.times[tokens]
-        if not ranking:
-            continue
-        main = ranking[0].with_down(None)
-        # The engine gives the down projection the main config's height in any case.
-        theirs = file.baseline.at(tokens)
-        theirs = theirs if theirs == file.off else theirs._replace(block_m=main.block_m)
-        own = main._replace(extra=file.switch_on)
-        downs = [file.off, own, own._replace(block_n=128, group_m=64, warps=4, stages=3)]
-        close = (c for c in ranking if times[c] <= times[ranking[0]] * _CLOSE)
-        for config in close:
-            best = config.down_config or theirs
-            if config.with_down(None) == main and best != file.off:
-                downs += neighbours(best, AXES)
-                break
-        trials += [(main.with_down(down), tokens) for down in downs if down != theirs]
-    return trials
+@dataclass(frozen=True)
+class DependentDown:
+    """For a `_down` file whose entries switch on another kernel path, as vLLM's do."""
+
+    file: DownFile
+    steps = 3
+
+    def trials(self, timings: SearchTimings, step: int) -> list[Trial]:
+        file, trials = self.file, []
+        for tokens in file.tokens:
+            ranking, times = timings.ranking(tokens), timings.times[tokens]
+            if not ranking:
+                continue
+            main = ranking[0].with_down(None)
+            baseline = file.baseline.at(tokens)
+            if baseline != file.off:
+                baseline = baseline._replace(block_m=main.block_m)
+            own = main._replace(extra=file.switch_on)
+            downs = [file.off, own, own._replace(block_n=128, group_m=64, warps=4, stages=3)]
+            close = (c for c in ranking if times[c] <= times[ranking[0]] * _CLOSE)
+            for config in close:
+                best = config.down_config or baseline
+                if config.with_down(None) == main and best != file.off:
+                    downs += neighbours(best, _AXES)
+                    break
+            trials += [(main.with_down(down), tokens) for down in downs if down != baseline]
+        return trials
+
+
+@dataclass(frozen=True)
+class IndependentDown:
+    """For a `_down` file whose entries are whole configs, as SGLang's are.
+
+    The times of the two projections add up. So each step varies either config by itself, and
+    pairs the best two of each.
+    """
+
+    file: DownFile
+    shape: Shape
+    rooflines: Mapping[int, float]
+    steps = 3
+
+    def trials(self, timings: SearchTimings, step: int) -> list[Trial]:
+        file, shape, trials = self.file, self.shape, []
+        down_block = shape.down_block_shape or shape.block_shape
+        for tokens in file.tokens:
+            ranking = timings.ranking(tokens)
+            if not ranking or timings.at_roofline(tokens, self.rooflines):
+                continue
+            alike = [config for config in ranking if config.block_m == ranking[0].block_m]
+            ups = list(dict.fromkeys(config.with_down(None) for config in alike))[:2]
+            downs = list(dict.fromkeys(file.served(config, tokens) for config in alike))[:2]
+            pairs = [*product(ups, downs), (ups[0], ups[0])]
+            pairs += [(up, downs[0]) for up in self._neighbours(ups[0], shape.block_shape)]
+            pairs += [(ups[0], down) for down in self._neighbours(downs[0], down_block)]
+            # Each pair has one spelling, so that none is timed twice.
+            trials += [
+                (up if file.served(up, tokens) == down else up.with_down(down), tokens)
+                for up, down in pairs
+            ]
+        return trials
+
+    def _neighbours(self, config: Config, block: tuple[int, int] | None) -> Iterator[Config]:
+        block_k = block_k_values(block[1] if block else None)
+        yield from neighbours(config, _AXES | {"BLOCK_SIZE_K": block_k})
+        yield from (config._replace(extra=e) for e in ((), *self.file.toggles) if e != config.extra)

@@ -1,4 +1,4 @@
-"""Runs a heat on an engine's kernel: checks each config's output, then times them in turns."""
+"""Runs a benchmark on an engine's kernel: checks each config's output, and then times them."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -7,66 +7,68 @@ from typing import Any, Protocol
 import torch
 
 from moetune._base.errors import summary
-from moetune._kernel.benchmark import Failure, Heat, Outcome, Timing
+from moetune._kernel.benchmark import BenchmarkRequest, Failure, Outcome, Timing
 from moetune._kernel.config import Config
-from moetune._worker.gpu.graph_timer import Runner, Stopwatch
+from moetune._worker.gpu.graph_timer import GraphTimer, TimedGraph
 from moetune._worker.gpu.workload import Batch, sample, sample_all
 
 
-class Experts(Protocol):
+class KernelCall(Protocol):
     def __call__(self, config: Config, batch: Batch, copy: int = 0) -> Any: ...
 
     def poison(self, tokens: int) -> None:
         """Spoil the scratch buffers, where the last config's right answer may still lie."""
 
 
-class Truth(Protocol):
+class Reference(Protocol):
     batch: Batch
     tolerance: float
 
     def error(self, output: Any) -> float:
-        """Of the output for the first tokens of `batch`."""
+        """Return the relative error of an output for the first tokens of `batch`."""
 
 
-class Racer:
+class KernelBenchmark:
     def __init__(
         self,
         routings: Sequence[Sequence[Batch]],
-        experts: Experts,
-        reference: Truth,
-        stopwatch: Stopwatch,
+        experts: KernelCall,
+        reference: Reference,
+        graph_timer: GraphTimer,
         copies: int = 1,
     ) -> None:
         self._routings, self._experts, self._reference = routings, experts, reference
-        self._stopwatch, self._copies = stopwatch, copies
+        self._graph_timer, self._copies = graph_timer, copies
 
     def launch(self, config: Config, tokens: int) -> Any:
         return self._experts(config, self._reference.batch.head(tokens))
 
-    def run(self, heat: Heat) -> Outcome:
-        checks = {config: self._check(config, heat.tokens) for config in heat.configs}
+    def run(self, request: BenchmarkRequest) -> Outcome:
+        checks = {config: self._check(config, request.tokens) for config in request.configs}
         outcome: Outcome = {config: failure for config, failure in checks.items() if failure}
-        runners = [config for config in heat.configs if config not in outcome]
-        draws = heat.draw_by_round
-        routings = [[sample(each, heat.tokens, draw) for draw in draws] for each in self._routings]
-        # As in a server, one graph serves every routing. Capturing is most of a heat's cost.
+        correct = [config for config in request.configs if config not in outcome]
+        routings = [
+            [sample(each, request.tokens, index) for index in request.sample_by_repetition]
+            for each in self._routings
+        ]
+        # As in a server, one graph serves every routing. Capturing is most of a benchmark's cost.
         slots = [batch.slot() for batch in routings[0][0]]
-        graphs = [self._stopwatch.capture(partial(self._call, config, slots)) for config in runners]
-        entrants = [
-            Runner(graph, partial(_route, slots, iter(samples)))
+        graphs = [self._graph_timer.capture(partial(self._call, each, slots)) for each in correct]
+        timed = [
+            TimedGraph(graph, partial(_route, slots, iter(samples)))
             for samples in routings
             for graph in graphs
         ]
-        laps = [
-            tuple(us / len(slots) for us in lap)
-            for lap in self._stopwatch.race(entrants, heat.rounds)
+        times_us = [
+            tuple(us / len(slots) for us in repetitions)
+            for repetitions in self._graph_timer.time_interleaved(timed, request.repetitions)
         ]
-        for index, config in enumerate(runners):
-            outcome[config] = Timing(tuple(laps[index :: len(runners)]))
+        for index, config in enumerate(correct):
+            outcome[config] = Timing(tuple(times_us[index :: len(correct)]))
         return outcome
 
     def batches(self, tokens: int) -> list[Batch]:
-        """All that a heat runs on, unless it is fresh."""
+        """Return the batches that the search's benchmarks run on."""
         return sample_all(self._routings, tokens)
 
     def _call(self, config: Config, batches: list[Batch]) -> None:
@@ -83,8 +85,8 @@ class Racer:
         return wrong_output(self._reference, error, tokens)
 
 
-def wrong_output(truth: Truth, error: float, tokens: int) -> Failure | None:
-    if error > truth.tolerance:
+def wrong_output(reference: Reference, error: float, tokens: int) -> Failure | None:
+    if error > reference.tolerance:
         return Failure(f"wrong output: off by {error:.0%} at {tokens} tokens")
     return None
 

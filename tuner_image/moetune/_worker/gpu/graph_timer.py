@@ -6,15 +6,15 @@ from typing import NamedTuple
 import torch
 
 # About 125 µs. A GPU that catches up with a busy host would count its wait for the graph's launch.
-_HEAD_START_CYCLES = 250_000
+_DELAY_CYCLES = 250_000
 
 
-class Runner(NamedTuple):
+class TimedGraph(NamedTuple):
     graph: torch.cuda.CUDAGraph
     prepare: Callable[[], object] = lambda: None  # before each replay, and not timed
 
 
-class Stopwatch:
+class GraphTimer:
     def __init__(self) -> None:
         torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
         cache_bytes = torch.cuda.get_device_properties(0).L2_cache_size
@@ -33,20 +33,20 @@ class Stopwatch:
             graph.capture_end()
         return graph
 
-    def race(self, runners: Sequence[Runner], rounds: int) -> list[list[float]]:
-        """Microseconds by runner and round. The order turns each round, to favour none."""
-        laps: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in runners]
-        order = list(range(len(runners)))
-        for _ in range(rounds):
+    def time_interleaved(self, graphs: Sequence[TimedGraph], repetitions: int) -> list[list[float]]:
+        """Return microseconds by graph and repetition. The order alternates, to favour no graph."""
+        events: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in graphs]
+        order = list(range(len(graphs)))
+        for _ in range(repetitions):
             for index in order:
                 start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-                runners[index].prepare()
-                torch.cuda._sleep(_HEAD_START_CYCLES)
+                graphs[index].prepare()
+                torch.cuda._sleep(_DELAY_CYCLES)
                 self._filler.sum()  # Empties L2.
                 start.record()
-                runners[index].graph.replay()
+                graphs[index].graph.replay()
                 end.record()
-                laps[index].append((start, end))
+                events[index].append((start, end))
             order.reverse()
         torch.cuda.synchronize()
-        return [[1000 * start.elapsed_time(end) for start, end in times] for times in laps]
+        return [[1000 * start.elapsed_time(end) for start, end in each] for each in events]

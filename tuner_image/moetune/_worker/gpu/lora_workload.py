@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import torch
 
-from moetune._kernel.setup import Load
+from moetune._kernel.setup import BenchmarkSpec
 from moetune._worker.gpu.reference import worst_error
 from moetune._worker.gpu.workload import Batch, Traffic
 
 Factors = tuple[torch.Tensor, ...]  # one for each slice: adapters x experts x outputs x inputs
 
 
-class AdapterLoad:
-    def __init__(self, load: Load, device: str) -> None:
-        assert load.adapters is not None
-        traffic, shape, (count, rank) = Traffic(load, device), load.shape, load.adapters
+class LoraWorkload:
+    def __init__(self, spec: BenchmarkSpec, device: str) -> None:
+        assert spec.adapters is not None
+        traffic, shape, (count, rank) = Traffic(spec, device), spec.shape, spec.adapters
         dtype = traffic.dtype
 
         def factors(slices: int, outputs: int, inputs: int) -> Factors:
@@ -27,12 +27,12 @@ class AdapterLoad:
         self.up_b = factors(slices, shape.up_width // slices, rank)
         self.down_a = factors(1, rank, shape.intermediate)
         self.down_b = factors(1, shape.hidden, rank)
-        rows = load.max_tokens * shape.top_k
+        rows = spec.max_tokens * shape.top_k
         self.inner = torch.randn(rows, shape.intermediate, dtype=dtype, device=device)
 
         def served(batch: Batch, *, mixed: bool) -> Batch:
-            draws = torch.randint(count, batch.inputs.shape[:1], dtype=torch.int32, device=device)
-            return replace(batch, adapters=draws if mixed else draws[:1].repeat(len(draws)))
+            owners = torch.randint(count, batch.inputs.shape[:1], dtype=torch.int32, device=device)
+            return replace(batch, adapters=owners if mixed else owners[:1].repeat(len(owners)))
 
         # The extremes: tokens spread over all experts and adapters, and crowded on a few and one.
         self.routings = [
@@ -42,25 +42,25 @@ class AdapterLoad:
         self.uneven = served(traffic.uneven, mixed=True)
 
 
-class AdapterReference:
-    """Both projections' additions side by side, each summed over a token's experts."""
+class LoraReference:
+    """Computes what LoRA adds to both projections, each summed over a token's experts."""
 
     tolerance = 0.03
 
-    def __init__(self, load: AdapterLoad) -> None:
-        self.batch = batch = load.uneven
+    def __init__(self, workload: LoraWorkload) -> None:
+        self.batch = batch = workload.uneven
         assert batch.adapters is not None
         tokens, top_k = batch.expert_ids.shape
-        inner = load.inner.view(tokens, top_k, -1)
-        widths = (len(load.up_b) * load.up_b[0].shape[2], load.down_b[0].shape[2])
+        inner = workload.inner.view(tokens, top_k, -1)
+        widths = (len(workload.up_b) * workload.up_b[0].shape[2], workload.down_b[0].shape[2])
         self._up, self._down = (inner.new_zeros(tokens, n, dtype=torch.float32) for n in widths)
-        for expert in range(load.up_a[0].shape[1]):
+        for expert in range(workload.up_a[0].shape[1]):
             rows, slots = torch.where(batch.expert_ids == expert)
             owners, x = batch.adapters[rows], batch.inputs[rows]
-            pairs = zip(load.up_a, load.up_b, strict=True)
+            pairs = zip(workload.up_a, workload.up_b, strict=True)
             up = [_added(x, owners, a[:, expert], b[:, expert]) for a, b in pairs]
             self._up.index_add_(0, rows, torch.cat(up, dim=-1))
-            a, b = load.down_a[0][:, expert], load.down_b[0][:, expert]
+            a, b = workload.down_a[0][:, expert], workload.down_b[0][:, expert]
             down = _added(inner[rows, slots], owners, a, b)
             self._down.index_add_(0, rows, down * batch.expert_weights[rows, slots, None])
 
@@ -70,7 +70,7 @@ class AdapterReference:
 
 
 def _added(x: torch.Tensor, owners: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """Through every adapter, with all but a row's own zeroed, which spares a loop."""
+    """Apply each row's adapter. All are applied and the others zeroed, which spares a loop."""
     own = owners[:, None] == torch.arange(len(a), device=x.device)
     low = torch.einsum("ti,lri->tlr", x.float(), a.float()) * own[..., None]
     return torch.einsum("tlr,lor->to", low, b.float())

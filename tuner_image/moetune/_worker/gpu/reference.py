@@ -1,4 +1,4 @@
-"""The MoE layer in plain float32 torch, to hold kernels' outputs against."""
+"""Computes the MoE layer in plain float32 torch, to check the kernels' outputs."""
 
 import torch
 from torch.nn import functional
@@ -11,7 +11,7 @@ SITU_BETA = 4.0  # A model's own value changes no timing.
 
 
 class Reference:
-    """A token's output does not depend on the others, so one batch serves every token count."""
+    """The expected output for one batch, whose first rows serve every smaller token count."""
 
     def __init__(self, shape: Shape, up: Matrix, down: Matrix, batch: Batch) -> None:
         self.batch = batch
@@ -29,7 +29,7 @@ class Reference:
 
 
 def worst_error(output: torch.Tensor, expected: torch.Tensor) -> float:
-    """The worst token's relative error. One wrong tile would vanish in a mean."""
+    """Return the worst token's relative error. One wrong tile would vanish in a mean."""
     expected = expected[: len(output)]
     errors = (output - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-6)
     return float(errors.nan_to_num(nan=torch.inf).max())

@@ -1,4 +1,4 @@
-"""The time that no config can beat: that of reading the weights once, or of the arithmetic."""
+"""Computes the roofline: the time to read the weights once or to do the arithmetic."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from moetune._kernel.shape import Shape
-from moetune._worker.gpu.graph_timer import Runner, Stopwatch
+from moetune._worker.gpu.graph_timer import GraphTimer, TimedGraph
 from moetune._worker.gpu.workload import Batch
 
 _ATTAINABLE = 0.93  # of the memory's rated bandwidth; the rest goes to refresh and row changes
@@ -14,25 +14,27 @@ _SIDE = 4096
 
 
 @dataclass(frozen=True)
-class Rates:
+class Roofline:
     bytes_per_us: float
     flops_per_us: float  # in 16 bits
 
     @classmethod
-    def measure(cls, stopwatch: Stopwatch, memory_khz: int, bus_bits: int) -> "Rates":
+    def measure(cls, graph_timer: GraphTimer, memory_khz: int, bus_bits: int) -> "Roofline":
         square = torch.randn(_SIDE, _SIDE, dtype=torch.float16, device="cuda")
         square @ square  # cuBLAS cannot set itself up in a graph.
-        (laps,) = stopwatch.race([Runner(stopwatch.capture(lambda: square @ square))], rounds=5)
+        (times_us,) = graph_timer.time_interleaved(
+            [TimedGraph(graph_timer.capture(lambda: square @ square))], repetitions=5
+        )
         rated = 2 * memory_khz / 1000 * bus_bits / 8
-        return cls(rated * _ATTAINABLE, 2 * _SIDE**3 / min(laps))
+        return cls(rated * _ATTAINABLE, 2 * _SIDE**3 / min(times_us))
 
-    def floor_us(self, shape: Shape, batches: Sequence[Batch]) -> float:
+    def time_us(self, shape: Shape, batches: Sequence[Batch]) -> float:
         weights = (shape.up_width + shape.intermediate) * shape.hidden  # of one expert
         flops_per_us = self.flops_per_us * 16 / shape.input_bits
-        floors = []
+        rooflines = []
         for batch in batches:
             rows = batch.expert_ids.flatten().bincount()[: shape.experts].cpu()
             reading = int(rows.count_nonzero()) * weights * shape.weight_bits / 8
             computing = 2 * int(rows.sum()) * weights
-            floors.append(max(reading / self.bytes_per_us, computing / flops_per_us))
-        return round(sum(floors) / len(floors), 2)
+            rooflines.append(max(reading / self.bytes_per_us, computing / flops_per_us))
+        return round(sum(rooflines) / len(rooflines), 2)

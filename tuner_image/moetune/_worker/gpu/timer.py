@@ -1,4 +1,4 @@
-"""What the engines' timers have in common."""
+"""Provides the part of a `Timer` that is the same for all engines."""
 
 import gc
 from collections.abc import Iterator, Sequence
@@ -10,15 +10,15 @@ import torch
 import triton
 
 from moetune._base.errors import MoetuneError
-from moetune._kernel.benchmark import Heat, Outcome
-from moetune._kernel.config import Config, Schedule
+from moetune._kernel.benchmark import BenchmarkRequest, Outcome
+from moetune._kernel.config import Config, ConfigByTokens
 from moetune._kernel.protocol import Kernel
-from moetune._kernel.setup import BaselineSource, Load, Setup
+from moetune._kernel.setup import BaselineSource, BenchmarkSpec, KernelInfo
 from moetune._kernel.shape import Shape
-from moetune._worker.gpu.benchmark import Experts, Racer
-from moetune._worker.gpu.graph_timer import Stopwatch
+from moetune._worker.gpu.benchmark import KernelBenchmark, KernelCall
+from moetune._worker.gpu.graph_timer import GraphTimer
 from moetune._worker.gpu.reference import Reference
-from moetune._worker.gpu.roofline import Rates
+from moetune._worker.gpu.roofline import Roofline
 from moetune._worker.gpu.triton_cache import noting_kernels
 from moetune._worker.gpu.workload import Workload
 
@@ -28,8 +28,8 @@ _OWN_CONTEXT_GIB = 1.5
 @dataclass(frozen=True)
 class Gpu:
     device: str
-    stopwatch: Stopwatch
-    rates: Rates
+    graph_timer: GraphTimer
+    roofline: Roofline
     shared_memory: int
     shared_with: str | None
 
@@ -38,58 +38,64 @@ class Gpu:
         if not torch.cuda.is_available():
             raise MoetuneError(f"No GPU is usable by the engine's torch {torch.__version__}.")
         torch.set_grad_enabled(False)
-        shared_with, stopwatch = _other_work(), Stopwatch()
+        shared_with, graph_timer = _other_work(), GraphTimer()
         facts = triton.runtime.driver.active.utils.get_device_properties(0)
-        rates = Rates.measure(stopwatch, facts["mem_clock_rate"], facts["mem_bus_width"])
-        return cls("cuda", stopwatch, rates, facts["max_shared_mem"], shared_with)
+        roofline = Roofline.measure(graph_timer, facts["mem_clock_rate"], facts["mem_bus_width"])
+        return cls("cuda", graph_timer, roofline, facts["max_shared_mem"], shared_with)
 
 
 class GpuTimer:
     def __init__(self, gpu: Gpu, functions: Sequence[Any]) -> None:
         """`functions` are the Triton kernels that a config changes."""
         self._gpu, self._functions = gpu, list(functions)
-        self._racer: Racer | None = None
+        self._benchmark: KernelBenchmark | None = None
 
-    def kernels(self, heat: Heat) -> dict[Config, list[Kernel]]:
-        assert self._racer is not None
+    def kernels(self, request: BenchmarkRequest) -> dict[Config, list[Kernel]]:
+        assert self._benchmark is not None
         needed = {}
-        for config in heat.configs:
+        for config in request.configs:
             # A config that cannot even be launched fails again in `run`, which says why.
             with noting_kernels(self._functions) as needed[config], suppress(Exception):
-                self._racer.launch(config, heat.tokens)
-        torch.cuda.synchronize()  # A fault belongs to this heat, not to the next.
+                self._benchmark.launch(config, request.tokens)
+        torch.cuda.synchronize()  # A fault belongs to this request, not to the next.
         return needed
 
-    def run(self, heat: Heat) -> Outcome:
-        assert self._racer is not None
-        return self._racer.run(heat)
+    def run(self, request: BenchmarkRequest) -> Outcome:
+        assert self._benchmark is not None
+        return self._benchmark.run(request)
 
-    def _mount(self, shape: Shape, workload: Workload, experts: Experts) -> None:
+    def _prepare(self, shape: Shape, workload: Workload, experts: KernelCall) -> None:
         reference = Reference(shape, workload.up, workload.down, workload.uneven)
         copies = len(workload.copies)
-        self._racer = Racer(workload.routings, experts, reference, self._gpu.stopwatch, copies)
+        self._benchmark = KernelBenchmark(
+            workload.routings, experts, reference, self._gpu.graph_timer, copies
+        )
 
-    def _setup(self, load: Load, baseline: Schedule, source: BaselineSource) -> Setup:
-        assert self._racer is not None
-        batches = {n: self._racer.batches(n) for n in load.tokens}
-        return Setup(
+    def _kernel_info(
+        self, spec: BenchmarkSpec, baseline: ConfigByTokens, source: BaselineSource
+    ) -> KernelInfo:
+        assert self._benchmark is not None
+        batches = {n: self._benchmark.batches(n) for n in spec.tokens}
+        return KernelInfo(
             baseline=baseline,
             baseline_source=source,
             shared_memory=self._gpu.shared_memory,
-            floors={n: self._gpu.rates.floor_us(load.shape, each) for n, each in batches.items()},
-            families=self._families(baseline.at(1), load.tokens),
+            rooflines={
+                n: self._gpu.roofline.time_us(spec.shape, each) for n, each in batches.items()
+            },
+            specializations=self._specializations(baseline.at(1), spec.tokens),
             shared_with=self._gpu.shared_with,
         )
 
-    def _families(self, config: Config, tokens: Sequence[int]) -> dict[int, int]:
-        """Triton specialises on the token count. Nothing is compiled yet, so all is noted."""
-        needs = {n: tuple(self.kernels(Heat((config,), n, 0))[config]) for n in tokens}
+    def _specializations(self, config: Config, tokens: Sequence[int]) -> dict[int, int]:
+        """Group the token counts by the kernels that Triton compiles for them."""
+        needs = {n: tuple(self.kernels(BenchmarkRequest((config,), n, 0))[config]) for n in tokens}
         distinct = list(dict.fromkeys(needs.values()))
         return {count: distinct.index(kernels) for count, kernels in needs.items()}
 
     def _unload(self) -> None:
-        if self._racer is not None:
-            self._racer = None
+        if self._benchmark is not None:
+            self._benchmark = None
             for function in self._functions:
                 function.device_caches.clear()
             gc.collect()
@@ -108,7 +114,7 @@ def fitting(what: object) -> Iterator[None]:
 
 
 def _other_work() -> str | None:
-    """By memory, since a container does not see other containers' processes."""
+    """Return a sign of other work on the GPU. A container sees its memory, not its processes."""
     free, total = torch.cuda.mem_get_info()
     used = (total - free) / 2**30
     return f"{used:.0f} GiB of its memory were in use" if used > _OWN_CONTEXT_GIB else None

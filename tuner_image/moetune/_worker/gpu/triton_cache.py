@@ -18,7 +18,7 @@ from moetune._kernel.protocol import Kernel
 
 @contextmanager
 def noting_kernels(functions: Collection[Any]) -> Iterator[list[Kernel]]:
-    """Within, a launch of these functions that needs compiling is skipped and listed."""
+    """Skip each launch of these functions that needs compiling, and list its kernel."""
     noted: list[Kernel] = []
 
     def note(*, fn: Any, compile: dict[str, Any], **_: object) -> bool:
@@ -39,9 +39,10 @@ def noting_kernels(functions: Collection[Any]) -> Iterator[list[Kernel]]:
 
 @contextmanager
 def warming_up(*, driver: bool) -> Iterator[None]:
-    """Meanwhile, Triton hashes its library and builds its driver, as its first launch would.
+    """Let Triton hash its library and build its driver in the background, as a launch would.
 
-    What fails here fails again there. Starting CUDA is left out: it imports under a lock.
+    A failure here is ignored, since it happens again at the launch. CUDA is not started, because
+    that imports under a lock.
     """
     with ThreadPoolExecutor() as beside:
         beside.submit(lambda: import_module("triton.runtime.cache").triton_key())
@@ -52,7 +53,7 @@ def warming_up(*, driver: bool) -> Iterator[None]:
 
 class TritonCompiler:
     def __init__(self, module: str) -> None:
-        """Does once, before the forks, what each of them would otherwise do."""
+        """Import the kernel's module once, so that no fork has to."""
         with warming_up(driver=False):
             import_module(module)
 
@@ -62,12 +63,12 @@ class TritonCompiler:
 
 
 def bare(kernel: Any) -> Any:
-    """The function that is compiled, which heuristics may wrap."""
+    """Return the function that is compiled, without any wrapper for heuristics."""
     return kernel.fn if isinstance(kernel, triton.runtime.Heuristics) else kernel
 
 
 class _NoDevice:
-    """All of a driver that compiling needs. A real one would put a CUDA context in each fork."""
+    """A driver that can only compile. A real one would put a CUDA context in each fork."""
 
     def __init__(self, target: GPUTarget) -> None:
         self._target = target

@@ -1,4 +1,4 @@
-"""Random expert weights in each of the stored forms."""
+"""Makes random expert weights in each of the stored forms."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ class Matrix:
     bits: int = 16
 
     def expert(self, index: int) -> torch.Tensor:
-        """In float32."""
+        """Return one expert's weights in float32."""
         values = self._unpack(self.values[index], 1)
         if self.scales is None:
             return values
@@ -47,13 +47,13 @@ def input_dtype(shape: Shape) -> torch.dtype:
 
 
 def static_scales(shape: Shape, up: Matrix) -> list[torch.Tensor]:
-    """Of both projections' inputs: they just hold the largest input, and product of two."""
+    """Return both projections' input scales, which just hold the largest input of each."""
     tops = (6, 40) if shape.static_inputs else ()
     return [torch.full((1,), top / 448, device=up.values.device) for top in tops]
 
 
 def random_matrix(shape: Shape, outputs: int, inputs: int, fp8: torch.dtype, device: str) -> Matrix:
-    """Scaled so that activations stay near one."""
+    """Return random weights, scaled so that activations stay near one."""
     experts, bits, dtype = shape.experts, shape.weight_bits, input_dtype(shape)
     bias = torch.randn(experts, outputs, dtype=dtype, device=device) / 4 if shape.bias else None
     if bits == 16:

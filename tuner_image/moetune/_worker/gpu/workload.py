@@ -1,16 +1,16 @@
-"""The weights, inputs and routings for a shape."""
+"""Makes the weights, inputs and routings for a shape."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
-from moetune._kernel.benchmark import DRAWS
-from moetune._kernel.setup import Load, Routing
+from moetune._kernel.benchmark import ROUTING_SAMPLES
+from moetune._kernel.setup import BenchmarkSpec, Routing
 from moetune._worker.gpu.weights import input_dtype, random_matrix
 
-# The most tokens at which each batch of a draw is used. Few tokens reach few experts, so one batch
-# would be too small a sample.
+# The most tokens at which each batch of a routing sample is used. Few tokens reach few experts, so
+# a sample of one batch would be too small.
 _USED_UP_TO = (None, 2048, 256, 256)
 # Popularity falls as rank to this power: of 128 experts, the busiest gets ten times its share.
 _SKEW = 0.7
@@ -28,7 +28,7 @@ class Batch:
         return Batch(*(None if each is None else each[:tokens] for each in vars(self).values()))
 
     def slot(self) -> "Batch":
-        """A copy whose routing `follow` can change, under a graph that points into it."""
+        """Return a copy whose routing `follow` can change, under a graph that points into it."""
         adapters = None if self.adapters is None else self.adapters.clone()
         return replace(self, expert_ids=self.expert_ids.clone(), adapters=adapters)
 
@@ -38,32 +38,32 @@ class Batch:
             self.adapters.copy_(other.adapters)
 
 
-def sample(batches: Sequence[Batch], tokens: int, draw: int = 0) -> list[Batch]:
-    """Of one routing."""
-    drawn = batches[len(_USED_UP_TO) * draw :][: len(_USED_UP_TO)]
-    return [batch.head(tokens) for batch in drawn if tokens <= len(batch.inputs)]
+def sample(batches: Sequence[Batch], tokens: int, index: int = 0) -> list[Batch]:
+    """Return the batches of one sample of one routing."""
+    own = batches[len(_USED_UP_TO) * index :][: len(_USED_UP_TO)]
+    return [batch.head(tokens) for batch in own if tokens <= len(batch.inputs)]
 
 
 def sample_all(routings: Sequence[Sequence[Batch]], tokens: int) -> list[Batch]:
-    """The first draw of every routing."""
+    """Return the batches of the first sample of every routing."""
     return [batch for each in routings for batch in sample(each, tokens)]
 
 
 class Traffic:
-    def __init__(self, load: Load, device: str) -> None:
-        torch.manual_seed(load.seed)
-        shape = self._shape = load.shape
+    def __init__(self, spec: BenchmarkSpec, device: str) -> None:
+        torch.manual_seed(spec.seed)
+        shape = self._shape = spec.shape
         self.dtype, self._device = input_dtype(shape), device
-        inputs = torch.randn(load.max_tokens, shape.hidden, dtype=self.dtype, device=device)
+        inputs = torch.randn(spec.max_tokens, shape.hidden, dtype=self.dtype, device=device)
         even = torch.ones(shape.routed_experts, device=device)
         skewed = even.cumsum(0) ** -_SKEW
-        if load.expert_counts:
+        if spec.expert_counts:
             # An idle expert keeps a slight chance, since each token needs top-k of them.
-            skewed = torch.tensor(load.expert_counts, device=device).float().clamp_min(1e-3)
-        sizes = _USED_UP_TO * (1 + DRAWS)
+            skewed = torch.tensor(spec.expert_counts, device=device).float().clamp_min(1e-3)
+        sizes = _USED_UP_TO * (1 + ROUTING_SAMPLES)
         flat, steep = ([self._route(inputs[:n], p) for n in sizes] for p in (even, skewed))
         choices = {Routing.BOTH: [flat, steep], Routing.UNIFORM: [flat], Routing.SKEWED: [steep]}
-        self.routings = choices[load.routing]
+        self.routings = choices[spec.routing]
         # For checking outputs: it has both experts with many tiles and experts with part of one.
         self.uneven = steep[0]
 
@@ -71,8 +71,8 @@ class Traffic:
         shape, shared = self._shape, self._shape.shared_experts
         # Shuffled, since each layer has its own favourites.
         popularity = popularity[torch.randperm(len(popularity), device=self._device)]
-        draws = torch.empty(len(inputs), len(popularity), device=self._device).exponential_()
-        ids = (draws / popularity).topk(shape.top_k - shared, largest=False).indices
+        noise = torch.empty(len(inputs), len(popularity), device=self._device).exponential_()
+        ids = (noise / popularity).topk(shape.top_k - shared, largest=False).indices
         # Shared experts come after this rank's own, and before those of others.
         ids += shared * (ids >= shape.experts - shared)
         always = torch.arange(shape.experts - shared, shape.experts, device=self._device)
@@ -82,9 +82,9 @@ class Traffic:
 
 
 class Workload(Traffic):
-    def __init__(self, load: Load, fp8: torch.dtype, device: str) -> None:
-        super().__init__(load, device)
-        shape = load.shape
+    def __init__(self, spec: BenchmarkSpec, fp8: torch.dtype, device: str) -> None:
+        super().__init__(spec, device)
+        shape = spec.shape
         self.up = random_matrix(shape, shape.up_width, shape.hidden, fp8, device)
         down = replace(shape, block_shape=shape.down_block_shape or shape.block_shape)
         self.down = random_matrix(down, shape.hidden, shape.intermediate, fp8, device)

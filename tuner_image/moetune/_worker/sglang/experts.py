@@ -48,7 +48,7 @@ class SglangExperts:
             )
 
     def poison(self, tokens: int) -> None:
-        """SGLang takes its buffers from torch's allocator, which hands out the last freed."""
+        """Fill freed memory with NaN, since torch's allocator will hand it to SGLang next."""
         shape, like = self._shape, self._workload.uneven.inputs
         widths = (shape.up_width, shape.intermediate, shape.hidden)
         sizes = [(tokens, shape.hidden), *((tokens * shape.top_k, width) for width in widths)]

@@ -1,4 +1,4 @@
-"""SGLang's choice of configs and backend without us."""
+"""Asks SGLang which configs and backend it uses without moetune."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe_triton_confi
 
 from moetune._base.errors import MoetuneError
 from moetune._formats.sglang import dtype_tag, file_name, stored_width
-from moetune._kernel.config import DOWN_OFF, Config, Schedule, Settings
+from moetune._kernel.config import DOWN_OFF, Config, ConfigByTokens, Settings
 from moetune._kernel.setup import Backend, BaselineSource, DownFile
 from moetune._kernel.shape import Shape
 
@@ -16,41 +16,43 @@ _FLAG = "--moe-runner-backend triton"
 
 
 def check_file_name(shape: Shape, device_name: str) -> None:
-    """A file of another name would be ignored without a word."""
+    """Raise if SGLang looks for another name than ours, since it would silently ignore the file."""
     sizes = shape.experts, stored_width(shape), dtype_tag(shape)
-    theirs = loader.get_config_file_name(*sizes, shape.scale_block, shape.per_channel)
-    if theirs != (ours := file_name(shape, device_name)):
+    expected = loader.get_config_file_name(*sizes, shape.scale_block, shape.per_channel)
+    if expected != (ours := file_name(shape, device_name)):
         raise MoetuneError(
-            f"This SGLang looks for {theirs}, but moetune would write {ours}. "
+            f"This SGLang looks for {expected}, but moetune would write {ours}. "
             "This version of SGLang is not supported."
         )
 
 
-def baseline(shape: Shape) -> tuple[Schedule, BaselineSource]:
+def baseline(shape: Shape) -> tuple[ConfigByTokens, BaselineSource]:
     source: BaselineSource = "bundled file" if _bundled(shape, down=False) else "heuristic"
-    return Schedule.probed(lambda tokens: _whole(_chosen(shape, tokens))), source
+    return ConfigByTokens.probed(lambda tokens: _whole(_chosen(shape, tokens))), source
 
 
 def chosen_pair(shape: Shape, tokens: int) -> tuple[Config, Config]:
-    """For the up and the down projection."""
+    """Return SGLang's configs for the up and the down projection."""
     up, (down, _) = _chosen(shape, tokens, return_down_config=True)
     return _whole(up), _whole(down or up)
 
 
 def down_file(shape: Shape, tokens: tuple[int, ...]) -> DownFile:
     off = Config.from_settings(DOWN_OFF)
-    schedule = Schedule.of([(1, off)])
+    by_tokens = ConfigByTokens.of([(1, off)])
     if table := _bundled(shape, down=True):
-        schedule = Schedule.probed(lambda n: _whole(table[min(table, key=lambda k: abs(k - n))]))
+        by_tokens = ConfigByTokens.probed(
+            lambda n: _whole(table[min(table, key=lambda k: abs(k - n))])
+        )
     # TMA reads the down projection's rows in sorted order, which only block scales follow.
     is_safe = not shape.group_size and (shape.input_bits == 16 or shape.block_shape)
     has_tma = not torch.version.hip and _capability() >= 9
     toggles = ((("USE_TMA", True),),) if has_tma and is_safe else ()
-    return DownFile(baseline=schedule, tokens=tokens, off=off, apart=True, toggles=toggles)
+    return DownFile(baseline=by_tokens, tokens=tokens, off=off, independent=True, toggles=toggles)
 
 
 def serving_backend(shape: Shape, pinned: str) -> Backend:
-    """By rule, since SGLang chooses by the model's architecture, of which a shape says little."""
+    """Estimate the backend. SGLang chooses by the model's architecture, which a shape lacks."""
     if pinned == "triton":
         return Backend(name="triton", reads_files=True)
     if pinned != "auto":
@@ -81,7 +83,7 @@ def _bundled(shape: Shape, *, down: bool) -> Mapping[int, Settings] | None:
 
 
 def _whole(settings: Settings) -> Config:
-    """With Triton's own values for keys that are left out, and without one that says nothing."""
+    """Return the config with Triton's defaults filled in, and without a USE_TMA that is off."""
     given = {key: value for key, value in settings.items() if (key, value) != ("USE_TMA", False)}
     defaults = {"num_warps": 4, "num_stages": 2 if torch.version.hip else 3}
     return Config.from_settings(defaults | given)

@@ -9,9 +9,8 @@ import torch
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 from sglang.srt.runtime_context import get_context
 
-from moetune._formats.engines import EngineName
-from moetune._formats.sglang import KERNEL_MODULE
-from moetune._kernel.setup import Environment, Load, Setup
+from moetune._formats.sglang import ENGINE, KERNEL_MODULE
+from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
 from moetune._worker.gpu.timer import Gpu, GpuTimer, fitting
 from moetune._worker.gpu.workload import Workload
 from moetune._worker.probe import environment_with
@@ -30,20 +29,20 @@ class SglangTimer(GpuTimer):
         fused_moe.use_symmetric_memory = lambda *args, **kwargs: nullcontext()
 
     def environment(self) -> Environment:
-        return environment_with(EngineName.SGLANG, torch.cuda.get_device_name(0))
+        return environment_with(ENGINE, torch.cuda.get_device_name(0))
 
-    def load(self, load: Load) -> Setup:
+    def load(self, spec: BenchmarkSpec) -> KernelInfo:
         self._unload()
-        shape = load.shape
+        shape = spec.shape
         lookup.check_file_name(shape, self.environment().device_name)
         baseline, source = lookup.baseline(shape)
-        down = lookup.down_file(shape, load.tokens)
+        down = lookup.down_file(shape, spec.tokens)
         with fitting(shape):
-            workload = Workload(load, _fp8(), self._gpu.device)
-            self._mount(shape, workload, SglangExperts(shape, workload, down))
+            workload = Workload(spec, _fp8(), self._gpu.device)
+            self._prepare(shape, workload, SglangExperts(shape, workload, down))
         return replace(
-            self._setup(load, baseline, source),
-            backend=lookup.serving_backend(shape, load.moe_backend),
+            self._kernel_info(spec, baseline, source),
+            backend=lookup.serving_backend(shape, spec.moe_backend),
             optional_keys=down.toggles,
             max_block_k=shape.block_shape[1] if shape.block_shape else None,
             down=down,
@@ -51,5 +50,5 @@ class SglangTimer(GpuTimer):
 
 
 def _fp8() -> torch.dtype:
-    """It differs between makes of GPU."""
+    """Return SGLang's fp8 type, which differs between GPU vendors."""
     return import_module("sglang.kernels.ops.quantization.fp8_kernel").fp8_dtype

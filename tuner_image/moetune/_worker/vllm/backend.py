@@ -42,9 +42,9 @@ def serving_backend(shape: Shape, moe_backend: str, *, with_lora: bool = False) 
 
 
 def refusal(shape: Shape, moe_backend: str, *, with_lora: bool) -> str | None:
-    """Why a server with this flag would not serve the shape with that backend."""
+    """Return why a server with this flag would not use that backend, or None if it would."""
     try:
-        if shape.weight_bits == 16:  # Choosing would fall back to auto, without a word.
+        if shape.weight_bits == 16:  # The oracle would silently fall back to auto.
             _oracle("unquantized").map_unquantized_backend(moe_backend)
         name, experts = _select(shape, moe_backend, with_lora)
     except (ValueError, NotImplementedError) as error:

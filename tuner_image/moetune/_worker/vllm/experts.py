@@ -93,7 +93,7 @@ def _quant_config(shape: Shape, up: Matrix, down: Matrix) -> vllm_config.FusedMo
 class VllmExperts:
     def __init__(self, shape: Shape, workload: Workload, with_lora: bool = False) -> None:
         self._shape, self._workload = shape, workload
-        # With LoRA, vLLM heeds no `_down` file.
+        # With LoRA, vLLM reads no `_down` file.
         self._down_is_off = with_lora and down_baseline(shape) is not None
         self._layer = layer_config(shape, "triton")
         quantisation = _quant_config(shape, workload.up, workload.down)
@@ -122,14 +122,14 @@ class VllmExperts:
             )
 
     def down_file(self, tokens: Iterable[int]) -> DownFile | None:
-        """Found by trying, since vLLM has a dozen conditions for it, some of them on the image."""
+        """Return the `_down` file if a trial launch shows that vLLM reads one."""
         baseline = down_baseline(self._shape)
-        if baseline is None or not (heeded := tuple(filter(self._heeds_down, tokens))):
+        if baseline is None or not (read_at := tuple(filter(self._reads_down, tokens))):
             return None
         on, off = tuple(DOWN_ON.items()), Config.from_settings(DOWN_OFF)
-        return DownFile(baseline=baseline, tokens=heeded, switch_on=on, off=off)
+        return DownFile(baseline=baseline, tokens=read_at, switch_on=on, off=off)
 
-    def _heeds_down(self, tokens: int) -> bool:
+    def _reads_down(self, tokens: int) -> bool:
         main = Config(16, 64, 128, 1, 4, 3)
         marked = main._replace(stages=2, extra=tuple(DOWN_ON.items()))
         with patch.object(triton_moe, "invoke_fused_moe_triton_kernel") as launch:

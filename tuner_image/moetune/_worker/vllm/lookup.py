@@ -1,4 +1,4 @@
-"""vLLM's choice of config: what it is without us, and how to put ours in its place."""
+"""Asks vLLM which configs it uses without moetune, and makes it use ours for a benchmark."""
 
 import inspect
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from vllm.model_executor.layers.fused_moe.oracle import fp8, int_wna16
 
 from moetune._base.errors import MoetuneError
 from moetune._formats.vllm import KERNEL_MODULE, dtype_tag, file_name
-from moetune._kernel.config import DOWN_OFF, Config, Extra, Schedule, Settings
+from moetune._kernel.config import DOWN_OFF, Config, ConfigByTokens, Extra, Settings
 from moetune._kernel.setup import BaselineSource
 from moetune._kernel.shape import Shape
 
@@ -22,36 +22,36 @@ KERNELS = (_vllm.fused_moe_kernel, _vllm.fused_moe_kernel_gptq_awq)
 
 
 def check_file_name(shape: Shape, device_name: str) -> None:
-    """A file of another name would be ignored without a word."""
+    """Raise if vLLM looks for another name than ours, since it would silently ignore the file."""
     sizes = shape.experts, shape.intermediate, dtype_tag(shape)
-    theirs = _vllm.get_config_file_name(*sizes, shape.scale_block)
-    if theirs != (ours := file_name(shape, device_name)):
+    expected = _vllm.get_config_file_name(*sizes, shape.scale_block)
+    if expected != (ours := file_name(shape, device_name)):
         raise MoetuneError(
-            f"This vLLM looks for {theirs}, but moetune would write {ours}. "
+            f"This vLLM looks for {expected}, but moetune would write {ours}. "
             "This version of vLLM is not supported."
         )
 
 
-def baseline(shape: Shape) -> tuple[Schedule, BaselineSource]:
-    schedule = Schedule.probed(partial(chosen_config, shape))
+def baseline(shape: Shape) -> tuple[ConfigByTokens, BaselineSource]:
+    by_tokens = ConfigByTokens.probed(partial(chosen_config, shape))
     tag, block = dtype_tag(shape), shape.scale_block
     bundled = _vllm.get_moe_configs(shape.experts, shape.intermediate, tag, *(block or (0, 0)))
-    return schedule, "bundled file" if bundled else "heuristic"
+    return by_tokens, "bundled file" if bundled else "heuristic"
 
 
-def heuristic(shape: Shape) -> Schedule:
+def heuristic(shape: Shape) -> ConfigByTokens:
     with patch.object(_vllm, "get_moe_configs", lambda *args, **kwargs: None):
-        return Schedule.probed(partial(chosen_config, shape))
+        return ConfigByTokens.probed(partial(chosen_config, shape))
 
 
-def down_baseline(shape: Shape) -> Schedule | None:
-    """None if this vLLM has no `_down` files for such weights."""
+def down_baseline(shape: Shape) -> ConfigByTokens | None:
+    """Return the bundled `_down` file, or None if this vLLM has none for such weights."""
     loader = _vllm.get_moe_configs
     if not shape.block_shape or "down_moe" not in inspect.signature(loader).parameters:
         return None
     sizes = (shape.experts, shape.intermediate, dtype_tag(shape), *shape.block_shape)
     table = loader(*sizes, down_moe=True) or {1: DOWN_OFF}
-    return Schedule.nearest({n: Config.from_settings(each) for n, each in table.items()})
+    return ConfigByTokens.nearest({n: Config.from_settings(each) for n, each in table.items()})
 
 
 def chosen_config(shape: Shape, tokens: int) -> Config:
@@ -63,18 +63,18 @@ def chosen_config(shape: Shape, tokens: int) -> Config:
 
 
 def needed_keys(shape: Shape) -> Extra:
-    """Only the launcher of the grouped kernel does not set SPLIT_K itself."""
+    """Return SPLIT_K for grouped weights, whose launcher alone does not set it."""
     return (("SPLIT_K", 1),) if shape.group_size else ()
 
 
 def optional_keys(shape: Shape) -> tuple[Extra, ...]:
-    """Worth trying on a finalist, and taken by this version. To an older one they are fatal."""
+    """Return the optional keys that this version takes. An older one would crash on them."""
     launcher = inspect.getsource(_vllm.invoke_fused_moe_triton_kernel)
     return ((("USE_TMA", False),),) if shape.block_shape and '"USE_TMA"' in launcher else ()
 
 
 def check_support(shape: Shape) -> None:
-    """By what the installed code has, and not by its version number."""
+    """Raise if the installed code, whatever its version, cannot serve the shape with Triton."""
     finer = shape.block_shape and min(shape.block_shape) < 128
     if finer and not hasattr(fp8, "refine_fp8_moe_block_shape"):
         raise MoetuneError(
@@ -90,7 +90,10 @@ def check_support(shape: Shape) -> None:
 
 @contextmanager
 def as_if_in_file(config: Config) -> Iterator[None]:
-    """Not `override_config`, which also turns off the bundled `_down` file that a server uses."""
+    """Make vLLM use a config as if its files held it.
+
+    `override_config` would also turn off the bundled `_down` file, which a server uses.
+    """
     with ExitStack() as patches:
         for module, settings in ((_vllm, config.settings()), (triton_moe, dict(config.down))):
             if settings:

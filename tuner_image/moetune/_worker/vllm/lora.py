@@ -1,4 +1,4 @@
-"""vLLM's fused-MoE LoRA kernels, called as its experts call them, and their configs without us."""
+"""Calls vLLM's fused-MoE LoRA kernels as its experts do, and finds their baseline configs."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -14,10 +14,10 @@ from vllm.lora.ops.triton_ops import utils
 from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
 
 from moetune._formats.vllm import LORA_MODULE
-from moetune._kernel.config import Config, Schedule
+from moetune._kernel.config import Config, ConfigByTokens
 from moetune._kernel.lora_config import KERNELS, LoraConfig, Tile
-from moetune._kernel.setup import Load, LoraSetup
-from moetune._worker.gpu.lora_workload import AdapterLoad
+from moetune._kernel.setup import BenchmarkSpec, LoraKernelInfo
+from moetune._worker.gpu.lora_workload import LoraWorkload
 from moetune._worker.gpu.triton_cache import bare
 from moetune._worker.gpu.workload import Batch
 from moetune._worker.vllm import plugin
@@ -39,12 +39,12 @@ _SPARSITY = 8  # vLLM skips the sort while this many slots are left for each rou
 
 
 class LoraKernels:
-    def __init__(self, load: Load, adapters: AdapterLoad) -> None:
-        assert load.adapters is not None
-        shape = self._shape = load.shape
+    def __init__(self, spec: BenchmarkSpec, adapters: LoraWorkload) -> None:
+        assert spec.adapters is not None
+        shape = self._shape = spec.shape
         self._weights = adapters
-        self._count, self._rank = load.adapters
-        like, most = adapters.inner, load.max_tokens
+        self._count, self._rank = spec.adapters
+        like, most = adapters.inner, spec.max_tokens
         self._up = like.new_zeros(most, shape.top_k, shape.up_width)
         self._down = like.new_zeros(most, shape.top_k, shape.hidden)
         self._enabled = torch.ones(self._count + 1, dtype=torch.int, device=like.device)
@@ -100,12 +100,12 @@ class LoraKernels:
         return up, down
 
     def poison(self, tokens: int) -> None:
-        """The kernels add to what is there."""
+        """Zero the outputs, since the kernels add to them."""
         self._up[:tokens].zero_()
         self._down[:tokens].zero_()
 
-    def baseline(self) -> Schedule:
-        """Without the folder variable, vLLM derives the four from the experts' own config."""
+    def baseline(self) -> ConfigByTokens:
+        """Return the configs that vLLM uses when the folder variable is not set."""
         sizes, top_k = self._shape.weight_sizes, self._shape.top_k
 
         def derived(tokens: int) -> Config:
@@ -116,25 +116,27 @@ class LoraKernels:
                 for name in KERNELS
             )
 
-        return Schedule.probed(derived)
+        return ConfigByTokens.probed(derived)
 
-    def setup(self, tokens: Iterable[int]) -> LoraSetup:
+    def kernel_info(self, tokens: Iterable[int]) -> LoraKernelInfo:
         shape = self._shape
-        unfiled = _config_of(
+        without_lora_files = _config_of(
             utils.get_lora_op_configs(_PREFIX + name, self._count, 1, shape.hidden, self._rank, 1)
             for name in KERNELS
         )
         last_naive = shape.experts * self._count // (shape.top_k * _SPARSITY)
         last_tiled = getattr(utils, "FUSED_MOE_LORA_TWO_KERNEL_MAX_TOKENS", 0)
-        return LoraSetup(
-            unfiled=unfiled,
-            tiled=tuple(count for count in tokens if self._heeds_tiles(unfiled, count)),
+        return LoraKernelInfo(
+            without_lora_files=without_lora_files,
+            uses_tiles=tuple(
+                count for count in tokens if self._uses_tiles(without_lora_files, count)
+            ),
             steps=(last_naive + 1, last_tiled + 1),
             last_naive=last_naive if self._has_plugin and not shape.remote_experts else None,
         )
 
-    def _heeds_tiles(self, config: Config, tokens: int) -> bool:
-        """Found by trying. Elsewhere one fused kernel runs, which takes only the tile's height."""
+    def _uses_tiles(self, config: Config, tokens: int) -> bool:
+        """Try out whether the two-kernel path runs. The fused kernel takes only block_m."""
         with ExitStack() as patches:
             shrink, *_ = [
                 patches.enter_context(patch.object(_ops, name, create=True))

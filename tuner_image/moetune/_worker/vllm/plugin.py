@@ -20,7 +20,7 @@ def knows(version: str) -> bool:
 
 
 def register() -> None:
-    """vLLM calls this in each of its processes, and may do so more than once."""
+    """Install the plugin. vLLM calls this in each of its processes, maybe more than once."""
     log, version = logging.getLogger("vllm.moetune"), metadata.version("vllm")
     if not knows(version):
         log.warning("moetune's plugin does not know vLLM %s, and does nothing.", version)
@@ -55,7 +55,7 @@ def _wrap(wrapper: Any) -> None:
 
 
 def _choice(call: Mapping[str, Any]) -> bool | None:
-    """None leaves it to vLLM's rule."""
+    """Return whether to skip the sort, or None to leave that to vLLM's rule."""
     # Without the sort, the kernels know nothing of other ranks' experts or shards.
     if not call["use_tuned_config"] or call["fully_sharded"] or call["expert_map"] is not None:
         return None

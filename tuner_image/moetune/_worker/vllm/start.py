@@ -1,10 +1,9 @@
-"""The processes that tune vLLM."""
+"""Builds the workers that tune vLLM and that time a whole server."""
 
 import os
 from importlib import import_module
 
-from moetune._formats.engines import EngineName
-from moetune._formats.vllm import FOLDER_VARIABLE
+from moetune._formats.vllm import ENGINE, FOLDER_VARIABLE
 from moetune._kernel.protocol import Timer
 from moetune._worker.probe import package_of
 
@@ -33,5 +32,5 @@ def start_server() -> object:
 
 
 def _prepare() -> None:
-    package_of(EngineName.VLLM)
+    package_of(ENGINE)
     os.environ["VLLM_NO_USAGE_STATS"] = "1"

@@ -11,11 +11,12 @@ from vllm.platforms import current_platform
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from moetune._base.errors import MoetuneError
-from moetune._formats.engines import EngineName
-from moetune._kernel.config import LOWEST_TILE, Schedule
-from moetune._kernel.setup import Environment, Load, Setup
-from moetune._worker.gpu.benchmark import Racer
-from moetune._worker.gpu.lora_workload import AdapterLoad, AdapterReference
+from moetune._formats.vllm import ENGINE
+from moetune._kernel.config import ConfigByTokens
+from moetune._kernel.parameters import MIN_BLOCK_M
+from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
+from moetune._worker.gpu.benchmark import KernelBenchmark
+from moetune._worker.gpu.lora_workload import LoraReference, LoraWorkload
 from moetune._worker.gpu.timer import Gpu, GpuTimer, fitting
 from moetune._worker.gpu.workload import Workload
 from moetune._worker.probe import environment_with
@@ -24,11 +25,11 @@ from moetune._worker.vllm.backend import serving_backend
 from moetune._worker.vllm.experts import VllmExperts
 
 if TYPE_CHECKING:
-    from moetune._worker.vllm.backends.compare import Contest
+    from moetune._worker.vllm.backends.compare import BackendBenchmark
 
 
 class VllmTimer(GpuTimer):
-    """What only LoRA or a comparison needs is imported then, so that a plain tuning starts soon."""
+    """Times vLLM's kernels. Code for LoRA and comparisons is imported on use, to start sooner."""
 
     def __init__(self, gpu: Gpu) -> None:
         if envs.VLLM_BATCH_INVARIANT:
@@ -37,67 +38,69 @@ class VllmTimer(GpuTimer):
         self._for_life = ExitStack()
         self._for_life.enter_context(set_current_vllm_config(VllmConfig()))
         init_workspace_manager(torch.device(gpu.device, 0))
-        self._loaded: tuple[Load, Workload, VllmExperts] | None = None
+        self._loaded: tuple[BenchmarkSpec, Workload, VllmExperts] | None = None
 
     def environment(self) -> Environment:
-        return environment_with(EngineName.VLLM, current_platform.get_device_name(0))
+        return environment_with(ENGINE, current_platform.get_device_name(0))
 
-    def load(self, load: Load) -> Setup:
+    def load(self, spec: BenchmarkSpec) -> KernelInfo:
         self._loaded = None
         self._unload()
-        return self._load_lora(load) if load.adapters else self._load_experts(load)
+        return self._load_lora(spec) if spec.adapters else self._load_experts(spec)
 
-    def rivals(self) -> list[str]:
-        from moetune._worker.vllm.backends.layer import rival_names
+    def other_backends(self) -> list[str]:
+        from moetune._worker.vllm.backends.layer import other_backends
 
-        return rival_names()
+        return other_backends()
 
-    def duel(self, name: str, tuned: Schedule, rounds: int) -> dict[int, float]:
-        return self._contest().duel(name, tuned, rounds)
+    def time_backend(self, name: str, tuned: ConfigByTokens, repetitions: int) -> dict[int, float]:
+        return self._backend_benchmark().time_backend(name, tuned, repetitions)
 
-    def permutes(self, rounds: int) -> dict[int, dict[str, float]]:
-        return self._contest().permutes(rounds)
+    def permutes(self, repetitions: int) -> dict[int, dict[str, float]]:
+        return self._backend_benchmark().permutes(repetitions)
 
-    def _contest(self) -> "Contest":
-        from moetune._worker.vllm.backends.compare import Contest
+    def _backend_benchmark(self) -> "BackendBenchmark":
+        from moetune._worker.vllm.backends.compare import BackendBenchmark
 
         assert self._loaded is not None
-        return Contest(self._gpu, *self._loaded)
+        return BackendBenchmark(self._gpu, *self._loaded)
 
-    def _load_experts(self, load: Load) -> Setup:
-        shape, self._functions = load.shape, list(lookup.KERNELS)
+    def _load_experts(self, spec: BenchmarkSpec) -> KernelInfo:
+        shape, self._functions = spec.shape, list(lookup.KERNELS)
         lookup.check_support(shape)
         if shape.dtype == "fp8_w8a8" and not current_platform.supports_fp8():
             raise MoetuneError("This GPU has no fp8, so vLLM would not serve with Triton on it.")
         lookup.check_file_name(shape, self.environment().device_name)
-        backend = serving_backend(shape, load.moe_backend, with_lora=load.with_lora)
+        backend = serving_backend(shape, spec.moe_backend, with_lora=spec.with_lora)
         baseline, source = lookup.baseline(shape)
         with fitting(shape):
-            workload = Workload(load, current_platform.fp8_dtype(), self._gpu.device)
-            experts = VllmExperts(shape, workload, load.with_lora)
-            experts.poison(load.max_tokens)  # Sizes the buffers before a graph points into them.
-            self._mount(shape, workload, experts)
-        self._loaded = load, workload, experts
+            workload = Workload(spec, current_platform.fp8_dtype(), self._gpu.device)
+            experts = VllmExperts(shape, workload, spec.with_lora)
+            experts.poison(spec.max_tokens)  # Sizes the buffers before a graph points into them.
+            self._prepare(shape, workload, experts)
+        self._loaded = spec, workload, experts
         return replace(
-            self._setup(load, baseline, source),
+            self._kernel_info(spec, baseline, source),
             heuristic=None if source == "heuristic" else lookup.heuristic(shape),
             backend=backend,
             needed_keys=lookup.needed_keys(shape),
             optional_keys=lookup.optional_keys(shape),
-            low_tile=LOWEST_TILE,
-            down=None if load.with_lora else experts.down_file(load.tokens),
+            min_block_m=MIN_BLOCK_M,
+            down=None if spec.with_lora else experts.down_file(spec.tokens),
         )
 
-    def _load_lora(self, load: Load) -> Setup:
+    def _load_lora(self, spec: BenchmarkSpec) -> KernelInfo:
         from moetune._worker.vllm.lora import FUNCTIONS, LoraKernels
 
         self._functions = FUNCTIONS
-        with fitting(f"{load.shape} with {load.adapters}"):
-            adapters = AdapterLoad(load, self._gpu.device)
-            kernels, reference = LoraKernels(load, adapters), AdapterReference(adapters)
-        self._racer = Racer(adapters.routings, kernels, reference, self._gpu.stopwatch)
-        return Setup(
+        with fitting(f"{spec.shape} with {spec.adapters}"):
+            adapters = LoraWorkload(spec, self._gpu.device)
+            kernels, reference = LoraKernels(spec, adapters), LoraReference(adapters)
+        self._benchmark = KernelBenchmark(
+            adapters.routings, kernels, reference, self._gpu.graph_timer
+        )
+        return KernelInfo(
             baseline=kernels.baseline(),
             baseline_source="heuristic",
-            lora=kernels.setup(load.tokens),
+            lora=kernels.kernel_info(spec.tokens),
         )

@@ -1,4 +1,4 @@
-"""Another of vLLM's MoE backends, built by the classes that load a checkpoint into it."""
+"""Builds another of vLLM's MoE backends, with the classes that load a checkpoint into it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -17,7 +17,7 @@ from vllm.utils import flashinfer
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from moetune._base.errors import MoetuneError
-from moetune._kernel.setup import Load
+from moetune._kernel.setup import BenchmarkSpec
 from moetune._kernel.shape import Shape
 from moetune._worker.gpu.weights import Matrix, input_dtype, random_matrix, static_scales
 from moetune._worker.gpu.workload import Batch
@@ -27,22 +27,22 @@ from moetune._worker.vllm.experts import layer_config
 _CHECKPOINT_BLOCK = 128
 
 
-def rival_names() -> list[str]:
+def other_backends() -> list[str]:
     names = get_args(getattr(kernel, "InTreeMoEBackend", kernel.MoEBackend))
     return [name for name in names if name not in ("auto", "triton")]
 
 
-class Rival:
-    def __init__(self, load: Load, name: str, fp8: torch.dtype, device: str) -> None:
-        shape = self.shape = _padded(load.shape)
+class BackendLayer:
+    def __init__(self, spec: BenchmarkSpec, name: str, fp8: torch.dtype, device: str) -> None:
+        shape = self.shape = _padded(spec.shape)
         self._name = name
-        if why := refusal(shape, name, with_lora=load.with_lora):
+        if why := refusal(shape, name, with_lora=spec.with_lora):
             raise MoetuneError(why)
         self.up = random_matrix(shape, shape.up_width, shape.hidden, fp8, device)
         self.down = random_matrix(shape, shape.hidden, shape.intermediate, fp8, device)
-        config = replace(layer_config(shape, name, load.with_lora), max_num_tokens=load.max_tokens)
+        config = replace(layer_config(shape, name, spec.with_lora), max_num_tokens=spec.max_tokens)
         experts = ExpertMapManager(
-            *(load.max_tokens, shape.top_k, shape.routed_experts, 0, None),
+            *(spec.max_tokens, shape.top_k, shape.routed_experts, 0, None),
             *(config.moe_parallel_config, "linear", False),
         )
         with _as_a_rank(shape, device):
@@ -56,7 +56,7 @@ class Rival:
             self._layer.quant_method.process_weights_after_loading(self._layer)
 
     def prepared(self, batch: Batch) -> Any:
-        """A call that can be captured. A monolithic kernel routes by itself, and is timed so."""
+        """Return a call that can be captured. A monolithic kernel also does the routing."""
         layer, ids, weights = self._layer, batch.expert_ids, batch.expert_weights
         if not layer.quant_method.is_monolithic:
             return lambda: layer.forward_modular(batch.inputs, weights, ids)
@@ -65,7 +65,7 @@ class Rival:
         return lambda: layer.forward_monolithic(batch.inputs, logits)
 
     def warm_up(self, batch: Batch) -> None:
-        """A server lets FlashInfer tune itself on its largest batch."""
+        """Run one batch, and let FlashInfer tune itself on it, as a server does."""
         with flashinfer.autotune() if self._name.startswith("flashinfer") else nullcontext():
             self.prepared(batch)()
 
@@ -79,7 +79,7 @@ class Rival:
 
 
 def _padded(shape: Shape) -> Shape:
-    """Only Triton takes fp8 blocks that were cut finer. For the others, vLLM pads the width."""
+    """Return the shape as other backends get it: padded, since only Triton takes finer blocks."""
     if not shape.block_shape or min(shape.block_shape) >= _CHECKPOINT_BLOCK:
         return shape
     width = -(-shape.intermediate // _CHECKPOINT_BLOCK) * _CHECKPOINT_BLOCK
@@ -88,7 +88,7 @@ def _padded(shape: Shape) -> Shape:
 
 @contextmanager
 def _as_a_rank(shape: Shape, device: str) -> Iterator[None]:
-    """Loading asks how many GPUs there are, and for nothing else of them."""
+    """Pretend to be the first of the shape's ranks, which is all that loading asks of the GPUs."""
     group = SimpleNamespace(world_size=shape.ranks, rank_in_group=0, rank=0)
     with (
         patch.object(parallel_state, "_TP", group),
@@ -99,7 +99,10 @@ def _as_a_rank(shape: Shape, device: str) -> Iterator[None]:
 
 
 def _checkpoint(shape: Shape) -> Any:
-    """compressed-tensors also stands in for GPTQ, AWQ and others, which end in the same kernels."""
+    """Return vLLM's quantisation config for a shape.
+
+    compressed-tensors also stands in for GPTQ, AWQ and others, which end in the same kernels.
+    """
     if shape.weight_bits == 16:
         return None
     block = list(shape.block_shape) if shape.block_shape else None
@@ -125,7 +128,7 @@ def _checkpoint(shape: Shape) -> Any:
 
 
 def _stored(matrix: Matrix, input_scale: torch.Tensor | None) -> dict[str, torch.Tensor | None]:
-    """By each name that a parameter may have. Integers are packed into 32 bits."""
+    """Return the tensors by each name that a parameter may have. Integers are packed in 32 bits."""
     values, zeros = matrix.values, matrix.zeros
     unsigned = values.view(torch.uint8) ^ 128 if values.dtype == torch.int8 else values
     if zeros is not None:

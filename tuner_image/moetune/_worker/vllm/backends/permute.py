@@ -27,7 +27,7 @@ class Pair(NamedTuple):
 
 
 class Permuters:
-    """Both sort fp8 inputs with a scale for each 128, and put back 16-bit outputs."""
+    """Builds both pairs. They sort fp8 inputs with a scale for each 128, and put back 16 bits."""
 
     def __init__(self, shape: Shape, batch: Batch, fp8: torch.dtype) -> None:
         if shape.hidden % _BLOCK:
@@ -86,7 +86,7 @@ class Permuters:
         return (rows.to(dtype).unflatten(1, (-1, _BLOCK)) * scales[..., None].to(dtype)).flatten(1)
 
     def _checked(self, name: str, pair: Pair) -> Pair:
-        """There and back, a token is its input times the weights of its experts on this GPU."""
+        """Check a round trip, which multiplies a token by its local experts' weights."""
         self._output.fill_(torch.nan)
         pair.unpermute()
         local = self._batch.expert_weights * (self._batch.expert_ids < self._shape.experts)

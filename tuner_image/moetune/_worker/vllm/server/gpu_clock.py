@@ -9,7 +9,7 @@ _steps: list[list[torch.cuda.Event]] = []
 
 
 def install(worker: Any) -> None:
-    """A pass is one graph, several, or plain launches, so a step spans all that it ran."""
+    """Make a worker record CUDA events around all graphs and launches of each step."""
     runner, model = worker.model_runner, worker.get_model()
     execute = runner.execute_model
 
@@ -23,7 +23,7 @@ def install(worker: Any) -> None:
 
 
 def read(worker: Any) -> list[float]:
-    """Milliseconds for each step since the last reading."""
+    """Return the milliseconds of each step since the last call."""
     torch.cuda.synchronize()
     times = [marks[0].elapsed_time(marks[-1]) for marks in _steps if marks]
     _steps.clear()

@@ -11,7 +11,7 @@ from moetune._base.errors import MoetuneError, summary
 from moetune._worker.vllm.server import gpu_clock
 
 _DECODE_STEPS, _PREFILLS, _WARM_UP, _PROMPT = 160, 24, 6, 8
-Laps = dict[str, list[float]]  # milliseconds, by clock
+StepTimes = dict[str, list[float]]  # milliseconds, by clock
 
 
 class Server:
@@ -41,12 +41,12 @@ class Server:
         self._random = random.Random(0)
         self._requests = 0
 
-    def decode(self, batch: int) -> Laps:
-        """Each step, less the first and last, which are not full."""
+    def decode(self, batch: int) -> StepTimes:
+        """Time the decode steps of a batch, without the first and last, which are not full."""
         self._submit(batch, _PROMPT, _DECODE_STEPS)
         return {clock: ms[2 * _WARM_UP : -_WARM_UP] for clock, ms in self._drain().items()}
 
-    def prefill(self, tokens: int) -> Laps:
+    def prefill(self, tokens: int) -> StepTimes:
         prompts = []
         for _ in range(_WARM_UP + _PREFILLS):
             self._submit(1, tokens, 1)
@@ -63,7 +63,7 @@ class Server:
             ids = self._random.choices(vocabulary, k=prompt)
             self._engine.add_request(str(self._requests), {"prompt_token_ids": ids}, params)
 
-    def _drain(self) -> Laps:
+    def _drain(self) -> StepTimes:
         times = []
         while self._engine.has_unfinished_requests():
             started = time.perf_counter()

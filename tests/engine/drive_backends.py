@@ -1,0 +1,63 @@
+"""Loads weights through vLLM's own classes. Triton, which alone runs here, is the other backend."""
+
+import json
+from dataclasses import replace
+from unittest.mock import patch
+
+import cpu_ops
+import hopper
+import interpreted
+import torch
+
+from moetune._base.errors import MoetuneError
+from moetune._kernel.config import Config, ConfigByTokens
+from moetune._kernel.setup import BenchmarkSpec
+from moetune._kernel.shape import Shape
+from moetune._worker.gpu.workload import Traffic
+from moetune._worker.vllm.backends import layer, permute
+from moetune._worker.vllm.timer import VllmTimer
+
+SHAPE = Shape(experts=2, top_k=2, hidden=128, intermediate=128, dtype="float16")
+FP8 = {"dtype": "fp8_w8a8", "float16_inputs": True}
+KINDS = {
+    "bias": {"bias": True, "ranks": 2},
+    "expert parallel": {"remote_experts": 2, "ranks": 2},
+    "fp8 static": FP8 | {"static_inputs": True},
+    "fp8 channel": FP8 | {"per_channel": True, "quant_method": "compressed-tensors"},
+    "fp8 padded blocks": FP8 | {"block_shape": (32, 32), "intermediate": 96, "ranks": 4},
+    "int4": {"dtype": "int4_w4a16", "group_size": 32, "zero_points": True, "float16_inputs": True},
+}
+
+
+def attempt(call, *args):
+    try:
+        return call(*args)
+    except MoetuneError as error:
+        return str(error)
+
+
+def time_backend(changes):
+    kernel_info = timer.load(BenchmarkSpec(replace(SHAPE, **changes), (2,)))
+    tuned = ConfigByTokens.of([(1, Config(16, 128, 128, 1, 4, 3, kernel_info.needed_keys))])
+    with patch.object(layer, "refusal", lambda *args, **kwargs: None):
+        return attempt(timer.time_backend, "triton", tuned, 2)
+
+
+def triton_permutes(shape):
+    batch = Traffic(BenchmarkSpec(shape, (4,)), "cpu").uneven
+    return attempt(lambda: len(permute.Permuters(shape, batch, torch.float8_e4m3fn).triton()))
+
+
+hopper.pretend()
+cpu_ops.install()
+timer = VllmTimer(interpreted.gpu())
+answers = {"timed": {name: time_backend(changes) for name, changes in KINDS.items()}}
+with patch.object(layer, "_copy", lambda target, values, halves: target.fill_(1)):
+    answers["unloaded"] = time_backend({})
+answers["not run"] = {
+    name: attempt(timer.time_backend, name, None, 2) for name in timer.other_backends()
+}
+answers["permutes"] = [triton_permutes(replace(SHAPE, remote_experts=n)) for n in (0, 2)]
+with patch.object(permute.in_triton, "deepgemm_unpermute_and_reduce"):
+    answers["permutes"].append(triton_permutes(SHAPE))
+print(json.dumps(answers))

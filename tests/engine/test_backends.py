@@ -1,0 +1,29 @@
+import pytest
+
+
+@pytest.fixture(scope="module")
+def answers(in_vllm):
+    return in_vllm("drive_backends.py", TRITON_INTERPRET="1")[0]
+
+
+def test_each_kind_of_weights_reaches_a_backend_whole(answers):
+    assert len(answers["timed"]) == 6
+    assert answers["timed"] == {kind: {"2": 1} for kind in answers["timed"]}
+
+
+def test_a_backend_with_wrong_numbers_is_not_timed(answers):
+    assert answers["unloaded"].startswith("wrong output")
+
+
+def test_each_backend_that_cannot_run_has_its_reason(answers):
+    expected = {
+        "flashinfer_cutedsl": "not installed, or not for this GPU",
+        "marlin": "not for these weights",  # With that flag, a server would fall back to auto.
+        "batched_triton": "needs all-to-all communication between GPUs",
+    }
+    assert answers["not run"].items() >= expected.items()
+    assert not answers["not run"].keys() & {"auto", "triton"}
+
+
+def test_the_permute_kernels_are_checked_there_and_back(answers):
+    assert answers["permutes"] == [2, 2, "the Triton kernels' output is off by inf%"]

@@ -1,0 +1,55 @@
+"""The files that users give as options."""
+
+import json
+
+import pytest
+
+from moetune import MoetuneError
+from moetune._cli.option_files import read_expert_counts, read_search_space
+from moetune._records.options import Options
+from moetune._tuning.replay import read_recording
+from tests.samples import FAST, H100_RECORDING
+
+RECORDING = read_recording(H100_RECORDING)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps([FAST.settings()], indent="\t"),
+        "\ufeff" + json.dumps({"configs": [FAST.settings()]}),
+        "Configs:\r\n- " + "\r\n  ".join(f"{k.lower()}: {v}" for k, v in FAST.settings().items()),
+    ],
+    ids=["json", "bom", "yaml"],
+)
+def test_forms_of_a_list(tmp_path, text):
+    (tmp_path / "space").write_text(text)
+    assert read_search_space(tmp_path / "space").configs == (FAST.settings(),)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (json.dumps([FAST.settings(), {"BLOCK_SIZE_M": 16}]), r"configs\[1\] has no BLOCK_SIZE_N"),
+        (json.dumps([FAST.settings() | {"num_warps": 3}]), r"configs\[0\].num_warps is 3.*power"),
+        ("BLOCK_SIZE_M: [16, 48]", r"values.BLOCK_SIZE_M\[1\] is 48, which is no power of two"),
+        ("BLOCK_SIZE_M: [4, 2]", r"values.BLOCK_SIZE_M\[1\] is 2, and must be from 4 to 512"),
+        ("BLOCK_SIZE_N: [8]", r"values.BLOCK_SIZE_N\[0\] is 8, and must be from 16 to 512"),
+        ("BLOCK_SIZE_M: [16, x]", r"values.BLOCK_SIZE_M\[1\]"),
+        ("values: {num_warps: []}", "values.num_warps is an empty list"),
+        ("BLOCK_M: [16]", "BLOCK_M.* is no key"),
+        ("[]", "configs is empty"),
+        ("", "neither a list"),
+        ("a: [1\nb: 2", "neither JSON nor YAML.*line 2"),
+    ],
+)
+def test_a_bad_search_space_is_named_with_its_index(tmp_path, text, message):
+    (tmp_path / "space").write_text(text)
+    with pytest.raises(MoetuneError, match=message):
+        read_search_space(tmp_path / "space")
+
+
+def test_expert_counts_must_fit_the_model(tmp_path):
+    (tmp_path / "counts").write_text("[90, 4, 31]")
+    with pytest.raises(MoetuneError, match="3 expert counts, but the model has 128"):
+        Options(expert_counts=read_expert_counts(tmp_path / "counts")).check([RECORDING.shape])

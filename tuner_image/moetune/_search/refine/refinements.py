@@ -1,0 +1,41 @@
+"""Defines the interface of a refinement, and chooses the refinements of a tuning."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from moetune._kernel.config import Config
+from moetune._kernel.setup import KernelInfo
+from moetune._kernel.shape import Shape
+from moetune._records.options import Effort, Options
+from moetune._search.refine.cross_seeding import CrossSeeding
+from moetune._search.refine.down_projection import DependentDown, IndependentDown
+from moetune._search.refine.optional_keys import OptionalKeys
+from moetune._search.refine.small_tiles import SmallTiles
+from moetune._search.timings import SearchTimings, Trial
+
+
+class Refinement(Protocol):
+    """A local search from the best configs so far. Its trials come on top of the budget."""
+
+    @property
+    def steps(self) -> int: ...
+
+    def trials(self, timings: SearchTimings, step: int) -> list[Trial]:
+        """Return the trials of a step. Those that are timed already will be skipped."""
+
+
+def refinements_for(
+    shape: Shape, options: Options, kernel_info: KernelInfo, space: Sequence[Config]
+) -> list[Refinement]:
+    """Return the refinements in the order in which they run."""
+    rooflines, down = kernel_info.rooflines, kernel_info.down
+    # A user's own space says nothing of smaller tiles or the down projection.
+    may_leave_space = options.search_space is None
+    chosen: list[Refinement] = [CrossSeeding(space, rooflines)]
+    if kernel_info.min_block_m and may_leave_space and options.effort is not Effort.QUICK:
+        chosen.append(SmallTiles(shape, space, kernel_info.min_block_m, rooflines))
+    chosen.append(OptionalKeys(kernel_info.optional_keys))
+    if down and may_leave_space:
+        independent = IndependentDown(down, shape, rooflines)
+        chosen.append(independent if down.independent else DependentDown(down))
+    return chosen
