@@ -5,7 +5,7 @@ BIN := .venv/bin
 VENV := .venv/.installed
 VERSION = $(shell $(BIN)/moetune --version)
 
-.PHONY: demo test test-unit lint prepare crds images constraints bench-search bench-fleet clean
+.PHONY: demo test test-unit lint prepare crds images constraints bench-search bench-fleet bench-tenants clean
 
 demo: $(VENV)
 	$(BIN)/python -m hack.prepare cluster
@@ -50,6 +50,10 @@ bench-search: $(VENV)
 bench-fleet: $(VENV)
 	@$(BIN)/python -m hack.prepare cluster
 	@$(BIN)/python -m benchmarks.fleet
+
+bench-tenants: $(VENV)
+	@$(BIN)/python -m hack.prepare cluster
+	@$(BIN)/python -m benchmarks.tenants
 
 clean:
 	rm -rf .venv .tools

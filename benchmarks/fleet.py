@@ -24,7 +24,7 @@ from hack.kubectl import Manifest
 from hack.local_cluster import LocalCluster, local_cluster
 from hack.paths import ROOT
 from hack.processes import Process, wait_for
-from moetune import Result
+from moetune import Result, __version__
 from moetune._formats.vllm import file_name
 from moetune._records.task import OUTPUT, Task, TuneWork
 from moetune_operator._kube.nodes import GPU_LABELS
@@ -75,7 +75,7 @@ def run(jobs: int) -> dict[str, Any]:
         files = [len(status["mounts"][0]["files"]) for status in statuses]
         if files != [len(_GPUS)] * jobs:
             sys.exit("Not every job has a file for each GPU type.")
-        return figures | {"webhook_rss_mib": _peak_mib(cluster, "webhook")}
+        return figures | {"webhook_rss_mib": cluster.running["webhook"].peak_mib()}
 
 
 def _populate(cluster: LocalCluster, others: int) -> None:
@@ -140,7 +140,7 @@ def _result(measured: Result, work: TuneWork, product: str) -> str:
     (shape,), body = work.shapes, measured.model_dump()
     body["environment"]["device_name"] = product
     body["shapes"][0].update(shape=shape, file=file_name(shape, product))
-    body |= {"options": work.options, "created": datetime.now(UTC)}
+    body |= {"tuner_version": __version__, "options": work.options, "created": datetime.now(UTC)}
     return Result.model_validate(body).model_dump_json()
 
 
@@ -160,13 +160,13 @@ def _idle(cluster: LocalCluster, jobs: int) -> dict[str, int]:
     """Measure an idle period, and then a restart, after which every job is reconciled again."""
     writes = len(cluster.plane.operator_writes())
     time.sleep(_IDLE_SECONDS)
-    peak = _peak_mib(cluster, "controller")
+    peak = cluster.running["controller"].peak_mib()
     cluster.start("controller")
     looked_at = ("controller", "moetune_reconcile_seconds_count")
     wait_for("a look at every job", lambda: cluster.metric(*looked_at, kind="job") >= jobs, 300)
     _settle(cluster)
     return {
-        "operator_rss_mib": max(peak, _peak_mib(cluster, "controller")),
+        "operator_rss_mib": max(peak, cluster.running["controller"].peak_mib()),
         "idle_writes": len(cluster.plane.operator_writes()) - writes,
     }
 
@@ -195,11 +195,6 @@ def _pod(name: str, namespace: str, labels: dict[str, str]) -> Manifest:
     metadata = {"name": name, "namespace": namespace, "labels": labels}
     spec = {"containers": [{"name": "server", "image": _IMAGE}]}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
-
-
-def _peak_mib(cluster: LocalCluster, part: str) -> int:
-    status = Path(f"/proc/{cluster.running[part].popen.pid}/status").read_text()
-    return math.ceil(int(status.partition("VmHWM:")[2].split()[0]) / 1024)
 
 
 def _cpu_seconds(process: Process) -> float:

@@ -806,6 +806,14 @@ spec:
                           digest:
                             description: Of its content.
                             type: string
+                          nodeSelectors:
+                            items:
+                              additionalProperties:
+                                type: string
+                              type: object
+                            type: array
+                            description: A pod needs one of these, since another GPU type in the cluster
+                              reads the same name.
                       type: array
                     engine:
                       enum:

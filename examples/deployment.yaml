@@ -15,7 +15,7 @@ spec:
     spec:
       containers:
         - name: vllm
-          image: vllm/vllm-openai:v0.35.0
+          image: vllm/vllm-openai:v0.36.0
           args: [Qwen/Qwen3-30B-A3B-FP8, --tensor-parallel-size=4]
           ports:
             - {name: http, containerPort: 8000}

@@ -8,7 +8,7 @@ spec:
     name: Qwen/Qwen3-30B-A3B-FP8
   engine:
     name: vllm
-    image: vllm/vllm-openai:v0.35.0 # the image that serves
+    image: vllm/vllm-openai:v0.36.0 # the image that serves
   # Or, in place of engine.image, follow the server, and restart it when its files change:
   # workloadRef: {kind: Deployment, name: qwen3}
   # rollout: {policy: OnChange}

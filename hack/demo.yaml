@@ -16,4 +16,4 @@ spec:
   model:
     configMapRef: {name: qwen3-30b-a3b}
   engine:
-    image: vllm/vllm-openai:v0.35.0
+    image: vllm/vllm-openai:v0.36.0

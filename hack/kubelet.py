@@ -43,7 +43,8 @@ class Kubelet:
     def add_node(
         self, name: str, labels: dict[str, str], gpus: int = 8, resource: str = GPU_RESOURCES[0]
     ) -> None:
-        capacity = {"cpu": "256", "memory": "1Ti", "pods": "10000", resource: str(gpus)}
+        capacity = {"cpu": "256", "memory": "1Ti", "ephemeral-storage": "1Ti"}
+        capacity |= {"pods": "10000", resource: str(gpus)}
         status = {
             "capacity": capacity,
             "allocatable": capacity,

@@ -5,10 +5,11 @@ import json
 import sys
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
+from urllib3.exceptions import HTTPError
 
 from hack.control_plane import NAMESPACE, ControlPlane
 from hack.kubectl import Manifest
@@ -25,7 +26,7 @@ _DEPLOYMENTS = {"controller": "moetune", "webhook": _WEBHOOK}
 
 class LocalCluster:
     def __init__(self, folder: Path, cleanup: ExitStack) -> None:
-        self.folder = folder
+        self.folder, self._cleanup = folder, cleanup
         self.plane = ControlPlane(folder, cleanup)
         self.kubectl = self.plane.kubectl
         self.minio = Minio(folder, cleanup)
@@ -34,8 +35,6 @@ class LocalCluster:
         self._webhook_port = free_port()
         self._metrics_ports: dict[str, int] = {}
         self.kubectl("create", "namespace", NAMESPACE)
-        for part in _DEPLOYMENTS:
-            cleanup.callback(self.stop, part)
 
     def helm(self, *command: str, values: Manifest | None = None, chart: Path = CHART) -> str:
         """Run helm on the chart. `values` override those for this cluster."""
@@ -64,15 +63,21 @@ class LocalCluster:
     def start(self, part: str, program: Sequence[str | Path] = ("-m", "moetune_operator")) -> None:
         """Run one of the chart's Deployments as a process, with its settings and its rights."""
         self.stop(part)
+        self.running[part] = self.spawn(part, part, program)
+
+    def spawn(
+        self, part: str, name: str, program: Sequence[str | Path] = ("-m", "moetune_operator")
+    ) -> Process:
+        """Start one more process of a Deployment. Its log and metrics go by `name`."""
         deployment = self.kubectl.get("deployment", "-n", NAMESPACE, _DEPLOYMENTS[part])
         pod = deployment["spec"]["template"]["spec"]
         (container,) = pod["containers"]
         env = {variable["name"]: variable["value"] for variable in container["env"]}
-        health, self._metrics_ports[part] = free_port(), free_port()
+        health, self._metrics_ports[name] = free_port(), free_port()
         local = {
             "address": "127.0.0.1",
             "healthPort": health,
-            "metricsPort": self._metrics_ports[part],
+            "metricsPort": self._metrics_ports[name],
             "webhookPort": self._webhook_port,
             "certificateFolder": str(self.folder / "webhook-tls"),
         }
@@ -83,13 +88,19 @@ class LocalCluster:
         else:
             self.mount_certificate(pod["volumes"][0]["secret"]["secretName"])
         command = [sys.executable, *program, *container["args"]]
-        self.running[part] = Process(command, self.folder / f"{part}.log", env)
+        process = Process(command, self.folder / f"{name}.log", env)
+        self._cleanup.callback(process.stop)
         port = self._webhook_port if part == "webhook" else health
         wait_for(f"the {part}", lambda: is_listening(port))
+        return process
 
     def stop(self, part: str) -> None:
+        """Kill a part. The controller's Lease is deleted, which saves waiting for its expiry."""
         if process := self.running.pop(part, None):
             process.stop()
+            if part == "controller":
+                with suppress(HTTPError):  # The API server may have ended too.
+                    self.plane.api.delete("Lease", NAMESPACE, _DEPLOYMENTS[part])
 
     def mount_certificate(self, name: str = _WEBHOOK) -> None:
         secret = wait_for("the certificate", lambda: self.plane.api.get("Secret", NAMESPACE, name))

@@ -30,7 +30,7 @@ class Minio:
 
     def start(self) -> None:
         program = prepared(CLUSTER / "bin" / "minio")
-        self._process = Process(
+        self.process = Process(
             [program, "server", "minio", f"--address=127.0.0.1:{self._port}"],
             self._folder / "minio.log",
             {"MINIO_ROOT_USER": self._user, "MINIO_ROOT_PASSWORD": self._password},
@@ -38,7 +38,7 @@ class Minio:
         wait_for("MinIO", lambda: is_listening(self._port))
 
     def stop(self) -> None:
-        self._process.stop()
+        self.process.stop()
 
     def objects(self, prefix: str = "") -> dict[str, bytes]:
         listed = self.client.list_objects_v2(Bucket=BUCKET, Prefix=prefix).get("Contents", [])

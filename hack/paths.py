@@ -9,8 +9,9 @@ RECORDINGS = ROOT / "recordings"
 TOOLS = ROOT / ".tools"
 CLUSTER = TOOLS / "cluster"
 VLLM = TOOLS / "vllm"
-OLD_VLLM = TOOLS / "old-vllm"  # goes before the other on the path
-SGLANG = TOOLS / "sglang"  # likewise
+# Each of these goes before the newest vLLM on the path.
+OLD_VLLMS = {version: TOOLS / f"vllm-{version}" for version in ("0.26", "0.35")}
+SGLANG = TOOLS / "sglang"
 WHEELS = TOOLS / "wheels"
 SANDBOX = TOOLS / "sandbox"
 

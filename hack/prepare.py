@@ -14,7 +14,7 @@ from pathlib import Path
 import rattler
 
 from hack import sandbox
-from hack.paths import CLUSTER, OLD_VLLM, ROOT, SANDBOX, SGLANG, TOOLS, VLLM, WHEELS
+from hack.paths import CLUSTER, OLD_VLLMS, ROOT, SANDBOX, SGLANG, TOOLS, VLLM, WHEELS
 
 _PROGRAMS = (
     *("kubernetes-server 1.34.*", "kubernetes-node 1.34.*", "kubernetes-client 1.34.*"),
@@ -46,7 +46,7 @@ def engines() -> None:
 
     _step("vLLM", install, [requirements])
     for what, folder, name in (
-        ("the oldest supported vLLM", OLD_VLLM, "old-requirements.txt"),
+        *((f"vLLM {v}", folder, f"vllm-{v}-requirements.txt") for v, folder in OLD_VLLMS.items()),
         ("SGLang", SGLANG, "sglang-requirements.txt"),
     ):
         pins = requirements.with_name(name)

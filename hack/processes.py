@@ -1,12 +1,13 @@
 """Starts and ends the programs of a local cluster."""
 
 import contextlib
+import math
 import os
 import signal
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,7 +20,7 @@ class Process:
     def __init__(
         self, command: Sequence[str | Path], log: Path, env: Mapping[str, str] | None = None
     ) -> None:
-        self.log = log
+        self.log, self._stopped = log, False
         with log.open("ab") as output:
             self.popen = subprocess.Popen(
                 command,
@@ -33,6 +34,9 @@ class Process:
             )
 
     def stop(self, grace: float = 0) -> None:
+        if self._stopped:  # Its id may be another process's by now.
+            return
+        self._stopped = True
         if grace:
             self.popen.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -40,6 +44,19 @@ class Process:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.popen.pid, signal.SIGKILL)
         self.popen.wait()
+
+    def peak_mib(self) -> int:
+        """Return the most memory that it has had resident."""
+        status = Path(f"/proc/{self.popen.pid}/status").read_text()
+        return math.ceil(int(status.partition("VmHWM:")[2].split()[0]) / 1024)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self.popen.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.popen.send_signal(signal.SIGCONT)
 
 
 def free_port() -> int:

@@ -5,7 +5,7 @@ import signal
 import time
 from pathlib import Path
 
-from moetune._base.errors import MoetuneError
+from moetune._base.errors import MoetuneError, NothingToTuneOnGpuError
 from moetune._kernel.benchmark import Timing
 from moetune._kernel.config import Config, ConfigByTokens
 from moetune._kernel.protocol import Kernel
@@ -86,6 +86,11 @@ class BackendTimer(Timer):
         return {n: cuda | {"triton_permute": n, "triton_unpermute": 9} for n in self.tokens}
 
 
+class WithoutFp8(Timer):
+    def load(self, spec):
+        raise NothingToTuneOnGpuError("There is nothing to tune on this GPU.")
+
+
 class Witness(Timer):
     """Gives as its time the number of its node and of its GPU."""
 
@@ -99,6 +104,7 @@ class Child(Timer):
 
     def run(self, request):
         assert os.environ.get("OMP_NUM_THREADS") == "1"  # whether Ray started it or not
+        assert os.environ["HIP_VISIBLE_DEVICES"] == os.environ["CUDA_VISIBLE_DEVICES"]
         place = float(os.getppid()), float(os.environ["CUDA_VISIBLE_DEVICES"])
         return {config: Timing((place,)) for config in super().run(request)}
 

@@ -21,6 +21,8 @@ MODELS = {
         "hf_quant_config.json": {"quantization": {"quant_algo": "NVFP4"}},
     },
     "acme/empty": {},
+    # A number is the status that the hub answers with.
+    **{f"acme/{n}": {"config.json": QWEN, "hf_quant_config.json": n} for n in (403, 429, 503)},
 }
 
 
@@ -38,6 +40,8 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         elif name not in MODELS[model]:
             self.answer(404, {"X-Error-Code": "EntryNotFound"})
+        elif isinstance(status := MODELS[model][name], int):
+            self.answer(status, {"Retry-After": 0})
         else:
             self.body = json.dumps(MODELS[model][name]).encode()
             tag = hashlib.sha1(self.body).hexdigest()

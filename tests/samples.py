@@ -4,6 +4,7 @@ import json
 from datetime import UTC, datetime
 
 from hack.paths import RECORDINGS
+from moetune import __version__
 from moetune._formats.engines import ENGINES
 from moetune._kernel.config import Config
 from moetune._kernel.lora_config import LoraConfig, Tile
@@ -97,7 +98,7 @@ def result(
         for shape in shapes
     ]
     return Result(
-        tuner_version="0.1.0",
+        tuner_version=__version__,
         replay=replay,
         created=datetime.now(UTC),
         seconds=1,

@@ -26,6 +26,10 @@ watchNamespaces: []
 # json or text.
 logFormat: json
 
+# Lets OpenShift choose the user of the tuner's pods, in place of the default 2000. `helm install`
+# detects OpenShift by itself, so this is only needed with `helm template`.
+openShift: false
+
 sharing:
   # Jobs for these images that set nothing in spec.pod are tuned in the release's namespace, and
   # share their runs across namespaces. Such as vllm/vllm-openai, or registry.example.com/ml/*:v0.*

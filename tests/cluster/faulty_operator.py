@@ -9,7 +9,7 @@ from pathlib import Path
 
 from moetune._store.bucket import Bucket
 from moetune_operator.__main__ import main
-from moetune_operator._controller import handlers  # noqa: F401  (so that a fork is quick)
+from moetune_operator._controller import handlers, leader_lease  # noqa: F401  (for a quick fork)
 from moetune_operator._injection import webhook
 from moetune_operator._kube.client import Api
 from moetune_operator._runtime import kopf_setup  # noqa: F401
@@ -30,7 +30,7 @@ def die_after_each_write():
 
     def calling(self, verb, path, body=None, **options):
         answer = call(self, verb, path, body, **options)
-        if verb != "get":
+        if verb != "get" and "/leases" not in path:
             name, message = (
                 body.get("metadata", {}).get("name"),
                 body.get("status", {}).get("message"),
@@ -43,6 +43,7 @@ def die_after_each_write():
         die_if_new("upload", key)
 
     Api._call, Bucket.create = calling, creating
+    leader_lease.new_identity = lambda: "the same"  # so that no fork waits for the Lease to expire
     notes.touch()
     while child := os.fork():
         os.waitpid(child, 0)

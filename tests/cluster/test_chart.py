@@ -13,8 +13,9 @@ from tests.samples import INLINE_SHAPE, SGLANG, tuning_job, work_of
 from tests.world import World
 
 
-def render(cluster, values):
-    done = cluster.kubectl.run("helm", "template", "m", CHART, "-f", "-", stdin=json.dumps(values))
+def render(cluster, values, *flags):
+    command = "helm", "template", "m", CHART, "-f", "-", *flags
+    done = cluster.kubectl.run(*command, stdin=json.dumps(values))
     return {(d["kind"], d["metadata"]["name"]): d for d in yaml.safe_load_all(done.stdout) if d}
 
 
@@ -110,6 +111,28 @@ def test_the_charts_values_reach_the_pods_that_plan_and_tune(cluster):
         {"pool": "b200"},
     )
     assert tuning.job["metadata"]["labels"]["queue"] == "q"
+
+
+@pytest.mark.parametrize(
+    ("values", "flags", "user"),
+    [
+        ({}, (), 2000),
+        ({}, ("--api-versions", "security.openshift.io/v1"), None),
+        ({"openShift": True}, (), None),
+        ({"openShift": True, "tuner": {"podSecurityContext": {"runAsUser": 7}}}, (), 7),
+    ],
+)
+def test_on_openshift_no_pod_names_a_user_unless_the_admin_does(cluster, values, flags, user):
+    objects = render(cluster, values, *flags)
+    ours = [
+        body["spec"]["template"]["spec"] for key, body in objects.items() if "Deployment" in key
+    ]
+    controller = objects["Deployment", "m-moetune"]["spec"]["template"]["spec"]["containers"][0]
+    settings = Settings.model_validate_json(controller["env"][0]["value"])
+    assert not any("runAsUser" in json.dumps(pod["securityContext"]) for pod in ours)
+    for pod in (World(settings).pod, World(settings, model={"name": "a/b"}).pod):
+        context = pod["securityContext"]
+        assert (context.get("runAsUser"), context["runAsNonRoot"]) == (user, True)
 
 
 def test_each_part_has_few_rights(cluster, user):

@@ -14,6 +14,7 @@ from hack.kubelet import MANUAL
 from hack.local_cluster import bare_cluster
 from hack.paths import CHART
 from hack.processes import wait_for
+from moetune import __version__
 from tests.cluster.player import Player, manual
 from tests.samples import H100_FILE, tuning_job
 from tests.tenant import serving_pod
@@ -70,7 +71,7 @@ def test_an_upgrade_during_a_run_and_then_an_uninstall_lose_nothing(cluster, tmp
     assert gets_files(user)
     assert cluster.kubectl.get(*SECRET)["data"] == certificate
     user.edit(retune="1")
-    assert user.pod_of()["spec"]["initContainers"][0]["image"] == "moetune-tuner:0.1.0"
+    assert user.pod_of()["spec"]["initContainers"][0]["image"] == f"moetune-tuner:{__version__}"
 
     for part in ("controller", "webhook"):
         cluster.stop(part)

@@ -7,6 +7,7 @@ import pytest
 from hack.control_plane import NAMESPACE
 from hack.minio import BUCKET
 from hack.processes import wait_for
+from tests import samples
 from tests.cluster.player import TRUSTED
 from tests.samples import FAST, H100_FILE, IMAGE
 
@@ -80,6 +81,19 @@ def test_a_pin_finds_its_run_in_the_bucket(user):
     user.apply_manual("gpu", name="copy", pin={"gpu": first.run[:6]})
     user.wait_until("Ready", "copy")
     assert user.published("copy") == [first.files()[H100_FILE]] != user.published()
+
+
+def test_a_run_of_an_earlier_release_is_not_reused_but_can_be_pinned(user):
+    user.apply_manual("gpu")
+    old = samples.result(replay=True).model_copy(update={"tuner_version": "0.1.0"})
+    user.end(output=old.model_dump_json())
+    user.wait_until("Ready")
+    user.kubectl("delete", "mtj", "qwen3")
+    wait_for("the clean-up", lambda: not user.items("jobs,configmaps", "-l", "moetune.dev/owner"))
+    user.apply_manual("gpu")
+    assert user.pod_of()
+    user.edit(pin={"gpu": old.run})
+    assert user.wait_until("Ready")["devices"][0]["run"] == old.run
 
 
 @pytest.mark.parametrize("image", [IMAGE, "vllm/vllm-openai:latest"])

@@ -1,11 +1,13 @@
 """Puts the questions to vLLM and Triton that need no GPU."""
 
+import copy
 import json
 import os
 import subprocess
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from types import SimpleNamespace
+from typing import get_args
 from unittest.mock import Mock, patch
 
 import hopper
@@ -13,18 +15,28 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.config.kernel import InTreeMoEBackend
+from vllm.config.lora import LoRAConfig
+from vllm.config.parallel import All2AllBackend
+from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.fused_moe import fused_moe
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import refine_fp8_moe_block_shape
+from vllm.platforms import current_platform
 
-from moetune._base.errors import MoetuneError
+from moetune._base.errors import MoetuneError, NothingToTuneOnGpuError
 from moetune._kernel.config import Config
+from moetune._kernel.parameters import Vendor
 from moetune._kernel.setup import BenchmarkSpec
 from moetune._kernel.shape import Shape
 from moetune._runner.process import LEAN_COMPILING
+from moetune._worker.gpu import timer
 from moetune._worker.gpu.reference import Reference
+from moetune._worker.gpu.roofline import rated_bandwidth
 from moetune._worker.gpu.triton_cache import TritonCompiler, noting_kernels
 from moetune._worker.gpu.workload import Workload
 from moetune._worker.vllm.backend import serving_backend
+from moetune._worker.vllm.experts import layer_config
+from moetune._worker.vllm.timer import VllmTimer
 
 BF16 = Shape(experts=128, top_k=8, hidden=2048, intermediate=768)
 FP8 = replace(BF16, dtype="fp8_w8a8", block_shape=(128, 128))
@@ -45,6 +57,54 @@ def backends():
     with patch(f"{cutedsl}.has_flashinfer_cutedsl_moe_bf16", return_value=True):
         answers |= {"bf16 with FlashInfer": ask(BF16), "bf16 on triton": ask(BF16, "triton")}
     return answers
+
+
+def batched_backends():
+    """The names of all-to-all and MoE backends under which vLLM uses its batched kernel."""
+    plain = layer_config(BF16, "auto")
+
+    def with_all2all(name):
+        parallel = replace(plain.moe_parallel_config, dp_size=2, ep_size=2, use_ep=True)
+        # A copy, since some backends refuse to be constructed without their own libraries.
+        layer = copy.copy(plain)
+        layer.moe_parallel_config = replace(parallel, all2all_backend=name)
+        return layer
+
+    layers = {name: with_all2all(name) for name in get_args(All2AllBackend)}
+    layers |= {name: layer_config(BF16, name) for name in get_args(InTreeMoEBackend)}
+    return [name for name, layer in layers.items() if layer.use_batched_activation_format]
+
+
+def lora_flags():
+    """The switches that turn LoRA on, and all of its switches."""
+    model = Path(os.environ["HOME"])
+    switches = [field.name for field in fields(EngineArgs) if "bool" in str(field.type)]
+    enabling = [s for s in switches if EngineArgs(model=str(model), **{s: True}).enable_lora]
+    return {"enabling": enabling, "all": [f.name for f in fields(LoRAConfig) if f.type is bool]}
+
+
+def other_gpus():
+    def shared_with(integrated):
+        with patch.multiple(
+            torch.cuda,
+            get_device_properties=lambda index: SimpleNamespace(is_integrated=integrated),
+            mem_get_info=lambda: (100 * 2**30, 120 * 2**30),
+        ):
+            return timer._other_work()
+
+    with patch.object(type(current_platform), "supports_fp8", lambda *args: False):
+        try:
+            VllmTimer._load_experts(SimpleNamespace(), BenchmarkSpec(FP8, (1,)))
+        except NothingToTuneOnGpuError as error:
+            without_fp8 = str(error)
+    return {
+        "fp8 on an A100": without_fp8,
+        "shared": [shared_with(integrated) for integrated in (False, True)],
+        "TB/s": {
+            "H200": round(rated_bandwidth(Vendor.NVIDIA, 3_201_000, 6016) / 1e6, 1),
+            "MI300X": round(rated_bandwidth(Vendor.AMD, 1_300_000, 8192) / 1e6, 1),
+        },
+    }
 
 
 def blocks():
@@ -131,5 +191,6 @@ def reference():
 
 hopper.pretend()
 with set_current_vllm_config(VllmConfig()):
-    questions = (backends, blocks, cache_hits, machine_code, reference)
+    questions = (backends, batched_backends, lora_flags, other_gpus)
+    questions += (blocks, cache_hits, machine_code, reference)
     print(json.dumps({f.__name__: f() for f in questions}))

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import pytest
 
-from hack.paths import OLD_VLLM, ROOT, SGLANG, VLLM, prepared
+from hack.paths import OLD_VLLMS, ROOT, SGLANG, VLLM, prepared
 
 
 @pytest.fixture(scope="module")
 def in_vllm(tmp_path_factory):
     """Runs a script of this folder beside the real engines, and returns what it prints last."""
 
-    def run(script, *args, old=False, beside=(), **more):
-        path = [ROOT, ROOT / "tuner_image", prepared(OLD_VLLM if old else SGLANG), *beside]
+    def run(script, *args, version=None, beside=(), **more):
+        path = [ROOT, ROOT / "tuner_image", prepared(OLD_VLLMS.get(version, SGLANG)), *beside]
         scratch = tmp_path_factory.mktemp("vllm")
         env = {
             "PATH": os.environ["PATH"],

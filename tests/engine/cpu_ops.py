@@ -56,6 +56,8 @@ def install():
     torch.accelerator.empty_cache = lambda: None
     ops.moe_lora_align_block_size = sort_by_adapter
     current_platform.__class__.num_compute_units = classmethod(lambda cls, device_id=0: 2)
+    torch.accelerator.current_device_index = lambda: 0
+    import_module("vllm.lora.ops.triton_ops.utils").get_max_shared_memory_bytes = lambda i: 232_448
     lora = import_module("vllm.lora.ops.triton_ops.fused_moe_lora_op")
     lora.supports_pdl = lora.supports_tma = lambda device: False
     lora.get_max_shared_memory_bytes = lambda index: 232_448

@@ -12,6 +12,7 @@ import hopper
 import interpreted
 from vllm.lora.ops.triton_ops import utils
 from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
+from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 
 from moetune._formats.vllm_lora import lora_files
@@ -38,12 +39,12 @@ TOKENS = (1, 2, 3, 4, 5, 32, 33, 64, 65, 97)
 FOLDER = Path(os.environ["HOME"])
 
 
-def served(kernels, spec, *, use_files):
+def served(kernels, spec, *, use_files, tokens=TOKENS):
     """By token count: the settings that each projection is launched with, and if it is sorted."""
     for cached in (utils.load_lora_op_config, utils.get_lora_op_configs):
         cached.cache_clear()
     batch, answers = LoraWorkload(spec, "cpu").uneven, {}
-    for count in TOKENS:
+    for count in tokens:
         with patch("vllm.lora.punica_wrapper.punica_gpu.fused_moe_lora") as launch:
             kernels.apply(batch.head(count), use_files=use_files)
         calls = [call.args for call in launch.call_args_list]
@@ -95,6 +96,30 @@ def through_files():
     return answers | {"sorting": sorting}
 
 
+def at_a_real_shape():
+    """By token count: our baseline, and what is launched without files, on an H200's 132 SMs."""
+    tokens = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024)
+    shape = Shape(experts=128, top_k=8, hidden=2048, intermediate=768)
+    spec = BenchmarkSpec(shape, tokens, adapters=Adapters(8, 8))
+    kernels = LoraKernels(spec, LoraWorkload(spec, "cpu"))
+    with (
+        patch.object(type(current_platform), "num_compute_units", lambda *args: 132),
+        patch.object(PunicaWrapperGPU, "moe_lora_align_block_size", return_value=(None,) * 4),
+    ):
+        baseline, launched = (
+            kernels.baseline(),
+            served(kernels, spec, use_files=False, tokens=tokens),
+        )
+    ours = {count: LoraConfig.unpack(baseline.at(count)) for count in tokens}
+    return {
+        count: [
+            [n for tile in config.tiles for n in (config.block_m, *tile)],
+            [n for projection in launched[count]["tiles"] for n in projection],
+        ]
+        for count, config in ours.items()
+    }
+
+
 def outcomes(timer, shape, tokens):
     kernel_info = timer.load(replace(SPEC, shape=shape))
     configs = kernel_info.baseline.at(tokens), LoraConfig(16, TILES, True).pack()
@@ -112,7 +137,7 @@ def outcomes(timer, shape, tokens):
 hopper.pretend("NVIDIA H200 NVL-X")
 cpu_ops.install()
 timer = VllmTimer(interpreted.gpu())
-answers = through_files()
+answers = through_files() | {"version": metadata.version("vllm"), "qwen3": at_a_real_shape()}
 answers["runs"] = {
     "plain": outcomes(timer, SHAPE, 3),
     "joined": outcomes(timer, replace(SHAPE, joined_lora=True), 66),

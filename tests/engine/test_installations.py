@@ -17,7 +17,7 @@ def _engines(monkeypatch):
 
 @pytest.mark.parametrize(
     ("target", "bundled", "version"),
-    [(Target.VLLM, "E=*.json", "0.35.0"), (Target.SGLANG, "configs/triton_*/E=*.json", "1.0.1")],
+    [(Target.VLLM, "E=*.json", "0.36.0"), (Target.SGLANG, "configs/triton_*/E=*.json", "1.0.1")],
 )
 def test_the_engines_own_folder_is_found(target, bundled, version):
     folder, installed = locate(target, None)
@@ -26,5 +26,5 @@ def test_the_engines_own_folder_is_found(target, bundled, version):
 
 
 def test_a_run_of_another_build_stays_out():
-    with pytest.raises(MoetuneError, match=r"here is another build: 0\.35\.0 with Triton"):
+    with pytest.raises(MoetuneError, match=r"here is another build: 0\.36\.0 with Triton"):
         export([result()], Target.VLLM)

@@ -6,6 +6,7 @@ import pytest
 from benchmarks.search_quality import ReplayBenchmarker
 from hack.paths import RECORDINGS
 from moetune import plan
+from moetune._formats.vllm import ENGINE
 from moetune._records.options import Options
 from moetune._tuning.replay import read_recording
 from moetune._tuning.shape import SearchHooks, tune_shape
@@ -20,8 +21,8 @@ def case(shape, device, folder, **more):
     return {"shape": asdict(shape), "tag": tag, "device": device, "folder": str(folder)} | more
 
 
-@pytest.mark.parametrize("old", [False, True], ids=["newest", "oldest"])
-def test_vllm_finds_and_parses_what_a_tuning_writes(in_vllm, tmp_path, old):
+@pytest.mark.parametrize("version", ENGINE.tested_versions)
+def test_vllm_finds_and_parses_what_a_tuning_writes(in_vllm, tmp_path, version):
     cases, parts = [], []
     for path in sorted(RECORDINGS.glob("*.gz")):
         recording = read_recording(path)
@@ -31,7 +32,7 @@ def test_vllm_finds_and_parses_what_a_tuning_writes(in_vllm, tmp_path, old):
         device = recording.environment.device_name
         result(device=device).model_copy(update={"shapes": (parts[-1],)}).write(tmp_path)
         cases.append(case(recording.shape, device, tmp_path))
-    answers, log = in_vllm("load_files.py", json.dumps(cases), old=old)
+    answers, log = in_vllm("load_files.py", json.dumps(cases), version=version)
     for part, answer in zip(parts, answers, strict=True):
         assert f"Using configuration from {tmp_path / part.file} for MoE layer" in log
         assert [answer["with"][str(row.tokens)] for row in part.rows] == [

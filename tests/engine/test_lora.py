@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from hack.paths import ROOT, WHEELS, prepared
+from moetune._formats.vllm import ENGINE
 
 ALL = [1, 2, 3, 4, 5, 32, 33, 64, 65, 97]
 
@@ -17,12 +18,19 @@ def plugin(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module", params=["newest", "oldest"])
+@pytest.fixture(scope="module", params=ENGINE.tested_versions)
 def answers(in_vllm, plugin, request):
-    old = request.param == "oldest"
-    return in_vllm("drive_lora.py", old=old, beside=[plugin], TRITON_INTERPRET="1")[0] | {
-        "old": old
-    }
+    found, _ = in_vllm(
+        "drive_lora.py", version=request.param, beside=[plugin], TRITON_INTERPRET="1"
+    )
+    assert found["version"].startswith(request.param)
+    return found
+
+
+def test_the_baseline_is_what_the_server_launches_at_a_real_shape(answers):
+    for tokens, (ours, launched) in answers["qwen3"].items():
+        assert ours == launched, tokens
+    assert len({str(ours) for ours, _ in answers["qwen3"].values()}) > 3
 
 
 def test_the_variable_alone_changes_what_is_launched(answers):
@@ -57,5 +65,8 @@ def test_the_kernels_agree_with_the_reference_which_sees_one_that_is_left_out(an
         "joined": ["right", "wrong output"],
         "expert parallel": ["right", "right", "wrong output"],
     }
-    assert runs["plain"]["tiled"] == ([] if answers["old"] else [1, 3])
+    assert (
+        runs["plain"]["tiled"]
+        == {"0.26": [], "0.35": [1, 3], "0.36": [1, 3, 66]}[answers["version"][:4]]
+    )
     assert [each["last naive"] for each in runs.values()] == [1, 1, None]

@@ -1,6 +1,7 @@
 import pytest
 
 from moetune import plan
+from moetune._formats.vllm import ENGINE
 from tests.samples import QWEN_FP8, write_json
 
 READS = {"name": "TRITON", "reads_files": True, "flag": None}
@@ -33,6 +34,26 @@ def test_a_backend_that_vllm_does_not_have_is_refused(answers):
 
 def test_no_file_is_made_for_the_batched_kernel(answers):
     assert "not the kernel that moetune times" in answers["backends"]["batched"]
+
+
+def test_the_webhook_knows_every_backend_that_uses_the_batched_kernel(answers):
+    removed = {"pplx"}  # which older versions have
+    assert set(answers["batched_backends"]) == set(ENGINE.batched_backends) - removed
+
+
+def test_the_webhook_knows_every_switch_of_lora(answers):
+    """A new switch fails this test, until somebody has decided whether it changes the kernels."""
+    flags = {k: {name.replace("_", "-") for name in v} for k, v in answers["lora_flags"].items()}
+    assert flags["enabling"] == set(ENGINE.lora_flags)
+    harmless = {"enable-embedding-modules", "enable-tower-connector-lora", "specialize-active-lora"}
+    assert flags["all"] - harmless == set(ENGINE.untimed_lora_flags)
+
+
+def test_what_differs_on_other_gpus(answers):
+    found = answers["other_gpus"]
+    assert found["fp8 on an A100"].startswith("There is nothing to tune on this GPU")
+    assert found["shared"] == ["20 GiB of its memory were in use", None]
+    assert found["TB/s"] == {"H200": 4.8, "MI300X": 5.3}  # as their data sheets say
 
 
 def test_the_plan_refines_fp8_blocks_as_vllm_does(answers, tmp_path):

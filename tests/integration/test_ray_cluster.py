@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from hack.paths import ROOT
 from moetune._runner.ray_runtime import private_ray_home
 from tests.samples import H100_RECORDING
@@ -64,10 +66,12 @@ with open_benchmarker(Workers(*factories, needs_gpu=True)) as benchmarker:
 """
 
 
-def test_each_gpu_of_a_pod_gets_a_process_that_was_started_ahead_of_ray():
+@pytest.mark.parametrize("ray_sets_variable", [True, False])  # In vLLM's ROCm image it does not.
+def test_each_gpu_of_a_pod_gets_a_process_that_was_started_ahead_of_ray(ray_sets_variable):
     # A third is visible, but Ray hands out only two.
     gpus = {"CUDA_VISIBLE_DEVICES": "3,5,6", "RAY_OVERRIDE_RESOURCES": '{"GPU": 2}'}
     env = os.environ | gpus | {"PYTHONPATH": str(ROOT)}
+    env["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = str(int(not ray_sets_variable))
     env.pop("OMP_NUM_THREADS", None)
     command = [sys.executable, "-c", LOCAL_SCRIPT]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=240)

@@ -1,5 +1,6 @@
 """Real Ray and real processes, with faults put in."""
 
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -7,9 +8,12 @@ import pytest
 from hack.paths import ROOT
 from hack.processes import wait_for
 from moetune import MoetuneError
+from moetune._cli import task
 from moetune._kernel.benchmark import BenchmarkRequest, Timing
 from moetune._kernel.protocol import WorkerFactory, Workers
 from moetune._kernel.setup import BenchmarkSpec
+from moetune._records.options import Options
+from moetune._records.task import TASK_VARIABLE, Task, TuneWork
 from moetune._runner.process import EngineProcess, WorkerEnv
 from moetune._runner.ray_benchmarker import open_benchmarker
 from moetune._runner.workers import WORKERS
@@ -52,6 +56,22 @@ def test_a_bad_candidate_costs_only_itself(benchmarker, bad, reason):
     assert good == also_good == {faults.GOOD: FINE}
     # It is not run again, so it cannot spoil an interleaved benchmark.
     assert benchmarker.run([BenchmarkRequest((faults.GOOD, bad), 8, 1)]) == [good | first]
+
+
+def test_a_pod_on_a_gpu_with_nothing_to_tune_reports_that_and_succeeds(monkeypatch):
+    reports = []
+    work = TuneWork(shapes=[SHAPE], options=Options())
+    workers = Workers(WorkerFactory(faults.__name__, "WithoutFp8"), None, needs_gpu=False)
+    process = EngineProcess(WorkerEnv("test", {"PYTHONPATH": str(ROOT)}), workers.timer)
+    spec = BenchmarkSpec(SHAPE, (8,))
+    monkeypatch.setattr(
+        task, "_tune_shapes", lambda *_: process.call("load", spec, timeout_seconds=60)
+    )
+    monkeypatch.setattr(task.Reporter, "_deliver", lambda self, data: reports.append(data))
+    monkeypatch.setenv(TASK_VARIABLE, Task(namespace="a", report="b", work=work).model_dump_json())
+    with closing(process):
+        task.run_task()
+    assert reports[-1]["skipped"] == "There is nothing to tune on this GPU."
 
 
 def test_an_image_without_vllm_is_named():

@@ -59,6 +59,14 @@ subjects:
 {{- end }}
 {{- end -}}
 
+{{/* OpenShift gives each namespace its own range of users, and refuses a pod with any other. */}}
+{{- define "moetune.tunerSecurityContext" -}}
+{{- $context := .Values.tuner.podSecurityContext | default dict -}}
+{{- $openShift := or .Values.openShift (.Capabilities.APIVersions.Has "security.openshift.io/v1") -}}
+{{- if and $openShift (eq (int $context.runAsUser) 2000) }}{{ $context = omit $context "runAsUser" }}{{ end -}}
+{{- $context | toJson -}}
+{{- end -}}
+
 {{- define "moetune.settings" -}}
 {{- $tuner := .Values.tuner -}}
 {{- dict
@@ -70,6 +78,7 @@ subjects:
   "mayRestart" .Values.rollout.enabled
   "hub" .Values.hub
   "certificateFor" (include "moetune.certificateFor" .)
+  "leaseName" (include "moetune.name" .)
   "maxGpus" $tuner.maxGpus
   "patienceSeconds" $tuner.patienceSeconds
   "tunerDeadlineSeconds" $tuner.deadlineSeconds
@@ -80,7 +89,7 @@ subjects:
   "tunerPullPolicy" $tuner.image.pullPolicy
   "tunerPullSecrets" $tuner.imagePullSecrets
   "tunerResources" ($tuner.resources | default dict)
-  "tunerSecurityContext" ($tuner.podSecurityContext | default dict)
+  "tunerSecurityContext" (include "moetune.tunerSecurityContext" . | fromJson)
   "s3" (omit .Values.s3 "existingSecret")
   "replayConfigMap" .Values.trials.replayConfigMap
   | toJson | replace "$" "\\u0024" -}}

@@ -6,7 +6,7 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "moetune.labels" (list . "controller") | nindent 4 }}
 spec:
-  # One at a time. Jobs and serving pods go on while there is none.
+  # One is enough: Jobs and serving pods go on while there is none. A second waits for the Lease.
   replicas: 1
   strategy: {type: Recreate}
   selector:

@@ -11,16 +11,18 @@ from typing import Any, get_args
 
 import kopf
 from kubernetes.dynamic.exceptions import DynamicApiError
-from prometheus_client import REGISTRY
+from prometheus_client import REGISTRY, start_http_server
 from urllib3.exceptions import HTTPError
 
 from moetune._base.cluster_names import OWNER_LABEL
+from moetune_operator._controller.leader_lease import RETRY_SECONDS, LeaderLease
 from moetune_operator._controller.node_cache import NodeCache, NodeChange
 from moetune_operator._controller.own_writes import OwnWrites
 from moetune_operator._controller.pod_cache import PodCache
 from moetune_operator._injection import certificate
 from moetune_operator._jobs.reconcile import JobReconciler
-from moetune_operator._kube.client import API_VERSIONS, Api, plural
+from moetune_operator._jobs.serving_pods import ServingPod
+from moetune_operator._kube.client import API_VERSIONS, Api, NotLeaderError, plural
 from moetune_operator._kube.name_index import NameIndex
 from moetune_operator._kube.nodes import Node
 from moetune_operator._resource.names import (
@@ -32,11 +34,13 @@ from moetune_operator._resource.names import (
     WorkloadKind,
 )
 from moetune_operator._runtime import metrics
+from moetune_operator._runtime.kopf_setup import shrink
 from moetune_operator._runtime.metrics import StatusSummary
 from moetune_operator._runtime.run_store import RunStore
 from moetune_operator._runtime.settings import Settings
 from moetune_operator._runtime.work_queue import ReconcileResult, WorkQueue
 from moetune_operator._tasks.gpu_queue import GpuQueue
+from moetune_operator._tasks.manifests import TASK_KEY_LENGTH
 from moetune_operator._tasks.reconcile import TaskReconciler
 from moetune_operator._tasks.requests import RequestRegistry
 
@@ -49,7 +53,7 @@ _SELECTORS = {"Job": TASK_LABEL, "ConfigMap": f"{OWNER_LABEL},!{DEVICE_LABEL}", 
 def register(
     registry: kopf.OperatorRegistry, kopf_settings: kopf.OperatorSettings, settings: Settings
 ) -> None:
-    controller = _Controller(Api(), settings)
+    controller = _Controller(settings)
     # These are registered as indexes because kopf holds back all events until every index is
     # filled.
     indexes: dict[str, Any] = {
@@ -57,6 +61,7 @@ def register(
         KIND: controller.job_seen,
         "Job": controller.task_seen,
         "Pod": controller.pod_seen,
+        **dict.fromkeys(["ConfigMap", *get_args(WorkloadKind)], controller.other_seen),
     }
     events: dict[str, Any] = {
         "Node": controller.node_changed,
@@ -72,11 +77,18 @@ def register(
     for kind, selector in _SELECTORS.items():
         kopf_settings.watching.label_selectors[_resource(kind)] = selector
     kopf.on.startup(registry=registry, backoff=3)(controller.start)
+    kopf.on.cleanup(registry=registry)(controller.stop)
 
 
 def _resource(kind: str) -> tuple[str, str, str]:
     group, _, version = API_VERSIONS[kind].rpartition("/")
     return group, version, plural(kind)
+
+
+def _task_of(meta: kopf.Meta) -> Key | None:
+    """Return the task that an object is labelled with. A tenant may set the label to anything."""
+    key = meta.labels.get(TASK_LABEL, "")
+    return (meta["namespace"], key) if len(key) == TASK_KEY_LENGTH else None
 
 
 @contextmanager
@@ -87,7 +99,7 @@ def _synced_on_error(mark_synced: Callable[[Key], None], key: Key) -> Iterator[N
     """
     try:
         yield
-    except (DynamicApiError, HTTPError):
+    except (DynamicApiError, HTTPError, NotLeaderError):
         raise
     except Exception:
         mark_synced(key)
@@ -95,7 +107,11 @@ def _synced_on_error(mark_synced: Callable[[Key], None], key: Key) -> Iterator[N
 
 
 class _Controller:
-    def __init__(self, api: Api, settings: Settings) -> None:
+    """The `_seen` handlers read whole objects and shrink them. The `_changed` ones come after."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._lease = LeaderLease(Api(), settings.namespace, settings.lease_name)
+        api = Api(may_write=self._lease.is_held)
         self._api, self._settings = api, settings
         self._job_queue = WorkQueue("job", self._reconcile_job)
         self._task_queue = WorkQueue("task", self._reconcile_task)
@@ -116,52 +132,72 @@ class _Controller:
 
     async def start(self, **_: Any) -> None:
         self._loop = asyncio.get_running_loop()
-        await asyncio.to_thread(self._name_index.fill, self._settings.watch_namespaces or [""])
+        # kopf answers probes only after this handler, and a standby is healthy too.
+        probes, _thread = start_http_server(self._settings.health_port, self._settings.address)
+        try:
+            while not (self._lease.is_held() or await asyncio.to_thread(self._lease.try_acquire)):
+                await asyncio.sleep(RETRY_SECONDS)
+            await asyncio.to_thread(self._name_index.fill, self._settings.watch_namespaces or [""])
+        finally:
+            probes.shutdown()
+            probes.server_close()
         WorkQueue("resync", self._resync).add(("", ""), after=_RESYNC_SECONDS)
         if webhook := self._settings.certificate_for:
             WorkQueue("certificate", self._renew).add((self._settings.namespace, webhook))
 
-    async def node_seen(self, meta: kopf.Meta, body: kopf.Body, **_: Any) -> None:
-        self._set_node(meta["name"], Node.of(dict(body)))
+    async def stop(self, **_: Any) -> None:
+        await asyncio.to_thread(self._lease.release)
 
-    async def job_seen(self, meta: kopf.Meta, **_: Any) -> None:
+    async def node_seen(self, body: kopf.Body, **_: Any) -> None:
+        self._set_node(body.meta["name"], Node.of(dict(body)))
+        shrink(body)
+
+    async def job_seen(self, body: kopf.Body, **_: Any) -> None:
+        key = body.meta["namespace"], body.meta["name"]
         if not self._started:
-            self._requests.mark_unsynced((meta["namespace"], meta["name"]))
+            self._requests.mark_unsynced(key)
+        self._jobs[key] = StatusSummary.of(dict(body))
+        self._followed.pop(key, None)
+        if reference := body.spec.get("workloadRef"):
+            self._followed[key] = reference["kind"], reference["name"]
+        shrink(body)
 
-    async def task_seen(self, meta: kopf.Meta, status: kopf.Status, **_: Any) -> None:
-        if not self._started and not status.get("succeeded"):
-            self._gpu_queue.mark_unsynced((meta["namespace"], meta.labels[TASK_LABEL]))
+    async def task_seen(self, body: kopf.Body, **_: Any) -> None:
+        if not self._started and not body.status.get("succeeded") and (task := _task_of(body.meta)):
+            self._gpu_queue.mark_unsynced(task)
+        shrink(body)
 
     async def pod_seen(self, body: kopf.Body, **_: Any) -> None:
-        self._pods.add(dict(body))
+        self._wake_jobs(self._pods.update(dict(body)))
+        shrink(body)
+
+    async def other_seen(self, body: kopf.Body, **_: Any) -> None:
+        shrink(body)
 
     async def node_changed(self, meta: kopf.Meta, event: kopf.RawEvent, **_: Any) -> None:
         self._started = True
         if event["type"] == "DELETED":
             self._set_node(meta["name"], None)
 
-    async def job_changed(self, body: kopf.Body, event: kopf.RawEvent, **_: Any) -> None:
+    async def job_changed(self, meta: kopf.Meta, event: kopf.RawEvent, **_: Any) -> None:
         self._started = True
-        key = body["metadata"]["namespace"], body["metadata"]["name"]
-        self._jobs[key] = StatusSummary.of(dict(body))
-        self._followed.pop(key, None)
-        if reference := body.spec.get("workloadRef"):
-            self._followed[key] = reference["kind"], reference["name"]
         if not self._own_writes.caused(event):
-            self._job_queue.add(key)
+            self._job_queue.add((meta["namespace"], meta["name"]))
 
     async def child_changed(self, meta: kopf.Meta, event: kopf.RawEvent, **_: Any) -> None:
         self._started = True
         if event["type"] != "DELETED":
             self._name_index.add(dict(event["object"]))
-        if task := meta.labels.get(TASK_LABEL):
-            self._task_queue.add((meta["namespace"], task))
-        elif not self._own_writes.caused(event):
+        if task := _task_of(meta):
+            self._task_queue.add(task)
+        elif TASK_LABEL not in meta.labels and not self._own_writes.caused(event):
             self._job_queue.add((meta["namespace"], meta.labels.get(OWNER_LABEL, "")))
 
     async def pod_changed(self, body: kopf.Body, event: kopf.RawEvent, **_: Any) -> None:
-        for key in self._jobs.keys() & self._pods.update(dict(body), event["type"]):
-            self._job_queue.add(key)
+        if event["type"] == "DELETED":
+            self._wake_jobs(self._pods.update(dict(body), deleted=True))
+        elif event["type"] is None:  # The watch was listed anew, and may have missed a deletion.
+            self._wake_jobs({(body.meta["namespace"], body.meta.labels[JOB_LABEL])})
 
     async def workload_changed(self, body: kopf.Body, **_: Any) -> None:
         namespace, workload = body.meta["namespace"], (body["kind"], body.meta["name"])
@@ -171,9 +207,13 @@ class _Controller:
 
     def _set_node(self, name: str, node: Node | None) -> None:
         if (change := self._nodes.set(name, node)) is not NodeChange.NONE:
-            for key, summary in self._jobs.items():
-                if change is NodeChange.KINDS or not summary.ready:
-                    self._job_queue.add(key)
+            is_new = change is NodeChange.KINDS
+            self._wake_jobs({key for key, job in self._jobs.items() if is_new or not job.ready})
+
+    def _wake_jobs(self, keys: set[Key]) -> None:
+        # Before the first lists are complete, a reconcile would see too few nodes and pods.
+        for key in keys & self._jobs.keys() if self._started else ():
+            self._job_queue.add(key)
 
     def _waker(self, queue: WorkQueue) -> Callable[[Key], None]:
         def wake(key: Key) -> None:
@@ -182,16 +222,25 @@ class _Controller:
         return wake
 
     async def _reconcile_job(self, key: Key) -> ReconcileResult:
-        nodes, pods_at = dict(self._nodes.nodes), self._pods.resource_version(key)
+        nodes, pods = dict(self._nodes.nodes), await self._serving_pods(key)
         with _synced_on_error(self._requests.mark_synced, key):
-            outcome = await asyncio.to_thread(self._job_reconciler.reconcile, key, nodes, pods_at)
+            outcome = await asyncio.to_thread(self._job_reconciler.reconcile, key, nodes, pods)
         if outcome is None:
             self._jobs.pop(key, None)
             self._followed.pop(key, None)
         return outcome or ReconcileResult()
 
+    async def _serving_pods(self, job: Key) -> list[ServingPod]:
+        """Return a job's cached pods, less any whose deletion the watch has missed."""
+        if pods := self._pods.of_job(job):
+            where, version = (job[0], f"{JOB_LABEL}={job[1]}"), self._pods.resource_version
+            names = await asyncio.to_thread(self._api.names, "Pod", *where, cached=version)
+            now = self._pods.of_job(job)
+            self._pods.remove(job, (n for n in pods.keys() - names if now.get(n) is pods[n]))
+        return list(self._pods.of_job(job).values())
+
     async def _reconcile_task(self, key: Key) -> ReconcileResult:
-        with _synced_on_error(self._gpu_queue.mark_synced, key):
+        with _synced_on_error(self._gpu_queue.drop, key):
             return await asyncio.to_thread(self._task_reconciler.reconcile, key)
 
     async def _renew(self, key: Key) -> ReconcileResult:

@@ -1,39 +1,40 @@
-"""Keeps a digest of each labelled pod, so that only a relevant change causes a reconcile."""
+"""Keeps the few facts that a reconcile needs of each labelled pod."""
 
-from moetune._base.schema import digest
+from collections.abc import Iterable
+
 from moetune_operator._jobs.serving_pods import ServingPod
 from moetune_operator._resource.names import JOB_LABEL, Key, Manifest
 
 
 class PodCache:
     def __init__(self) -> None:
-        self._digests: dict[Key, dict[str, str]] = {}  # by job, and then by the pod's UID
-        self._resource_version = "0"  # of the last event
+        self._by_job: dict[Key, dict[str, ServingPod]] = {}  # and then by the pod's name
+        self._job_of: dict[Key, Key] = {}
+        self.resource_version = "0"  # of the last event
 
-    def add(self, pod: Manifest) -> None:
-        """Note that a pod exists, before its first event has been handled."""
-        self._digests.setdefault(_job_of(pod), {}).setdefault(pod["metadata"]["uid"], "")
+    def of_job(self, job: Key) -> dict[str, ServingPod]:
+        return dict(self._by_job.get(job, {}))
 
-    def update(self, pod: Manifest, event_type: str | None) -> set[Key]:
-        """Take in a watch event, and return the jobs that it affects."""
-        job, uid = _job_of(pod), pod["metadata"]["uid"]
-        self._resource_version = pod["metadata"]["resourceVersion"]
-        pods, current = self._digests.setdefault(job, {}), digest(ServingPod.of(pod))
-        if pods.get(uid) == current and event_type not in (None, "DELETED"):
+    def update(self, body: Manifest, *, deleted: bool = False) -> set[Key]:
+        """Take in a pod's new state, and return the jobs for which something has changed."""
+        metadata = body["metadata"]
+        namespace, name = metadata["namespace"], metadata["name"]
+        job = namespace, metadata.get("labels", {}).get(JOB_LABEL, "")
+        self.resource_version = metadata["resourceVersion"]
+        pod = None if deleted else ServingPod.of(body)
+        if pod and pod == self._by_job.get(job, {}).get(name):
             return set()
-        pods[uid] = current
-        # The pod's label may have named another job before.
-        others = [key for key, each in self._digests.items() if key != job and uid in each]
-        for key in [*others, job] if event_type == "DELETED" else others:
-            del self._digests[key][uid]
-            if not self._digests[key]:
-                del self._digests[key]
-        return {job, *others}
+        before = self._job_of.get((namespace, name))  # Its label may have named another job.
+        if before:
+            self.remove(before, [name])
+        if pod:
+            self._by_job.setdefault(job, {})[name] = pod
+            self._job_of[namespace, name] = job
+        return set(filter(None, [before, job if pod else None]))
 
-    def resource_version(self, job: Key) -> str:
-        """Return the version at which to list a job's pods, or "" if it has none."""
-        return self._resource_version if job in self._digests else ""
-
-
-def _job_of(pod: Manifest) -> Key:
-    return pod["metadata"]["namespace"], pod["metadata"]["labels"][JOB_LABEL]
+    def remove(self, job: Key, names: Iterable[str]) -> None:
+        pods = self._by_job.get(job, {})
+        for name in pods.keys() & set(names):
+            del pods[name], self._job_of[job[0], name]
+        if not pods:
+            self._by_job.pop(job, None)

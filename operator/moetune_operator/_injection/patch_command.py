@@ -12,7 +12,7 @@ from urllib3.exceptions import HTTPError
 from moetune._base import kubernetes
 from moetune._base.cluster_names import check_names
 from moetune._base.errors import MoetuneError, summary
-from moetune_operator._injection.inject import inject
+from moetune_operator._injection.inject import annotations_of, inject
 from moetune_operator._kube.client import Api, plural, refusal
 from moetune_operator._kube.workloads import templates
 from moetune_operator._resource.job import TuningJob
@@ -50,7 +50,7 @@ def build_patch(workload: Manifest, name: str, job: Manifest | None) -> list[Man
     status = TuningJob.of(job).status if job else None
     patched, guards, warnings = copy.deepcopy(workload), [], []
     for path, template in templates(patched).items():
-        injection = inject(template["spec"], name, status)
+        injection = inject(template["spec"], name, status, annotations_of(template))
         injection.apply_to(template)
         warnings += injection.warnings
         if injection.files:

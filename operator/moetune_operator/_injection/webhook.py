@@ -7,10 +7,11 @@ from typing import Any, cast
 import kopf
 
 from moetune._base.cluster_names import GROUP
-from moetune_operator._injection.inject import inject
+from moetune_operator._injection.inject import annotated_files, inject
 from moetune_operator._resource.names import JOB_LABEL, PLURAL, VERSION, Manifest
 from moetune_operator._resource.status import Status
 from moetune_operator._runtime import metrics
+from moetune_operator._runtime.kopf_setup import shrink
 from moetune_operator._runtime.settings import Settings
 
 logger = logging.getLogger("moetune")
@@ -34,7 +35,9 @@ def register(
 async def _index_status(body: kopf.Body, **_: Any) -> dict[tuple[str, str], Status]:
     key = body["metadata"]["namespace"], body["metadata"]["name"]
     served = {name: body.status[name] for name in ("configMap", "mounts") if name in body.status}
-    return {key: Status.model_validate(served)}
+    status = Status.model_validate(served)
+    shrink(body)
+    return {key: status}
 
 
 async def _mutate(body: kopf.Body, patch: kopf.Patch, warnings: list[str], **kwargs: Any) -> None:
@@ -43,9 +46,11 @@ async def _mutate(body: kopf.Body, patch: kopf.Patch, warnings: list[str], **kwa
         if job is None:
             return
         known = kwargs["statuses"].get((body.meta.namespace, job), ())
-        injection = inject(body["spec"], job, next(iter(known), None))
+        injection = inject(body["spec"], job, next(iter(known), None), body.meta.annotations)
         warnings.extend(injection.warnings)
-        patch.fns.append(lambda pod: injection.apply_to(cast(Manifest, pod)))
+        # kopf copies and compares the whole pod for a patch, even for one that changes nothing.
+        if injection.spec != body["spec"] or injection.files != annotated_files(dict(body)):
+            patch.fns.append(lambda pod: injection.apply_to(cast(Manifest, pod)))
         metrics.ADMISSIONS.labels("mounted" if injection.files else "unchanged").inc()
     except Exception:
         # To kopf an exception is a denial, whatever the webhook's failure policy.

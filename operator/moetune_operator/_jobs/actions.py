@@ -38,6 +38,7 @@ class Fetch(Action):
 class LookUp(Action):
     scopes: tuple[str, ...]
     request: str
+    pin: str
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class SaveRun(Action):
 @dataclass(frozen=True)
 class Upload(Action):
     run: Run
+    address: str | None = None  # set if its task has uploaded it, and it only has to be noted
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from moetune_operator._jobs.publish import (
 from moetune_operator._jobs.rollout import Rollout
 from moetune_operator._jobs.run_records import Run, read_records
 from moetune_operator._jobs.run_selection import DeviceOutcome, RunSelection, Target
-from moetune_operator._jobs.serving_pods import new_digest
+from moetune_operator._jobs.serving_pods import running_digests
 from moetune_operator._jobs.status import summarise, timestamp
 from moetune_operator._kube.workloads import follow
 from moetune_operator._resource.images import may_move
@@ -38,7 +38,7 @@ from moetune_operator._tasks.state import TaskRequest, TaskState
 
 _PUBLISH = "publish"
 _EARLIER_RUNS = 3  # kept for each device, so that users can pin them
-_MAX_DIGESTS = 16
+_MAX_DIGESTS = 128  # that are remembered
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,8 @@ class _Decider:
         if self._spec.rollout.policy == "OnChange" and not (self._spec.suspend or blocker):
             blocker = rollout.roll_out(outcomes, allowed=self._settings.may_restart)
         job = replace(self._job, status=self._status)
-        status = summarise(job, blocker, outcomes, self._seen.now, self._records.remark)
+        remark, shared_name = self._records.remark, rollout.withheld_file()
+        status = summarise(job, blocker, outcomes, self._seen.now, remark, shared_name)
         return Decision(
             self._action_plan.actions, selection.task_requests, status, rollout.again_in
         )
@@ -128,11 +129,16 @@ class _Decider:
         before = self._job.status
         digests = before.moved_to or () if before.image == image else ()
         runs = [saved.run for saved in self._runs if saved.run.images[0] == image]
-        if known := [run.image_digest for run in runs if run.image_digest and may_move(image)]:
-            since = timestamp(min(run.result.created for run in runs))
-            if new := new_digest(self._seen.serving_pods, image, since, [*known, *digests]):
-                return (*digests, new)[-_MAX_DIGESTS:]
-        return digests
+        tuned = {run.image_digest for run in runs if run.image_digest}
+        if not (tuned and may_move(image)):
+            return digests
+        since = timestamp(min(self._seen.now, *(run.result.created for run in runs)))
+        running = running_digests(self._seen.serving_pods, image, since)
+        # All new ones are added at once, which takes one tuning. None that a pod runs is dropped.
+        whole = [*digests, *(each for each in running if each not in {*digests, *tuned})]
+        unused = [each for each in whole[:-1] if each not in running]
+        dropped = unused[: max(len(whole) - _MAX_DIGESTS, 0)]
+        return tuple(each for each in whole if each not in dropped)
 
     def _devices(self, is_done: Callable[[Device], bool]) -> Devices:
         before = self._job.status

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from moetune._base.errors import MoetuneError
 from moetune._base.schema import digest
-from moetune_operator._injection.inject import variable_of
+from moetune_operator._injection.mounts import variable_of
 from moetune_operator._jobs.run_records import Run
 from moetune_operator._kube.nodes import Node
 from moetune_operator._resource.job import TuningJob
@@ -115,7 +115,13 @@ def _publication(runs: Sequence[Run], spec: Spec, cluster: Cluster) -> Publicati
         # If the job's engine was corrected, the other's files are of no use to this image.
         own = [run for run in own if run.result.options.engine is own[0].result.options.engine]
         anything_won = any(run.result.won for run in own)
-        files = [file for run in own for file in _add(run, data, with_lora=anything_won)]
+        files = [
+            file.model_copy(update={"node_selectors": _selectors(file, run, own, cluster)})
+            for run in own
+            for file in _add(run, data, with_lora=anything_won)
+        ]
+        # If its device is gone, nothing could keep such a file from the other GPU type.
+        files = [file for file in files if file.node_selectors != ()]
         mount = Mount(
             images=(image, *spec.engine.aliases) if image == spec.engine.image else own[-1].images,
             files=tuple(sorted(files, key=lambda file: file.name)),
@@ -141,6 +147,30 @@ def _add(run: Run, data: dict[str, str], *, with_lora: bool) -> Iterator[Mounted
             data[key] = run.files[name]
             if wanted:
                 yield MountedFile(name=name, key=key, digest=digest(data[key], length=8))
+
+
+def _selectors(
+    file: MountedFile, run: Run, runs: Sequence[Run], cluster: Cluster
+) -> tuple[dict[str, str], ...] | None:
+    """Return the nodes to keep a file to, if another GPU type would read it too.
+
+    vLLM gives an H200 and an H200 NVL one file name, but a config is only verified on its own GPU.
+    """
+    result, gpu = run.result, run.result.environment.device_name
+    shapes = [each.shape for each in result.shapes if file.name in map(result.path_of, each.tables)]
+    names = {each.device for each in runs if each.result.environment.device_name == gpu}
+    own = [device for device in cluster.devices if device.name in names]
+    others = {each.result.environment.device_name for each in runs}
+    # Nodes show the GPU types that have no run.
+    elsewhere = (node for node in cluster.nodes if not any(map(node.matches, own)))
+    others |= {node.gpu_name for node in elsewhere}
+    clashes = any(
+        result.engine.file_name(shape, other) == result.engine.file_name(shape, gpu)
+        for shape in shapes
+        for other in others
+        if slug(other, 100) != slug(gpu, 100)
+    )
+    return tuple(device.node_selector for device in own) if clashes else None
 
 
 def _lora(runs: Sequence[Run], cluster: Cluster) -> MountedLora | None:

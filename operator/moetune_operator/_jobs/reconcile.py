@@ -1,6 +1,6 @@
 """Reconciles one job: observes it, decides, and applies the actions until none is left."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -15,15 +15,14 @@ from moetune_operator._jobs.decide import decide
 from moetune_operator._jobs.events import build_event, build_events
 from moetune_operator._jobs.publish import is_as_wanted
 from moetune_operator._jobs.serving_pods import ServingPod
-from moetune_operator._jobs.status import timestamp
-from moetune_operator._kube.client import Api
+from moetune_operator._jobs.status import summarise, timestamp
+from moetune_operator._kube.client import Api, TooLargeError
 from moetune_operator._kube.name_index import NameIndex
 from moetune_operator._kube.nodes import Node
 from moetune_operator._kube.workloads import Workload
 from moetune_operator._resource.job import TuningJob
 from moetune_operator._resource.names import (
     ADDRESS_ANNOTATION,
-    JOB_LABEL,
     KIND,
     TASK_LABEL,
     Key,
@@ -31,11 +30,12 @@ from moetune_operator._resource.names import (
 )
 from moetune_operator._resource.status import Status
 from moetune_operator._runtime import metrics
-from moetune_operator._runtime.actions import Delete, apply_action
-from moetune_operator._runtime.run_store import RunStore, Stored
+from moetune_operator._runtime.actions import PENDING, Delete, apply_action
+from moetune_operator._runtime.run_store import LOOKUP_SECONDS, RunStore, Stored
 from moetune_operator._runtime.settings import Settings
 from moetune_operator._runtime.work_queue import ReconcileResult
 from moetune_operator._tasks.requests import RequestRegistry
+from moetune_operator._tasks.state import TaskState
 
 _PASSES = 10  # Fetching, looking up, saving, uploading, publishing and restarting take eight.
 
@@ -63,23 +63,23 @@ class JobReconciler:
         self._name_index, self._settings, self._wrote = name_index, settings, wrote
 
     def reconcile(
-        self, key: Key, nodes: Mapping[str, Node], pods_at: str
+        self, key: Key, nodes: Mapping[str, Node], serving_pods: Sequence[ServingPod]
     ) -> ReconcileResult | None:
-        """Reconcile the job, and return None if it no longer exists.
-
-        `pods_at` is the resource version at which to list its pods. It is empty if there are none.
-        """
+        """Reconcile the job, and return None if it no longer exists."""
         body = self._api.get(KIND, *key)
         if body is None or "deletionTimestamp" in body["metadata"]:
             self._requests.set_requests(key, [])
             self._name_index.forget(key)
             return None
-        job, label = TuningJob.of(body), f"{JOB_LABEL}={key[1]}"
-        pods = self._api.select("Pod", job.namespace, label, cached=pods_at) if pods_at else ()
-        serving_pods = list(filter(None, map(ServingPod.of, pods)))
-        state = _ReconcileState(
-            {c["metadata"]["name"]: c for c in self._name_index.of_job(key) if job.owns(c)}
-        )
+        job = TuningJob.of(body)
+        try:
+            config_maps = self._name_index.of_job(key)
+        except TooLargeError as error:
+            blocker, now = TaskState("Blocked", "TooManyObjects", str(error)), datetime.now(UTC)
+            self._requests.mark_synced(key)
+            self._write_status(body, job, summarise(job, blocker, [], now), now)
+            return ReconcileResult(done=False)
+        state = _ReconcileState({c["metadata"]["name"]: c for c in config_maps if job.owns(c)})
         for _ in range(_PASSES):
             states, now = self._requests.states(key), datetime.now(UTC)
             seen = actions.Observation(job, nodes, {}, states, now, serving_pods)
@@ -89,26 +89,32 @@ class JobReconciler:
                 written = decision.status is None or self._write_status(
                     body, job, decision.status, now
                 )
-                return ReconcileResult(written and not state.errors, decision.again_in)
+                failed = any(error != PENDING for error in state.errors.values())
+                # A look-up that never ends wakes nobody.
+                waits = decision.status is None and PENDING in state.errors.values()
+                again_in = LOOKUP_SECONDS if waits else decision.again_in
+                return ReconcileResult(written and not failed, again_in)
             for action in decision.actions:
                 apply_action(action, partial(self._apply, job, state), key, state.errors)
         return ReconcileResult(done=False)
 
     def _apply(self, job: TuningJob, state: _ReconcileState, action: actions.JobAction) -> None:
+        waiter = self._requests.wake_job, job.key
         match action:
             case actions.Fetch(workload=(kind, name)):
                 state.workloads[kind, name] = self._api.get(kind, job.namespace, name)
-            case actions.LookUp(scopes=scopes, request=request):
-                state.stored[request] = self._run_store.find(scopes, request)
+            case actions.LookUp(scopes=scopes, request=request, pin=pin):
+                state.stored[request + pin] = self._run_store.find(scopes, request, waiter, pin)
             case actions.SaveRun(record=record, reused=reused):
                 state.config_maps[record["metadata"]["name"]] = self._create_or_restore(job, record)
                 metrics.RUNS.labels("reused" if reused else "tuned").inc()
             case actions.Publish(config_maps=config_maps):
                 for each in config_maps:
                     state.config_maps[each["metadata"]["name"]] = self._create_or_restore(job, each)
-            case actions.Upload(run=run):
+            case actions.Upload(run=run, address=address):
                 # A tenant can write records, so they never go where other namespaces look.
-                address = self._run_store.put(job.namespace, run.request, run.result)
+                scope = job.namespace
+                address = address or self._run_store.put(scope, run.request, run.result, waiter)
                 patch = {"metadata": {"annotations": {ADDRESS_ANNOTATION: address}}}
                 name = run.name(job)
                 state.config_maps[name] = self._api.patch("ConfigMap", job.namespace, name, patch)

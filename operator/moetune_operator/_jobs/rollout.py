@@ -35,6 +35,20 @@ class Rollout:
         lacking = sum(pod.lacks_files(self._status, self._gpus(pod)) for pod in serving_pods)
         return Pods(labelled=len(serving_pods), without_current_files=lacking)
 
+    def withheld_file(self) -> str | None:
+        """Return the name of a file that pods do not get, because GPU types share that name."""
+        pods, mounts = self._seen.serving_pods, self._status.mounts[:1]
+        if not pods:
+            return next((f.name for m in mounts for f in m.files if f.node_selectors), None)
+        withheld = (
+            file.name
+            for pod in pods
+            for mount in pod.mounts(self._status)
+            for file in mount.files
+            if file.key.startswith(self._gpus(pod)) and not pod.facts.lands_on(file.node_selectors)
+        )
+        return next(withheld, None)
+
     def roll_out(self, outcomes: Sequence[DeviceOutcome], *, allowed: bool) -> TaskState | None:
         """Add the restarts that are due to the plan, and return what blocks them, if anything."""
         if not allowed:
@@ -46,7 +60,8 @@ class Rollout:
         if age < _WEBHOOK_LAG_SECONDS:
             self.again_in = _WEBHOOK_LAG_SECONDS - age
             return None
-        unfinished = {o.name for o in outcomes if not o.saved and o.state.phase != "Failed"}
+        over = ("Failed", "Succeeded")
+        unfinished = {o.name for o in outcomes if not o.saved and o.state.phase not in over}
         groups: dict[Workload, list[ServingPod]] = {}
         for pod in self._seen.serving_pods:
             if pod.workload:

@@ -90,7 +90,8 @@ def read_records(job: TuningJob, config_maps: Iterable[Manifest]) -> Records:
         metadata, name = body["metadata"], body["metadata"]["name"]
         if not name.endswith(RUN_SUFFIX):
             continue
-        run, problem = _parse(body.get("data", {}).get(RUN_KEY, ""))
+        text = body.get("data", {}).get(RUN_KEY, "")
+        run, problem = (_parse_cached if len(text) < _MAX_CACHED else _parse)(text)
         if run is None or name != run.name(job):
             records.unreadable[name] = problem or "its name does not match its content"
             continue
@@ -101,13 +102,16 @@ def read_records(job: TuningJob, config_maps: Iterable[Manifest]) -> Records:
     return records
 
 
-@lru_cache(maxsize=48)  # A reconcile reads the same records in each pass.
 def _parse(text: str) -> tuple[Run | None, str]:
     """Return the run, without any unknown fields, and the problem if it was not read whole."""
     problem = ""
     for extra in ("forbid", "ignore"):
         try:
-            return Run.model_validate_json(text, extra=extra), problem
+            return Run.from_json(text, extra=extra), problem
         except ValidationError as error:
             problem = explain(error)
     return None, problem
+
+
+_MAX_CACHED = 2**16  # characters. Larger records are rare, and would fill the memory.
+_parse_cached = lru_cache(maxsize=48)(_parse)  # A reconcile reads the same records in each pass.

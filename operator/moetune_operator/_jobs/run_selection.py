@@ -15,7 +15,7 @@ from moetune_operator._jobs.run_records import Run, SavedRun, build_record
 from moetune_operator._kube.nodes import sliced
 from moetune_operator._resource.images import is_listed, may_move
 from moetune_operator._resource.spec import Device, Spec
-from moetune_operator._runtime.actions import ActionPlan, one_line
+from moetune_operator._runtime.actions import PENDING, ActionPlan, one_line
 from moetune_operator._runtime.run_store import SHARED
 from moetune_operator._runtime.settings import Settings
 from moetune_operator._tasks import pod_specs
@@ -23,6 +23,7 @@ from moetune_operator._tasks.attempt import is_usable
 from moetune_operator._tasks.manifests import TASK_KEY_LENGTH, task_of
 from moetune_operator._tasks.state import SUCCEEDED, JobTemplate, TaskRequest, TaskState
 
+_MAX_PLAN = 2**14  # characters of a planning pod's output, which is twice what 16 layers take
 _UNANSWERED = TaskState("Pending", "Starting", "Asking for a run.")
 
 
@@ -78,7 +79,7 @@ class RunSelection:
             if state.phase != "Succeeded":
                 return replace(state, reason="PlanFailed") if state.phase == "Failed" else state
         try:
-            whole = layers or LAYERS.validate_json(state.output)
+            whole = layers or LAYERS.validate_json(state.output[:_MAX_PLAN])
             shapes = tuple(shard(whole, spec.parallelism, spec.engine.name, lora=bool(spec.lora)))
             spec.options.check(shapes)
         except ValidationError as error:
@@ -112,14 +113,16 @@ class RunSelection:
         _, request, own = self._request(device, shapes)
         return self._current(own, request) is not None
 
-    def retain_job(self, name: str | None, *, shared: bool) -> None:
-        """Request that a batch Job is not deleted, without asking for any work."""
-        if name and (key := task_of(name)):
-            task = self._settings.namespace if shared else self._job.namespace, key
-            task_request = TaskRequest(
-                self._job.key, task, digest(self._job.uid, name), self._job.reference
-            )
-            self.task_requests.append(replace(task_request, retain_job=name))
+    def retain_job(
+        self, name: str | None, *, shared: bool, wants_address: bool = False
+    ) -> TaskState | None:
+        """Request that a batch Job is not deleted. Return the state of its upload, if wanted."""
+        if not (name and (key := task_of(name))):
+            return None
+        task = self._settings.namespace if shared else self._job.namespace, key
+        request = TaskRequest(self._job.key, task, digest(self._job.uid, name), self._job.reference)
+        self.task_requests.append(replace(request, retain_job=name, wants_address=wants_address))
+        return self._seen.states.get(request.id, replace(SUCCEEDED, uploading=True))
 
     def _request(
         self, device: Device, shapes: Sequence[Shape]
@@ -197,11 +200,12 @@ class RunSelection:
     def _find_pin(self, device: Device, pin: str, work: TuneWork, request: str) -> TaskState:
         """Look for a pinned run in the bucket, as after the job was deleted and reapplied."""
         error = None
-        if self._scopes() and request not in self._seen.stored:
-            error = self._action_plan.add(LookUp(f"look up {request}", self._scopes(), request))
-            if error is None:
+        if self._scopes() and request + pin not in self._seen.stored:
+            error = self._action_plan.add(LookUp(f"look up {pin}", self._scopes(), request, pin))
+            if error in (None, PENDING):
+                self.is_answered = False
                 return _UNANSWERED
-        for each in self._seen.stored.get(request, ()):
+        for each in self._seen.stored.get(request + pin, ()):
             if each.result.run.startswith(pin) and is_usable(each.result, work):
                 found = replace(SUCCEEDED, result=each.result, address=each.address, reused=True)
                 return self._save_run(found, device, request, shared=False, newest=False)
@@ -247,13 +251,23 @@ class RunSelection:
 
     def _finished(self, saved: SavedRun) -> DeviceOutcome:
         run, state = saved.run, replace(SUCCEEDED, batch_job=saved.run.job)
-        self.retain_job(run.job, shared=run.shared)
-        if self._settings.s3.bucket and saved.address is None:
-            state = TaskState("Running", "Publishing", "uploading", 99, run.job)
-            if error := self._action_plan.add(Upload(f"upload the run of {run.device}", run)):
-                message = f"Published, but not yet uploaded. {error}"
-                state = TaskState("Blocked", "UploadFailed", message, 99, run.job)
+        to_upload = bool(self._settings.s3.bucket) and saved.address is None
+        upload = self.retain_job(run.job, shared=run.shared, wants_address=to_upload)
+        if to_upload:
+            state = self._upload(run, upload or SUCCEEDED)
         return DeviceOutcome(run.device, state, saved, self._job_namespace(run.job, run.shared))
+
+    def _upload(self, run: Run, by_task: TaskState) -> TaskState:
+        """Upload a published run, unless its task does. Only a task may store it as shared."""
+        state = TaskState("Running", "Publishing", "uploading", 99, run.job)
+        if by_task.uploading:
+            return state
+        address = by_task.address if f"/{run.id}/" in str(by_task.address) else None
+        error = self._action_plan.add(Upload(f"upload the run of {run.device}", run, address))
+        if error in (None, PENDING):
+            return state
+        message = f"Published, but not yet uploaded. {error}"
+        return TaskState("Blocked", "UploadFailed", message, 99, run.job)
 
     def _job_namespace(self, name: str | None, shared: bool) -> str | None:
         return self._settings.namespace if name and shared else None

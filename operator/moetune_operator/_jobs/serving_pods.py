@@ -7,11 +7,14 @@ from moetune._base.schema import digest
 from moetune_operator._injection.inject import (
     Files,
     annotated_files,
+    annotations_of,
+    choose_mounts,
     files_annotation,
     files_of,
     inject,
     mount_for,
 )
+from moetune_operator._injection.pod_facts import PodFacts
 from moetune_operator._kube.workloads import Workload, owner_of, templates
 from moetune_operator._resource.images import digest_of, same_image
 from moetune_operator._resource.names import (
@@ -20,14 +23,14 @@ from moetune_operator._resource.names import (
     RESTART_ANNOTATION,
     Manifest,
 )
-from moetune_operator._resource.status import Status
+from moetune_operator._resource.status import Mount, Status
 
-_READ = ("name", "image", "command", "args", "env", "envFrom", "volumeMounts")
+_WATCHED_DIGESTS = 64  # Only the digests of the newest pods count.
 
 
 @dataclass(frozen=True)
 class ServingPod:
-    spec: Manifest  # as much of it as the webhook reads
+    facts: PodFacts
     files: Files
     node: str
     created: str
@@ -41,27 +44,30 @@ class ServingPod:
         is_over = "deletionTimestamp" in metadata or status.get("phase") in ("Succeeded", "Failed")
         if is_over or not spec.get("nodeName"):
             return None
-        containers = [{k: each[k] for k in _READ if k in each} for each in spec["containers"]]
+        facts = PodFacts.of(spec, annotations_of(pod))
         running = {each["name"]: digest_of(each) for each in status.get("containerStatuses", ())}
         return cls(
-            {"containers": containers}
-            | {k: spec[k] for k in ("volumes", "nodeSelector") if k in spec},
+            facts,
             annotated_files(pod),
             spec["nodeName"],
             metadata["creationTimestamp"],
             owner_of(pod),
-            {c["image"]: found for c in containers if (found := running.get(c["name"]))},
+            {c.image: found for c in facts.containers if (found := running.get(c.name))},
         )
 
     def runs(self, image: str) -> bool:
-        return any(same_image(image, each["image"]) for each in self.spec["containers"])
+        return any(same_image(image, each.image) for each in self.facts.containers)
+
+    def mounts(self, status: Status) -> list[Mount]:
+        """Return the mounts for its containers' images."""
+        return [mount for c in self.facts.containers if (mount := mount_for(c.image, status))]
 
     def lacks_files(self, status: Status, gpus: tuple[str, ...]) -> bool:
         """Return whether the pod runs without the current files, for whatever reason.
 
         `gpus` are the key prefixes of the files that count on its node.
         """
-        mounts = [mount for c in self.spec["containers"] if (mount := mount_for(c, status))]
+        mounts = self.mounts(status)
         return not (mounts and gpus) or _files_for(gpus, self.files) != _files_for(
             gpus, files_of(mounts)
         )
@@ -71,21 +77,19 @@ class ServingPod:
         if not self.lacks_files(status, gpus):
             return False
         return _files_for(gpus, self.files) != _files_for(
-            gpus, inject(self.spec, job, status).files
+            gpus, choose_mounts(self.facts, job, status).files
         )
 
 
-def new_digest(
-    serving_pods: Iterable[ServingPod], image: str, since: str, known: Sequence[str]
-) -> str | None:
-    """Return the newest unknown digest of the image among pods created after `since`."""
+def running_digests(serving_pods: Iterable[ServingPod], image: str, since: str) -> list[str]:
+    """Return the digests that pods created after `since` run under an image's tag, oldest first."""
     seen = sorted(
         (pod.created, found)
         for pod in serving_pods
         for name, found in pod.digests.items()
-        if pod.created > since and found not in known and same_image(name, image)
+        if pod.created > since and same_image(name, image)
     )
-    return seen[-1][1] if seen else None
+    return list(dict.fromkeys(found for _, found in reversed(seen)))[:_WATCHED_DIGESTS][::-1]
 
 
 def restart_patch(
@@ -100,7 +104,7 @@ def restart_patch(
         metadata = template.get("metadata", {})
         annotations = metadata.get("annotations") or {}
         images = [container.get("image", "") for container in template["spec"]["containers"]]
-        files = inject(template["spec"], job, status).files
+        files = inject(template["spec"], job, status, annotations).files
         change = {RESTART_ANNOTATION: digest(files, length=12)}
         if (
             metadata.get("labels", {}).get(JOB_LABEL) != job

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from statistics import geometric_mean
 
 from moetune._records.backend_comparison import leads_text
-from moetune._records.result import Result, backend_warning
+from moetune._records.result import Result, backend_warning, untested_version
 from moetune_operator._jobs.run_selection import DeviceOutcome
 from moetune_operator._resource.job import TuningJob
 from moetune_operator._resource.status import (
@@ -18,9 +18,12 @@ from moetune_operator._resource.status import (
     Truth,
 )
 from moetune_operator._runtime.actions import one_line
-from moetune_operator._tasks.state import TaskState
+from moetune_operator._tasks.state import NOTHING_TO_TUNE, TaskState
 
 _REPLAY = "Replayed from a recording, not measured."
+_SHARED_NAME = (
+    "Several GPU types read {}, so only a pod with the nodeSelector of one device gets that file."
+)
 _Finding = tuple[Truth, str, str]  # a condition's status, reason and message
 
 
@@ -34,12 +37,18 @@ def summarise(
     outcomes: Sequence[DeviceOutcome],
     now: datetime,
     remark: str = "",
+    withheld_file: str | None = None,
 ) -> Status:
     """Return the job's new status. `blocker` is what holds up the whole job, if anything does."""
     states = [blocker] if blocker else [outcome.state for outcome in outcomes]
     busy = any(state.phase in ("Pending", "Running") for state in states)
     results = {outcome.name: outcome.saved.run.result for outcome in outcomes if outcome.saved}
     ready, effective = _ready(blocker, outcomes), _effective(results)
+    skipped = [outcome for outcome in outcomes if outcome.state.reason == NOTHING_TO_TUNE]
+    if skipped and len(skipped) == len(outcomes):
+        effective = "False", NOTHING_TO_TUNE, "There is nothing to tune on any device."
+    elif withheld_file and effective[0] != "False":
+        effective = "False", "SharedFileName", _SHARED_NAME.format(withheld_file)
     at_rest = ready[0] == "True" or ready[1] == "Suspended"
     findings: dict[str, _Finding] = {
         "Ready": ready,
@@ -50,7 +59,8 @@ def summarise(
     done = sum(outcome.state.phase == "Succeeded" for outcome in outcomes)
     remarks = [remark, *(state.note for state in states)]
     remarks += [f"{each.name} is left out: {each.reason}." for each in job.status.left_out or ()]
-    headline = _headline(results) if ready[0] == "True" else ready[2]
+    remarks += [f"{each.name}: {each.state.message}" for each in skipped]
+    headline = _headline(results, effective) if ready[0] == "True" else ready[2]
     update = {
         "observed_generation": job.generation,
         "conditions": tuple(_condition(job, kind, found, now) for kind, found in findings.items()),
@@ -102,10 +112,11 @@ def _effective(results: dict[str, Result]) -> _Finding:
     return "True", "Faster", "Labelled pods get the tuned files when they next start."
 
 
-def _headline(results: dict[str, Result]) -> str:
+def _headline(results: dict[str, Result], effective: _Finding | None = None) -> str:
     warnings = (warning for result in results.values() for warning in result.warnings)
     advice = (f"{name}: {result.advice}" for name, result in results.items() if result.advice)
-    return _joined(_effective(results)[2], *warnings, *advice)
+    untested = filter(None, map(untested_version, results.values()))
+    return _joined((effective or _effective(results))[2], *warnings, *advice, *untested)
 
 
 def _speedup(results: Sequence[Result]) -> str | None:

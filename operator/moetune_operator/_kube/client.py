@@ -1,7 +1,7 @@
 """Makes the operator's calls to the API server, on plain manifests."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from urllib.parse import quote
 from kubernetes.dynamic.exceptions import ConflictError, DynamicApiError, NotFoundError
 
 from moetune._base import kubernetes
+from moetune._base.errors import MoetuneError
 from moetune_operator._resource.names import API_VERSION, KIND, Manifest
 
 API_VERSIONS = {
@@ -17,20 +18,34 @@ API_VERSIONS = {
     **dict.fromkeys(["DaemonSet", "Deployment", "StatefulSet"], "apps/v1"),
     **dict.fromkeys(["Role", "RoleBinding"], "rbac.authorization.k8s.io/v1"),
     "Job": "batch/v1",
+    "Lease": "coordination.k8s.io/v1",
     "LeaderWorkerSet": "leaderworkerset.x-k8s.io/v1",
     "MutatingWebhookConfiguration": "admissionregistration.k8s.io/v1",
     KIND: API_VERSION,
 }
 _PAGE = 200
+MAX_MIB = 16  # that is read at once, since tenants decide how large their objects are
+_AS_TABLE = {"Accept": "application/json;as=Table;v=v1;g=meta.k8s.io"}
+
+
+class TooLargeError(MoetuneError):
+    """The objects would take too much memory."""
+
+
+class NotLeaderError(Exception):
+    """This controller may not write, since it could not renew its Lease."""
 
 
 class Api:
-    def __init__(self, kubeconfig: Path | None = None) -> None:
-        self._client = kubernetes.connect(kubeconfig)
+    def __init__(
+        self, kubeconfig: Path | None = None, may_write: Callable[[], bool] = lambda: True
+    ) -> None:
+        self._client, self._may_write = kubernetes.connect(kubeconfig), may_write
 
     def get(self, kind: str, namespace: str, name: str) -> Manifest | None:
         try:
-            return self._call("get", _path(kind, namespace, name))
+            # A label may be empty, and without a name the path would be that of a list.
+            return self._call("get", _path(kind, namespace, name)) if name else None
         except NotFoundError:
             return None
 
@@ -45,11 +60,28 @@ class Api:
         found = self._call("get", _path(kind, namespace), None, **options)["items"]
         return sorted(found, key=lambda body: body["metadata"]["creationTimestamp"])
 
+    def names(self, kind: str, namespace: str, labels: str, *, cached: str) -> set[str]:
+        """List only the names of the matching objects. `cached` is as for `select`."""
+        table = self._call(
+            *("get", _path(kind, namespace)),
+            label_selector=labels,
+            resource_version=cached,
+            header_params=dict(_AS_TABLE),
+            query_params=[("includeObject", "None")],
+        )
+        return {row["cells"][0] for row in table["rows"] or ()}
+
     def scan(self, kind: str, namespace: str = "", labels: str = "") -> Iterator[Manifest]:
         """List objects a page at a time, for lists that may be large."""
-        path, token = _path(kind, namespace), None
+        path, token, limit = _path(kind, namespace), None, _PAGE
         while True:
-            page = self._call("get", path, label_selector=labels, limit=_PAGE, _continue=token)
+            try:
+                page = self._call("get", path, label_selector=labels, limit=limit, _continue=token)
+            except TooLargeError:
+                if limit == 1:
+                    raise
+                limit = max(limit // 5, 1)
+                continue
             yield from page["items"]
             if not (token := page["metadata"].get("continue")):
                 return
@@ -88,14 +120,20 @@ class Api:
             return None
 
     def _call(self, verb: str, path: str, body: Manifest | None = None, **options: Any) -> Manifest:
-        answer: Manifest = self._client.request(
+        if verb != "get" and not self._may_write():
+            raise NotLeaderError
+        response = self._client.request(
             verb,
             path,
             body=body,
-            serializer=lambda client, body: body,
+            serialize=False,
             _request_timeout=kubernetes.TIMEOUT_SECONDS,
             **{name: value for name, value in options.items() if value},
         )
+        if len(data := response.read(MAX_MIB * 2**20 + 1)) > MAX_MIB * 2**20:
+            response.close()
+            raise TooLargeError(f"the answer to {path} is larger than {MAX_MIB} MiB")
+        answer: Manifest = json.loads(data)
         return answer
 
 

@@ -4,13 +4,15 @@ To list by label, an API server may read the whole namespace from etcd, so the c
 would grow with their square. A stale name here is harmless: it is dropped once it is not found.
 """
 
+import json
 import threading
 from collections.abc import Iterable
 
 from moetune._base.cluster_names import OWNER_LABEL
-from moetune_operator._kube.client import Api
+from moetune_operator._kube.client import MAX_MIB, Api, TooLargeError
 from moetune_operator._resource.names import TASK_LABEL, Key, Manifest
 
+_MAX_OBJECTS = 500  # of one job or task
 _IndexKey = tuple[str, str, str, str]  # kind, label, namespace and the label's value
 
 
@@ -43,11 +45,18 @@ class NameIndex:
 
     def _read(self, index_key: _IndexKey) -> list[Manifest]:
         """Read the indexed objects that are not being deleted, the oldest first."""
-        kind, _, namespace, _ = index_key
+        kind, label, namespace, value = index_key
         with self._lock:
             names = sorted(self._names.get(index_key, ()))
-        bodies = (self._api.get(kind, namespace, name) for name in names)
-        found = {b["metadata"]["name"]: b for b in bodies if b and _index_key(b) == index_key}
+        found, size = {}, 0
+        for name in names:
+            if (body := self._api.get(kind, namespace, name)) and _index_key(body) == index_key:
+                found[name], size = body, size + len(json.dumps(body))
+            if size > MAX_MIB * 2**20 or len(found) > _MAX_OBJECTS:
+                raise TooLargeError(
+                    f"The {kind}s labelled {label}={value} are more than {_MAX_OBJECTS}, or take "
+                    f"over {MAX_MIB} MiB. Remove those that moetune did not make."
+                )
         with self._lock:
             if left := self._names.pop(index_key, set()) - (set(names) - found.keys()):
                 self._names[index_key] = left

@@ -71,6 +71,12 @@ class Node:
         return next(((key, self.labels[key]) for key in keys if self.labels.get(key)), None)
 
     @property
+    def gpu_name(self) -> str:
+        """About what its GPUs call themselves, if NVIDIA's label tells that."""
+        product = self.labels.get(GPU_LABELS[0], "")
+        return product.removesuffix("-SHARED").partition("-MIG-")[0].replace("-", " ")
+
+    @property
     def slicing(self) -> Label | None:
         """The label that shows that the node's GPUs are divided, if they are."""
         product = self.labels.get(GPU_LABELS[0], "")

@@ -3,7 +3,7 @@
 import re
 from typing import Any, Literal, get_args
 
-from moetune._base.cluster_names import GROUP, PUBLISHED_SUFFIX
+from moetune._base.cluster_names import GROUP, OWNER_LABEL, PUBLISHED_SUFFIX
 from moetune._base.schema import digest
 
 VERSION, KIND, PLURAL = "v1alpha1", "MoeTuningJob", "moetuningjobs"
@@ -12,6 +12,7 @@ API_VERSION = f"{GROUP}/{VERSION}"
 JOB_LABEL = f"{GROUP}/job"  # users set it, on pods that want a job's files
 DEVICE_LABEL = f"{GROUP}/device"
 TASK_LABEL = f"{GROUP}/task"
+OUR_LABELS = (JOB_LABEL, DEVICE_LABEL, TASK_LABEL, OWNER_LABEL)
 ADDRESS_ANNOTATION = f"{GROUP}/address"
 FILES_ANNOTATION = f"{GROUP}/files"  # on a serving pod: the files that it mounts
 RESTART_ANNOTATION = f"{GROUP}/restarted-for"  # on a workload's pod template

@@ -97,6 +97,8 @@ class MountedFile(Resource):
     """Its key in the ConfigMap, which cannot hold the name's characters."""
     digest: str = ""
     """Of its content."""
+    node_selectors: tuple[dict[str, str], ...] | None = None
+    """A pod needs one of these, since another GPU type in the cluster reads the same name."""
 
 
 class LoraServer(Resource):

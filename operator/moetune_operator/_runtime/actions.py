@@ -14,6 +14,13 @@ from moetune_operator._resource.names import Key
 logger = logging.getLogger("moetune")
 
 
+PENDING = "it is still under way"  # in place of the error of an action that runs in the background
+
+
+class PendingError(Exception):
+    """An action goes on in the background, and its reconcile is woken when it has ended."""
+
+
 @dataclass(frozen=True)
 class Action:
     key: str  # says what the action does, and identifies its error
@@ -48,6 +55,8 @@ def apply_action(action: A, apply: Callable[[A], None], about: Key, errors: dict
     where = {"namespace": about[0], "object": about[1]}
     try:
         apply(action)
+    except PendingError:
+        errors[action.key] = PENDING
     except (DynamicApiError, MoetuneError) as error:
         why = one_line(refusal(error) if isinstance(error, DynamicApiError) else str(error))
         logger.warning("%s/%s: cannot %s: %s", *about, action.key, why, extra=where)

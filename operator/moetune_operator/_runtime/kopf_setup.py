@@ -12,6 +12,7 @@ from prometheus_client import disable_created_metrics, start_http_server
 from pydantic import ValidationError
 
 from moetune._base.schema import explain
+from moetune_operator._resource.names import OUR_LABELS
 from moetune_operator._runtime.settings import SETTINGS_VARIABLE, Settings
 
 Register = Callable[[kopf.OperatorRegistry, kopf.OperatorSettings, Settings], None]
@@ -35,8 +36,9 @@ def run(register: Register) -> None:
     kopf_settings.watching.server_timeout = 300
     kopf_settings.watching.client_timeout = 330
     kopf_settings.watching.connect_timeout = 20
-    kopf_settings.watching.chunk_size = 200
-    kopf_settings.queueing.idle_timeout = 1
+    # kopf holds a whole page of objects, and each object's last event until it has been idle.
+    kopf_settings.watching.chunk_size = 20
+    kopf_settings.queueing.idle_timeout = 0.05
     # kopf's own limit, under a minute, is less than a control plane's upgrade takes.
     kopf_settings.networking.error_backoffs = (1, 1, 2, *[3] * 200)
     # Limited to some namespaces, it may list neither namespaces nor resource definitions.
@@ -55,6 +57,21 @@ def run(register: Register) -> None:
         standalone=True,  # A standby kopf would serve the webhook from frozen indexes.
         liveness_endpoint=f"http://{settings.address}:{settings.health_port}/healthz",
     )
+
+
+def shrink(body: kopf.Body) -> None:
+    """Cut an object down to its identity and our labels, in place, once an index has read it.
+
+    kopf keeps every listed object until all indexes are filled, and a tenant's can have 1 MiB.
+    """
+    for key in body.keys() - {"metadata"}:
+        if isinstance(body[key], dict):
+            body[key].clear()
+    metadata = body["metadata"]
+    labels = {key: value for key, value in body.meta.labels.items() if key in OUR_LABELS}
+    for key in metadata.keys() - {"name", "namespace", "uid", "resourceVersion"}:
+        del metadata[key]
+    metadata["labels"] = labels
 
 
 def _login(**kwargs: Any) -> kopf.ConnectionInfo | None:

@@ -51,6 +51,7 @@ class Settings(Resource):
     # If set, the controller keeps a certificate for the webhook of this name.
     certificate_for: str = ""
 
+    lease_name: str = "moetune"
     log_format: Literal["json", "text"] = "json"
     address: str = "0.0.0.0"
     health_port: int = 8080

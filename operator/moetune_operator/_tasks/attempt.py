@@ -10,13 +10,13 @@ from moetune._base.errors import MoetuneError
 from moetune._base.progress import Progress
 from moetune._base.schema import explain
 from moetune._records.result import Result
-from moetune._records.task import ERROR, OUTPUT, PROGRESS, PlanWork, Task, TuneWork
+from moetune._records.task import ERROR, OUTPUT, PROGRESS, SKIPPED, PlanWork, Task, TuneWork
 from moetune_operator._resource.images import digest_of
 from moetune_operator._resource.names import Manifest
 from moetune_operator._runtime.actions import one_line
 from moetune_operator._tasks import diagnose
 from moetune_operator._tasks.manifests import BAD_INPUT, NOTES_ANNOTATION, JobAnnotation
-from moetune_operator._tasks.state import STARTING, SUCCEEDED, TaskState
+from moetune_operator._tasks.state import NOTHING_TO_TUNE, STARTING, SUCCEEDED, TaskState
 
 MAX_RESULT_KIB = 512
 _MAX_LORA_ENTRIES = 1024
@@ -42,7 +42,7 @@ def read_attempt(
     """Read the state of a batch Job. `pods` are its own, the oldest first."""
     metadata = batch_job["metadata"]
     try:
-        annotation = JobAnnotation.model_validate_json(
+        annotation = JobAnnotation.from_json(
             metadata.get("annotations", {}).get(NOTES_ANNOTATION, "")
         )
     except ValidationError:
@@ -58,7 +58,7 @@ def read_attempt(
     failed_permanently = any(diagnose.exit_code(pod) == BAD_INPUT for pod in crashes)
     pod = live_pod(pods)
     if complete:
-        state = _outcome(batch_job, pods, report.get(OUTPUT, ""))
+        state = _outcome(batch_job, pods, report)
     elif failure or failed_permanently:
         state = TaskState("Failed", "TaskFailed", cause or (failure or {}).get("message", ""))
         if failure and failure.get("reason") != "PodFailurePolicy":
@@ -107,11 +107,11 @@ def validate(output: str, work: TuneWork) -> Result:
     if len(output.encode(errors="replace")) > MAX_RESULT_KIB * 1024:
         raise MoetuneError(f"it is larger than {MAX_RESULT_KIB} KiB")
     try:
-        result = Result.model_validate_json(output)
+        result = Result.from_json(output)
     except ValidationError as error:
         raise MoetuneError(explain(error)) from None
-    if not 2020 < result.created.year < 3000:
-        raise MoetuneError(f"it claims to be from the year {result.created.year}")
+    if result.created.year <= 2020 or result.is_postdated:
+        raise MoetuneError(f"it is dated {result.created.date()}; check the node's clock")
     if result.replay != (work.replay is not None):
         raise MoetuneError("it is a replay" if result.replay else "it hides that it is a replay")
     if (tuple(part.shape for part in result.shapes), result.options) != (work.shapes, work.options):
@@ -131,11 +131,14 @@ def is_usable(result: Result, work: TuneWork) -> bool:
         return False
 
 
-def _outcome(batch_job: Manifest, pods: Sequence[Manifest], output: str) -> TaskState:
+def _outcome(batch_job: Manifest, pods: Sequence[Manifest], report: Mapping[str, str]) -> TaskState:
+    output = report.get(OUTPUT, "")
     try:
         work = _work_of(batch_job)
         if isinstance(work, PlanWork):
             return replace(SUCCEEDED, output=output)
+        if not output and (why := report.get(SKIPPED)):
+            return replace(SUCCEEDED, reason=NOTHING_TO_TUNE, message=why)
         statuses = live_pod(pods).get("status", {}).get("containerStatuses") or [{}]
         result = validate(output, work)
         return replace(SUCCEEDED, result=result, image_digest=digest_of(statuses[0]))
@@ -155,7 +158,7 @@ def _work_of(batch_job: Manifest) -> PlanWork | TuneWork:
 
 def _progress(report: Mapping[str, str]) -> TaskState:
     try:
-        progress = Progress.model_validate_json(report.get(PROGRESS, ""))
+        progress = Progress.from_json(report.get(PROGRESS, ""))
     except ValidationError:
         progress = Progress(percent=0, text="starting")
     return TaskState("Running", "Running", progress.text, min(max(progress.percent, 0), 99))

@@ -7,8 +7,8 @@ from datetime import datetime, timedelta
 from moetune._records.result import Result
 from moetune._records.task import CHECKPOINT, TuneWork
 from moetune_operator._resource.names import Key, Manifest
-from moetune_operator._runtime.actions import Action, ActionPlan, Delete
-from moetune_operator._runtime.run_store import SHARED, Stored
+from moetune_operator._runtime.actions import PENDING, Action, ActionPlan, Delete
+from moetune_operator._runtime.run_store import LOOKUP_SECONDS, SHARED, Stored
 from moetune_operator._runtime.settings import Settings
 from moetune_operator._tasks.attempt import Attempt, is_usable, retrying
 from moetune_operator._tasks.gpu_queue import GpuRequest
@@ -21,6 +21,7 @@ _MAX_NOTED_REQUESTS = 2000
 # Pods are not watched, and their events are the only sign of a quota or a volume.
 _POLL_SECONDS = {"Pending": 3, "Blocked": 10, "Running": 20}
 START, LOOK_UP = "start a Job", "look up"
+_LOOKING_UP = TaskState("Pending", "Starting", "Looking for an earlier run in the bucket.")
 SUSPENDED = TaskState("Suspended", "Suspended", "The job is suspended.")
 
 
@@ -107,11 +108,12 @@ class _Decider:
         self._wanted_jobs = {each.retain_job for each in seen.task_requests if each.retain_job}
         self._delays: list[float] = []
         self._queued = False
+        self._uploading: set[str] = set()  # names of Jobs
 
     def decide(self) -> Decision:
         self._upload()
         live = self._live()
-        states, waiting = {}, []
+        states, waiting = self._addresses(), []
         for task_request in self._work_requests:
             if state := self._answer(task_request, live):
                 states[task_request.id] = state
@@ -137,10 +139,21 @@ class _Decider:
                 # Only in the operator's namespace can no tenant have written the Job or its report.
                 shared = annotation.shared and namespace == self._settings.namespace
                 scope = SHARED if shared else namespace
-                self._action_plan.add(
-                    Upload(f"upload {name}", name, annotation, scope, attempt.state.result)
-                )
+                upload = Upload(f"upload {name}", name, annotation, scope, attempt.state.result)
+                if self._action_plan.add(upload) == PENDING:
+                    self._uploading.add(name)
                 self._wanted_jobs.add(name)
+
+    def _addresses(self) -> dict[str, TaskState]:
+        """Answer the jobs that have saved a run already, and wait for its upload."""
+        addresses = {each.name: each.annotation.address for each in self._seen.attempts}
+        return {
+            each.id: replace(
+                SUCCEEDED, address=addresses.get(name), uploading=name in self._uploading
+            )
+            for each in self._seen.task_requests
+            if each.wants_address and (name := each.retain_job)
+        }
 
     def _live(self) -> Attempt | None:
         """Return the Job that is under way, unless it should be cancelled. Then delete it."""
@@ -222,8 +235,9 @@ class _Decider:
         if scopes := next((each.scopes for each in task_requests if each.allow_reuse), ()):
             look_up = LookUp(LOOK_UP, scopes, job_template.request)
             # A bucket that fails is no reason to wait.
-            if self._seen.stored is None and not self._action_plan.add(look_up):
-                return {}
+            if self._seen.stored is None and self._action_plan.add(look_up) in (None, PENDING):
+                self._delays.append(LOOKUP_SECONDS)
+                return dict.fromkeys((each.id for each in task_requests), _LOOKING_UP)
             if found := _first_usable(self._seen.stored or (), job_template):
                 states = {each.id: found for each in task_requests if each.allow_reuse}
         if rest := [each for each in task_requests if each.id not in states]:

@@ -40,10 +40,10 @@ class GpuQueue:
         with self._lock:
             self._unsynced.add(task)
 
-    def mark_synced(self, task: Key) -> None:
-        with self._lock:
-            self._unsynced.discard(task)
-            self._grant()
+    def drop(self, task: Key) -> None:
+        """Forget a task whose objects cannot be read, so that it holds back no other."""
+        self.hold(task, None)
+        self.leave(task)
 
     def hold(self, task: Key, gpu_request: GpuRequest | None) -> None:
         """Record the GPUs that the task's Job holds now, if any."""

@@ -20,8 +20,11 @@ _LOCKED_DOWN = {
     "capabilities": {"drop": ["ALL"]},
     "readOnlyRootFilesystem": True,
 }
+# The tuner's copy, and room for Triton's cache and Ray's logs. A pod that uses more of the node's
+# disk than it has requested is the first to be evicted.
+_TUNING_STORAGE = {"ephemeral-storage": "2Gi"}
 _PLAN_RESOURCES = {
-    "requests": {"cpu": "100m", "memory": "256Mi"},
+    "requests": {"cpu": "100m", "memory": "256Mi", "ephemeral-storage": "64Mi"},
     "limits": {"cpu": "1", "memory": "512Mi"},
 }
 
@@ -110,7 +113,10 @@ def tune_template(
     amounts = spec.pod.resources.manifest() if spec.pod.resources else settings.tuner_resources
     limits = amounts.get("limits", {}) | {resource_of(device, nodes): gpus}
     payload = f"{_SHARED}/payload"
-    container = _container(spec, spec.engine.image, payload, amounts | {"limits": limits}, {})
+    # With only a limit, Kubernetes requests as much as that.
+    storage = {} if limits.keys() & _TUNING_STORAGE.keys() else _TUNING_STORAGE
+    resources = {"requests": storage | amounts.get("requests", {}), "limits": limits}
+    container = _container(spec, spec.engine.image, payload, resources, {})
     pod = _pod(spec, settings, container)
     if shared:
         container["imagePullPolicy"] = "Always" if may_move(spec.engine.image) else "IfNotPresent"

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
 from kubernetes.dynamic.exceptions import DynamicApiError
@@ -12,7 +12,8 @@ from moetune_operator._kube.client import Api, refusal
 from moetune_operator._kube.name_index import NameIndex
 from moetune_operator._resource.names import TASK_LABEL, Key, Manifest
 from moetune_operator._runtime import metrics
-from moetune_operator._runtime.actions import Delete, apply_action
+from moetune_operator._runtime.actions import PENDING, Delete, apply_action
+from moetune_operator._runtime.background_calls import Waiter
 from moetune_operator._runtime.run_store import RunStore, Stored
 from moetune_operator._runtime.settings import Settings
 from moetune_operator._runtime.work_queue import ReconcileResult
@@ -46,6 +47,8 @@ class _BackoffState:
 
     blocker: TaskState | None = None  # from its last Job, to be shown while it waits again
     bucket_error: str = ""
+    # By look-up, what the bucket answered. A queued task would lose its place by asking again.
+    stored: dict[LookUp, list[Stored]] = field(default_factory=dict)
     # A refused start leaves a report behind, whose event would bring the next try at once.
     start_error: str = ""
     delay: float = 1
@@ -81,8 +84,10 @@ class TaskReconciler:
         def apply(action: TaskAction) -> None:
             nonlocal stored, admission
             if isinstance(action, LookUp):
-                stored = self._run_store.find(action.scopes, action.request)
-                backoff.bucket_error = ""
+                if action not in backoff.stored:
+                    found = self._run_store.find(action.scopes, action.request, self._waiter(task))
+                    backoff.stored[action] = found
+                stored, backoff.bucket_error = backoff.stored[action], ""
             elif isinstance(action, RequestAdmission):
                 granted = self._gpu_queue.ask(task, action.gpu_request)
                 blocker = (
@@ -90,13 +95,14 @@ class TaskReconciler:
                 )
                 admission = Admission(granted, blocker)
             else:
-                self._change(task[0], action)
+                self._change(task, action)
 
         for _ in range(_PASSES):
             decision = decide(
                 replace(seen, errors=errors, stored=stored, admission=admission), self._settings
             )
             if not decision.actions:
+                errors = {key: error for key, error in errors.items() if error != PENDING}
                 if START in errors and not backing_off:
                     backoff.note_refusal(errors[START])
                 backoff.bucket_error = errors.get(LOOK_UP, backoff.bucket_error)
@@ -153,7 +159,11 @@ class TaskReconciler:
             events = self._api.select("Event", metadata["namespace"], "", about)
         return read_attempt(batch_job, own, events, reports.get(metadata["name"], {}))
 
-    def _change(self, namespace: str, action: Start | AddRequesters | Upload | Delete) -> None:
+    def _waiter(self, task: Key) -> Waiter:
+        return self._requests.wake_task, task
+
+    def _change(self, task: Key, action: Start | AddRequesters | Upload | Delete) -> None:
+        namespace = task[0]
         match action:
             case Start(report=report, batch_job=batch_job):
                 self._start(report, batch_job)
@@ -164,7 +174,7 @@ class TaskReconciler:
                 metadata = owned | {"annotations": annotation.annotations}
                 self._api.patch("Job", namespace, name, {"metadata": metadata})
             case Upload(name=name, annotation=annotation, scope=scope, result=result):
-                address = self._run_store.put(scope, annotation.request, result)
+                address = self._run_store.put(scope, annotation.request, result, self._waiter(task))
                 annotations = annotation.model_copy(update={"address": address}).annotations
                 self._api.patch("Job", namespace, name, {"metadata": {"annotations": annotations}})
             case Delete(kind=kind, name=name):
@@ -193,6 +203,7 @@ class TaskReconciler:
                 states[name] = replace(state, note=backoff.bucket_error)
         if not decision.queued:
             self._gpu_queue.leave(task)
+            backoff.stored.clear()
         if all(state.phase in ("Succeeded", "Failed") for state in states.values()):
             del self._backoffs[task]
         self._requests.answer(task, states)

@@ -9,7 +9,7 @@ from moetune_operator._tasks.state import TaskRequest, TaskState
 
 class RequestRegistry:
     def __init__(self, wake_job: Callable[[Key], None], wake_task: Callable[[Key], None]) -> None:
-        self._wake_job, self._wake_task = wake_job, wake_task
+        self.wake_job, self.wake_task = wake_job, wake_task
         self._lock = threading.Lock()
         self._by_job: dict[Key, dict[str, TaskRequest]] = {}
         self._by_task: dict[Key, dict[str, TaskRequest]] = {}
@@ -47,7 +47,7 @@ class RequestRegistry:
                 if not self._by_task[task_request.task]:
                     del self._by_task[task_request.task]
         for task in {each.task for each in (*gone, *changed)}:
-            self._wake_task(task)
+            self.wake_task(task)
 
     def states(self, job: Key) -> dict[str, TaskState]:
         """Return the state of each of a job's requests that has been answered."""
@@ -73,4 +73,4 @@ class RequestRegistry:
             self._states |= news
             jobs = dict.fromkeys(task_requests[name].tuning_job for name in news)
         for job in jobs:
-            self._wake_job(job)
+            self.wake_job(job)

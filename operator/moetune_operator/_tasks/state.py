@@ -37,6 +37,7 @@ class TaskRequest:
     owner: Manifest  # the job, as an owner reference
     job_template: JobTemplate | None = None
     retain_job: str | None = None  # in place of a template: a Job to keep for its log
+    wants_address: bool = False  # whether to tell where that Job's result was uploaded
     paused: bool = False
     allow_reuse: bool = False  # whether a run that ended before this request will do
     scopes: tuple[str, ...] = ()  # where in the bucket to look for one
@@ -54,8 +55,10 @@ class TaskState:
     result: Result | None = None
     image_digest: str | None = None
     address: str | None = None
+    uploading: bool = False
     reused: bool = False
 
 
 STARTING = TaskState("Pending", "Starting", "Waiting for the pod to start.")
+NOTHING_TO_TUNE = "NothingToTune"  # the reason of a task that succeeded without a result
 SUCCEEDED = TaskState("Succeeded", "Succeeded", "", 100)

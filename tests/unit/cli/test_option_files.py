@@ -5,12 +5,8 @@ import json
 import pytest
 
 from moetune import MoetuneError
-from moetune._cli.option_files import read_expert_counts, read_search_space
-from moetune._records.options import Options
-from moetune._tuning.replay import read_recording
-from tests.samples import FAST, H100_RECORDING
-
-RECORDING = read_recording(H100_RECORDING)
+from moetune._cli.option_files import read_search_space
+from tests.samples import FAST
 
 
 @pytest.mark.parametrize(
@@ -49,7 +45,24 @@ def test_a_bad_search_space_is_named_with_its_index(tmp_path, text, message):
         read_search_space(tmp_path / "space")
 
 
-def test_expert_counts_must_fit_the_model(tmp_path):
-    (tmp_path / "counts").write_text("[90, 4, 31]")
-    with pytest.raises(MoetuneError, match="3 expert counts, but the model has 128"):
-        Options(expert_counts=read_expert_counts(tmp_path / "counts")).check([RECORDING.shape])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a: !!bool x", "neither JSON nor YAML"),
+        ("a: !!timestamp x", "neither JSON nor YAML"),
+        ("a: &a [*a]", "neither JSON nor YAML"),
+        (json.dumps({"num_warps": [4] * 1025}), "more than 1024 values"),
+        (json.dumps({"GROUP_SIZE_M": [*range(1, 1025)]}), "more than 500,000 combinations"),
+        (json.dumps([{}] * 2049), "more than 2048 entries"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_odd_and_oversized_files_are_refused(tmp_path, text, message):
+    (tmp_path / "space").write_text(text)
+    with pytest.raises(MoetuneError, match=message):
+        read_search_space(tmp_path / "space")
+
+
+def test_yaml_anchors_work(tmp_path):
+    (tmp_path / "space").write_text(f"- &a {FAST.settings()}\n- {{<<: *a, num_warps: 8}}")
+    assert read_search_space(tmp_path / "space").configs[1] == FAST._replace(warps=8).settings()

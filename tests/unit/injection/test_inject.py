@@ -50,7 +50,14 @@ def test_only_containers_of_the_tuned_image_get_the_files():
         (pod(), Status(config_map="c", mounts=[Mount(images=[IMAGE], files=[])]), "nothing beat"),
         (pod(image="vllm/vllm-openai:v0.26.0"), STATUS, "no container has an image"),
         (pod(args=["--all2all-backend=deepep_low_latency"]), STATUS, "batched kernel"),
+        (pod(args=["--all2all-backend", "mooncake_ep"]), STATUS, "batched kernel"),
+        (pod(args=["--all2all-backend", "alltoall_batched"]), STATUS, "batched kernel"),
         (pod(args=["--enable-lora"]), STATUS, "LoRA"),
+        (pod(args=["--enable-tower-connector-lora"]), STATUS, "LoRA"),
+        ({"containers": pod(args=["--enable-lora"])["containers"] * 400}, STATUS, "32 containers"),
+        (pod(args=["x" * 2**18]), STATUS, "over 256 KiB"),
+        (pod() | {"volumes": [{"name": "v"}] * 257}, STATUS, "256 volumes"),
+        (pod(volumeDevices=[{"name": "d", "devicePath": FOLDER}]), STATUS, "mount of its own"),
         (pod(command=["sh", "-c", "vllm serve m --enable_lora -tp 2"]), STATUS, "LoRA"),
         (pod(env=[{"name": "FLAGS", "value": "--enable-lora"}]), STATUS, "LoRA"),
         (pod(env=[VARIABLE | {"value": "/mine"}]), STATUS, "sets VLLM_TUNED_CONFIG_FOLDER itself"),
@@ -67,6 +74,17 @@ def test_it_warns_when_it_mounts_nothing(spec, status, why):
     (warning,) = done.warnings
     assert why in warning
     assert done.spec == spec
+
+
+@pytest.mark.parametrize(("spare", "gets_files"), [(0, True), (-1, False)])
+def test_our_annotation_never_takes_a_pod_past_the_limit_of_kubernetes(spare, gets_files):
+    ours = len("moetune.dev/files" + "h100.json=")
+    annotations = {"a": "é" + "x" * (2**18 - 3 - ours - spare)}
+    done = inject(pod(), "qwen3", STATUS, annotations)
+    assert (bool(done.files), "annotations" in "".join(done.warnings)) == (
+        gets_files,
+        not gets_files,
+    )
 
 
 def test_a_variable_that_a_source_may_set_is_not_overridden():

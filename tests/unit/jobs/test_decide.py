@@ -207,6 +207,36 @@ def test_a_tag_that_moved_is_tuned_again_once_for_each_digest():
     assert (world.condition("Ready")[0], world.is_tuning) == ("True", False)
 
 
+@pytest.mark.parametrize("digests", [18, 200])
+def test_pods_of_many_digests_cost_one_more_tuning_however_they_are_replaced(digests):
+    world, tunings = World(engine={"image": "v:nightly"}), 0
+    pods = [server("v:nightly", f"2999-{n:03}", f"v@sha256:{n}") for n in range(digests)]
+    for number in range(10):
+        if world.is_tuning:
+            world.pods = [server("v:nightly", image_id="v@sha256:own") | {"metadata": {}}]
+            world.succeed()
+            world.pods, tunings = [], tunings + 1
+        world.servers = pods[:-number] if 0 < number < 5 and digests < 64 else pods
+        world.settle()
+    assert (tunings, world.condition("Ready")[0]) == (2, "True")
+
+
+def test_a_tag_that_moves_every_night_is_followed_for_good():
+    world = World(engine={"image": "v:nightly"})
+    for night in range(140):
+        world.pods = [server("v:nightly", image_id="v@sha256:own") | {"metadata": {}}]
+        world.succeed()
+        world.pods, world.servers = [], [server("v:nightly", "2999", f"v@sha256:{night}")]
+        world.settle()
+    assert (world.is_tuning, len(world.status.moved_to)) == (True, 128)
+
+
+def test_the_pods_request_the_disk_that_they_use():
+    own = {"resources": {"limits": {"cpu": 8}}}
+    for pod in (World().pod, World(pod=own).pod, World(model={"name": "a/b"}).pod):
+        assert "ephemeral-storage" in pod["containers"][0]["resources"]["requests"]
+
+
 def test_a_moving_tag_does_not_go_back_to_a_run_from_before():
     world = World(engine={"image": "v:latest"})
     world.succeed()

@@ -8,6 +8,7 @@ from moetune import MoetuneError
 from moetune._cli.option_files import read_candidate, read_search_space
 from moetune._kernel.config import Config
 from moetune._kernel.parameters import KEYS, PARAMETERS, Vendor
+from moetune._search.space import candidates
 from moetune._search.surrogate import MaternKernel
 from tests.benchmarkers import Simulated, distance, tune
 from tests.samples import FAST, SHAPE, SLOW, work_of, write_json
@@ -46,6 +47,22 @@ def test_an_old_rocm_config_runs_with_the_keys_that_the_gpu_takes(tmp_path, vend
     candidate = read_candidate(write_json(tmp_path / "file.json", {"8": ROCM}))
     how = {"search_space": {"configs": [SLOW.settings()]}, "candidate": candidate}
     assert winner(expected, {"vendor": vendor}, **how) == expected
+
+
+def test_amds_options_are_searched_on_amd_alone():
+    best = Config.from_settings(FAST.settings() | {"waves_per_eu": 2, "kpack": 2})
+
+    def time(config, call):
+        return 100 + distance(config, FAST) + 5 * len(set(config.extra) ^ set(best.extra))
+
+    for vendor, expected in {Vendor.AMD: best, Vendor.NVIDIA: FAST}.items():
+        assert tune(Simulated(time, vendor=vendor), tokens=[8]).schedule.at(8) == expected
+
+
+def test_a_wider_warp_holds_a_larger_tile_and_wastes_a_smaller_one():
+    large, small = Config(256, 256, 32, 1, 8, 2), Config(16, 16, 32, 1, 4, 2)
+    for warp_size, expected in {32: {small}, 64: {large}}.items():
+        assert {large, small} & set(candidates(SHAPE, 65_536, warp_size=warp_size)) == expected
 
 
 def test_values_of_an_extra_key_are_combined_with_the_others():

@@ -1,9 +1,13 @@
 import json
+from functools import partial
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 from moetune import MoetuneError, Shape, plan
+from moetune._base.errors import UnreachableError
 from moetune._formats.vllm import file_name
+from moetune._planning import source
 from tests.hub import TOKEN
 from tests.samples import BLOCK_FP8, DENSE, H100, QWEN, QWEN_FP8, SHAPE, write_json
 
@@ -107,6 +111,8 @@ def test_families_of_config(plan_of, config, expected):
         (QWEN | {"quantization_config": {"quant_method": "gguf"}}, {}, "gguf.*--quantization"),
         (without(QWEN, "moe_intermediate_size"), {}, "moe_intermediate_size.*spec.model.shape"),
         (QWEN, {"redundant_experts": 8}, "need expert parallelism"),
+        (QWEN | {"moe_intermediate_size": [768] * 513}, {}, "lists more than 512 layers"),
+        (QWEN | {"block_configs": [{"block_type": "moe"}] * 513}, {}, "more than 512 layers"),
         (QWEN, {"tp": 0}, "greater than or equal to 1"),
         (QWEN, {"tp": 256, "ep": True}, "more ranks than the model's 128 experts"),
         (QWEN_FP8, {"tp": 16}, "128x128 fp8 blocks"),
@@ -175,6 +181,7 @@ def test_a_token_opens_a_gated_model(moetune, hub):
         (["acme/gated"], "is gated"),
         (["acme/empty"], "has no config.json"),
         (["acme/nvfp4"], "nvfp4"),
+        (["acme/403"], "answered 403 for hf_quant_config.json"),
         (["acme/moe", "--revision", "v9"], "no revision v9"),
         (["acme/moe", "--tp", "7"], "TP 7 does not divide"),
     ],
@@ -184,6 +191,20 @@ def test_bad_input_gives_one_line_and_exit_code_2(moetune, hub, args, message):
     assert (done.returncode, done.stdout) == (2, "")
     (line,) = done.stderr.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_hub_that_withholds_the_second_file_gives_no_plan(hub, tmp_path, monkeypatch, status):
+    download = partial(hf_hub_download, endpoint=hub, cache_dir=tmp_path)
+    monkeypatch.setattr(source, "hf_hub_download", download)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the client's own retries
+    with pytest.raises(UnreachableError, match=str(status)):
+        plan(f"acme/{status}")
+
+
+def test_a_cached_model_is_planned_offline(moetune, hub):
+    online = moetune("plan", "acme/moe", HF_ENDPOINT=hub).stdout
+    assert moetune("plan", "acme/moe", HF_HUB_OFFLINE="1").stdout == online != ""
 
 
 def test_an_unreachable_hub_is_not_called_an_unknown_model(moetune):

@@ -70,8 +70,15 @@ def test_a_result_opens_whole_with_the_same_name_fingerprint_and_files(name):
 def test_a_store_gives_its_runs_by_name_and_by_fingerprint():
     store = open_store(str(STORED / "store-1"), write=False)
     assert {result.run for result in store.everything()} == IN_STORE
-    assert store.find("561048885982e057", replay=True).file == H100_FILE
+    (replay,) = store.reusable("by_fingerprint/561048885982e057", replay=True)
+    assert replay.shapes[0].file == H100_FILE
     assert store.reusable("team/35d956c7796f5fa5", replay=False)[0].run == RESULTS["1-down"][0]
+
+
+def test_a_run_of_an_older_method_opens_but_does_not_stand_in_for_a_new_tuning():
+    store = open_store(str(STORED / "store-1"), write=False)
+    assert store.find("561048885982e057", replay=True) is None
+    assert not Result.read(STORED / "result-1.json").is_reusable
 
 
 @pytest.mark.usefixtures("_another_renderer")

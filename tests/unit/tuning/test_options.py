@@ -78,10 +78,19 @@ def test_a_killed_search_resumes_and_times_nothing_twice(tmp_path):
 
 
 def test_a_token_count_at_the_roofline_is_searched_no_further():
-    rooflines = {n: RECORDING.rows[config][n] for n, config in RECORDING.defaults.items()}
-    result = tune(Replayed(RECORDING, rooflines=rooflines))
+    result = tune(Simulated(lambda *_: 101, rooflines={8: 100, 64: 100}), tokens=[8, 64])
     assert result.configs_tried < 20
-    assert [row.floor_us for row in result.rows] == list(rooflines.values())
+    assert [row.floor_us for row in result.rows] == [100, 100]
+
+
+def test_a_roofline_that_a_measurement_beats_ends_no_search_and_is_not_reported():
+    best = {
+        n: min(us[n] for us in RECORDING.rows.values() if isinstance(us, dict))
+        for n in RECORDING.defaults
+    }
+    result = tune(Replayed(RECORDING, rooflines={n: 2 * us for n, us in best.items()}))
+    assert result.configs == tune().configs
+    assert {row.floor_us for row in result.rows} == {None}
 
 
 @pytest.mark.parametrize("portable", [False, True])

@@ -11,6 +11,10 @@ class NothingToTuneError(MoetuneError):
     """The experts' kernels read no config."""
 
 
+class NothingToTuneOnGpuError(NothingToTuneError):
+    """They read none on this GPU, though they may on another."""
+
+
 class UnreachableError(MoetuneError):
     """A server did not answer, which may pass."""
 
@@ -19,6 +23,11 @@ class EngineError(MoetuneError):
     """The engine or Ray failed while tuning."""
 
     exit_code = 1
+
+
+def printable(text: str) -> str:
+    """Replace the control characters in text from a file, which a terminal would obey."""
+    return "".join(c if c.isprintable() or c == "\n" else "\N{REPLACEMENT CHARACTER}" for c in text)
 
 
 def summary(error: BaseException) -> str:

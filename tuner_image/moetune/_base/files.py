@@ -6,22 +6,34 @@ import os
 import tempfile
 import zlib
 from contextlib import suppress
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from moetune._base.errors import MoetuneError
+from moetune._base.errors import MoetuneError, summary
 
 MAX_MIB = 16
 MAX_BYTES = MAX_MIB * 2**20
 _MAX_YAML_BYTES = 2**18  # Its parser is slow.
+_MAX_VALUES = 500_000
+_TOO_MANY = f"it has more than {_MAX_VALUES:,} strings, lists and objects"
+
+
+def check_value_count(text: str | bytes) -> str | bytes:
+    """Raise a ValueError if parsing this JSON would take many times its size in memory."""
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    if data.count(b"{") + data.count(b"[") + data.count(b'"') // 2 > _MAX_VALUES:
+        raise ValueError(_TOO_MANY)
+    return text
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """Read a JSON object: plain or gzipped, in UTF-8, -16 or -32, with or without a BOM."""
     try:
-        value = json.loads(_read(path))
+        value = json.loads(_read_text(path))
     except (ValueError, RecursionError) as error:
         raise MoetuneError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
@@ -30,21 +42,45 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_json_or_yaml(path: Path) -> Any:
-    data = _read(path)
+    data = _read_text(path)
     with suppress(ValueError, RecursionError):
         return json.loads(data)  # YAML takes no tabs, which indent much JSON.
     if len(data) > _MAX_YAML_BYTES:
         raise MoetuneError(f"{path} is not valid JSON, and too large for YAML (256 KiB at most).")
     try:
-        return yaml.safe_load(data)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        return _load_yaml(data)
+    except Exception as error:  # A tag such as !!bool raises whatever its constructor does.
+        problem = getattr(error, "problem", None) or summary(error)
         mark = getattr(error, "problem_mark", None)
         where = f" in line {mark.line + 1}" if mark else ""
         raise MoetuneError(f"{path} is neither JSON nor YAML: {problem}{where}.") from None
 
 
-def _read(path: Path) -> bytes:
+def _load_yaml(data: bytes) -> Any:
+    @cache
+    def expanded_size(node: yaml.Node) -> int:
+        """Count the values with every alias written out, which a small file can make billions."""
+        if isinstance(node, yaml.MappingNode):
+            return 1 + sum(map(expanded_size, chain.from_iterable(node.value)))
+        return 1 + sum(map(expanded_size, node.value if isinstance(node.value, list) else ()))
+
+    loader = yaml.SafeLoader(data)
+    if (root := loader.get_single_node()) and expanded_size(root) > _MAX_VALUES:
+        raise ValueError(_TOO_MANY)
+    return root and loader.construct_document(root)
+
+
+def _read_text(path: Path) -> bytes:
+    data = read_bytes(path)
+    try:
+        check_value_count(data)
+    except ValueError as error:
+        raise MoetuneError(f"{path} is too large: {error}.") from None
+    return data
+
+
+def read_bytes(path: Path) -> bytes:
+    """Read a file of up to `MAX_MIB`, and unpack it if it is gzipped."""
     try:
         with path.open("rb") as file:
             zipped = file.peek(2).startswith(b"\x1f\x8b")
@@ -67,12 +103,13 @@ def prepare_folder(folder: Path) -> None:
 
 def write_text(path: Path, text: str) -> None:
     """Replace the file in one step, since a server may be starting from this folder."""
-    draft = path.with_name(f".moetune-{os.getpid()}")
+    draft = path.parent / f".moetune-{os.getpid()}"
     try:
         draft.write_text(text, encoding="utf-8")
         draft.replace(path)
     except OSError as error:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
         raise MoetuneError(f"Cannot write {path}: {_reason(error)}.") from None
 
 

@@ -2,20 +2,58 @@
 
 import hashlib
 import json
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    GetCoreSchemaHandler,
+    Json,
+    TypeAdapter,
+    ValidationError,
+)
 from pydantic.alias_generators import to_camel
-from pydantic_core import to_jsonable_python
+from pydantic_core import CoreSchema, to_jsonable_python
+
+from moetune._base.files import check_value_count
+
+_JSON = TypeAdapter[Any](Annotated[Json[Any], BeforeValidator(check_value_count)])
+_MAX_ERRORS = 1000
 
 
-class Record(BaseModel):
+def _fail_fast(schema: Any) -> None:
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "tuple", "dict"):
+            schema["fail_fast"] = True
+        _fail_fast([value for key, value in schema.items() if key not in ("default", "metadata")])
+    elif isinstance(schema, list):
+        for each in schema:
+            _fail_fast(each)
+
+
+class Model(BaseModel):
+    """A model that is cheap to refuse: each list and mapping stops at its first bad item."""
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        schema = handler(source)
+        _fail_fast(schema)
+        return schema
+
+    @classmethod
+    def from_json(cls, text: str | bytes, extra: Literal["forbid", "ignore"] | None = None) -> Self:
+        # In two steps, since each error of `model_validate_json` has its own copy of the input.
+        return cls.model_validate(_JSON.validate_python(text), extra=extra)
+
+
+class Record(Model):
     """Stored by moetune, with snake_case keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-class Resource(BaseModel):
+class Resource(Model):
     """Part of a Kubernetes resource, with camelCase keys."""
 
     model_config = ConfigDict(
@@ -32,10 +70,12 @@ class Resource(BaseModel):
 
 def explain(error: ValidationError) -> str:
     """Describe the first problem in one line, as a status or a terminal has no room for more."""
+    if error.error_count() > _MAX_ERRORS:  # pydantic can only describe all of them together.
+        return f"it has {error.error_count():,} unknown keys or surplus values"
     problem = error.errors()[0]
     place = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in problem["loc"]).lstrip(".")
     message = problem["msg"].removeprefix("Value error, ")
-    return f"{place}: {message}" if place else message
+    return f"{place[:200]}: {message}" if place else message
 
 
 def digest(*parts: object, length: int = 16) -> str:

@@ -4,13 +4,15 @@ import logging
 import os
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
-from moetune._base.errors import MoetuneError
+from moetune._base.errors import MoetuneError, printable
 from moetune._base.version import VERSION
 from moetune._cli import results, tuning
+
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -50,13 +52,29 @@ def task() -> None:
 
 
 def main() -> None:
-    # Unwind on a kill too, so that Ray and the engine's processes end with us.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    for number in _ENDING_SIGNALS:
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as it is under nohup
+            signal.signal(number, _exit_on_signal)
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # It would log each retry.
     # numpy would spin a thread on each of the node's CPUs, which the compilers need.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         app(prog_name="moetune")
     except MoetuneError as error:
-        print(f"moetune: {error}", file=sys.stderr)
-        sys.exit(error.exit_code)
+        _fail(error)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        _fail(MoetuneError(f"Cannot use {str(error.filename)[:200]}: {error.strerror}."))
+
+
+def _fail(error: MoetuneError) -> NoReturn:
+    print(f"moetune: {printable(str(error))}", file=sys.stderr)
+    sys.exit(error.exit_code)
+
+
+def _exit_on_signal(number: int, frame: object) -> NoReturn:
+    """Unwind the stack, so that Ray and the engine's processes end with us."""
+    for each in _ENDING_SIGNALS:
+        signal.signal(each, signal.SIG_IGN)  # A second one would interrupt that clean-up.
+    sys.exit(128 + number)

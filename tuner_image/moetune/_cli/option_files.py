@@ -3,14 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from moetune._base.errors import MoetuneError
 from moetune._base.files import read_json_or_yaml
 from moetune._base.schema import explain
 from moetune._kernel.config import Settings
 from moetune._records.candidate import candidate_of
-from moetune._records.options import ExpertCounts
 from moetune._records.search_space import SearchSpace
 
 
@@ -35,15 +34,6 @@ def read_candidate(path: Path) -> dict[int, Settings]:
         return candidate_of(read_json_or_yaml(path))
     except ValueError as error:
         raise MoetuneError(f"{path} is no config file: {error}.") from None
-
-
-def read_expert_counts(path: Path) -> tuple[int, ...]:
-    try:
-        return TypeAdapter[tuple[int, ...]](ExpertCounts).validate_python(read_json_or_yaml(path))
-    except ValidationError as error:
-        raise MoetuneError(
-            f"{path} must list how many tokens each expert got: {explain(error)}."
-        ) from None
 
 
 def read_engine_args(path: Path) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from moetune._base.errors import MoetuneError, printable
 from moetune._base.files import prepare_folder, write_text
 from moetune._cli import flags
 from moetune._cli.option_files import read_engine_args
@@ -26,11 +27,15 @@ def report(
 ) -> None:
     """Write one HTML page: time against tokens, before, after and at the roofline."""
     path = result_path(result)
-    page = out or path.with_name("report.html")
+    page = out or path.parent / "report.html"
     text = render_report(Result.read(path))
+    if page.is_dir():
+        raise MoetuneError(f"--out names the page, but {page} is a folder.")
+    if page.exists() and (page.samefile(path) or page.suffix.lower() == ".json"):
+        raise MoetuneError(f"The page would replace {page}. Give --out another name.")
     prepare_folder(page.parent)
     write_text(page, text)
-    print(page)
+    print(printable(str(page)))
 
 
 def verify(
@@ -87,4 +92,4 @@ def export(
     """Write a result's files to an engine's own folder, the `kernels` cache or a model."""
     results = find_results(source, namespace)
     lines = run.export(results, to, folder, run=run_name, device_name=device_name, force=force)
-    print(*lines, sep="\n")
+    print(printable("\n".join(lines)))

@@ -9,7 +9,12 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from moetune._base.errors import EngineError, MoetuneError, UnreachableError
+from moetune._base.errors import (
+    EngineError,
+    MoetuneError,
+    NothingToTuneOnGpuError,
+    UnreachableError,
+)
 from moetune._base.progress import Progress
 from moetune._base.schema import explain
 from moetune._cli.task_reporter import Reporter
@@ -37,6 +42,10 @@ def run_task() -> None:
     try:
         work = task.work
         output = _plan(work) if isinstance(work, PlanWork) else _tune_shapes(work, reporter)
+    except NothingToTuneOnGpuError as error:
+        print(error)
+        reporter.skip(str(error))
+        return
     except MoetuneError as error:
         reporter.fail(str(error))
         if isinstance(error, UnreachableError):  # The exit code makes the Job try again.

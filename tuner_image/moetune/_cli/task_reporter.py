@@ -8,7 +8,7 @@ from typing import Any
 from moetune._base import kubernetes
 from moetune._base.errors import EngineError, summary
 from moetune._base.progress import Progress
-from moetune._records.task import CHECKPOINT, ERROR, OUTPUT, PROGRESS, Task
+from moetune._records.task import CHECKPOINT, ERROR, OUTPUT, PROGRESS, SKIPPED, Task
 
 _PROGRESS_SECONDS = 5
 _MAX_CHECKPOINT = 900_000  # A ConfigMap holds 1 MiB.
@@ -21,17 +21,18 @@ class Reporter:
         self._client: Any = None
         self._next_progress = 0.0
         self._checkpoint = ""  # as the report last had it
-        self._unsaved: dict[str, str] = {}
+        self._latest: str | None = None
 
     def start(self) -> None:
         """Clear an earlier pod's report except its checkpoint. This proves that we can write."""
         if not kubernetes.is_configured():
             print("This is no pod, so nothing is reported to an operator.", file=sys.stderr)
-        self._deliver(dict.fromkeys((PROGRESS, ERROR, OUTPUT)))
+        self._deliver(dict.fromkeys((PROGRESS, ERROR, OUTPUT, SKIPPED)))
 
     def progress(self, progress: Progress) -> None:
         if time.monotonic() >= self._next_progress:
-            failed = self._patch({PROGRESS: progress.model_dump_json(), **self._unsaved})
+            unsaved = {} if self._latest in (None, self._checkpoint) else {CHECKPOINT: self._latest}
+            failed = self._patch({PROGRESS: progress.model_dump_json(), **unsaved})
             self._next_progress = time.monotonic() + (60 if failed else _PROGRESS_SECONDS)
 
     def read(self) -> str:
@@ -41,10 +42,13 @@ class Reporter:
     def write(self, text: str) -> None:
         """Queue a checkpoint for the next progress report. One that is too large is skipped."""
         if len(text) <= _MAX_CHECKPOINT:
-            self._unsaved = {CHECKPOINT: text}
+            self._latest = text
 
     def fail(self, message: str) -> None:
         self._patch({ERROR: message})  # If this is lost, the operator reads the log's end.
+
+    def skip(self, why: str) -> None:
+        self._deliver({SKIPPED: why, CHECKPOINT: None})
 
     def finish(self, output: str) -> None:
         self._deliver({OUTPUT: output, CHECKPOINT: None})

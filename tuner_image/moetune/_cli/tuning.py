@@ -12,7 +12,7 @@ import typer
 from moetune._base.errors import MoetuneError
 from moetune._base.files import prepare_folder
 from moetune._cli import flags
-from moetune._cli.option_files import read_candidate, read_expert_counts, read_search_space
+from moetune._cli.option_files import read_candidate, read_search_space
 from moetune._export.sources import kept_with_model
 from moetune._formats.engines import ENGINES, EngineName
 from moetune._kernel.serving import Quantization, ServedDtype
@@ -85,7 +85,8 @@ def tune(
         Path | None, typer.Option(help="An existing config file, as a candidate to beat.")
     ] = None,
     expert_counts: Annotated[
-        Path | None, typer.Option(help="JSON or YAML: how many tokens each expert got in service.")
+        Path | None,
+        typer.Option(help="JSON, YAML or .npy: how many tokens each expert got in service."),
     ] = None,
     routing: Annotated[
         Routing,
@@ -108,6 +109,7 @@ def tune(
 ) -> None:
     """Find the fastest configs on this machine's GPUs, and write the engine's files."""
     _check_extra()
+    from moetune._cli.expert_counts import read_expert_counts
     from moetune._tuning import replay as recordings
     from moetune._tuning import run as tuning
 

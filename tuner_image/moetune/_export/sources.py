@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from moetune._base.cluster_names import (
     OWNER_LABEL,
@@ -19,9 +19,9 @@ from moetune._base.cluster_names import (
 )
 from moetune._base.errors import MoetuneError, summary
 from moetune._base.files import read_json_or_yaml
-from moetune._base.schema import explain
+from moetune._base.schema import Model, explain
 from moetune._planning.source import model_path
-from moetune._records.result import RESULT_FILE, Result
+from moetune._records.result import RESULT_FILE, Result, newest_first
 from moetune._store.runs import open_store
 
 logger = logging.getLogger("moetune")
@@ -29,7 +29,7 @@ MODEL_FOLDER = "moe_kernel_tuned_configs"
 _CONFIG_MAP = re.compile(r"(?:cm|configmaps?)/(.*)", re.IGNORECASE)
 
 
-class _Record(BaseModel):
+class _Record(Model):
     result: Result
 
 
@@ -46,7 +46,7 @@ def find_results(source: str, namespace: str | None = None) -> list[Result]:
         found = _in_file(path)
     if not found:
         raise MoetuneError(f"There is no result of moetune in {source}.")
-    return sorted({each.run: each for each in found}.values(), key=lambda r: r.created)[::-1]
+    return newest_first({each.run: each for each in found}.values())
 
 
 def kept_with_model(model: str) -> list[Result]:
@@ -57,7 +57,7 @@ def kept_with_model(model: str) -> list[Result]:
         for file in sorted(folder.glob("result*.json")):
             with suppress(MoetuneError):
                 found.append(Result.read(file))
-    return sorted(found, key=lambda result: result.created)
+    return newest_first(found)[::-1]
 
 
 def _in_folder(folder: Path) -> list[Result]:
@@ -83,7 +83,7 @@ def _in_config_maps(bodies: Iterable[Any], source: str) -> list[Result]:
             published.update(_without_spaces(str(text)) for text in data.values())
         elif name.endswith(RUN_SUFFIX):
             try:
-                record = _Record.model_validate_json(str(data.get(RUN_KEY)), extra="ignore")
+                record = _Record.from_json(str(data.get(RUN_KEY)), extra="ignore")
                 results.append(record.result)
             except ValidationError as error:
                 logger.warning("Skipped the ConfigMap %r: %r", name, explain(error))

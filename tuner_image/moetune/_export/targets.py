@@ -56,8 +56,10 @@ class Delivery:
 def locate(target: Target, given: Path | None) -> tuple[Path, Environment | None]:
     """Return the folder to write to, and the versions of the engine there, if they are known."""
     if target is Target.MODEL:
-        if given is None or not given.is_dir():
+        if given is None:
             raise MoetuneError("--to model needs the model's folder, as --dir.")
+        if not given.is_dir():
+            raise MoetuneError(f"There is no model's folder {given}.")
         return given / MODEL_FOLDER, None
     if target is Target.KERNELS:
         from huggingface_hub.constants import HF_HUB_CACHE

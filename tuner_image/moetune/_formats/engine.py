@@ -62,11 +62,20 @@ class Engine:
     takes_whole_configs: bool = False  # Each entry needs all six keys.
     independent_down: bool = False  # Each entry of the `_down` file is a config of its own.
 
+    # Names in a server's arguments, without a flag's dashes.
+    batched_backends: tuple[str, ...] = ()  # These apply the file to a kernel that is not timed.
+    lora_flags: tuple[str, ...] = ()  # Each of these enables LoRA.
+    untimed_lora_flags: tuple[str, ...] = ()  # With these, other LoRA kernels run than are timed.
+
+    tested_versions: tuple[str, ...]  # as major.minor
     worker_package: str  # Its module `start` builds the workers.
     kernel_module: str
     kernel_sources: tuple[str, ...]  # in its package: the files that a timing depends on
     timeout_seconds: float = 60  # for one benchmark or one compilation
     install_hint: str = ""  # another way to get it than its image
+
+    def is_tested(self, version: str) -> bool:
+        return ".".join(version.split(".")[:2]) in self.tested_versions
 
 
 def down_name(name: str) -> str:

@@ -70,6 +70,16 @@ ENGINE = Engine(
     file_text=file_text,
     lora_files=lora_files,
     extra_keys=frozenset(PARAMETERS) - set(KEYS),
+    batched_backends=(
+        *("batched_triton", "deepep_low_latency", "nixl_ep", "mooncake_ep", "alltoall_batched"),
+        "pplx",  # in older versions
+    ),
+    lora_flags=("enable-lora", "enable-tower-connector-lora"),
+    untimed_lora_flags=(
+        *("fully-sharded-loras", "enable-moe-shared-loras"),
+        "enable-mixed-moe-lora-format",
+    ),
+    tested_versions=("0.26", "0.35", "0.36"),
     worker_package="moetune._worker.vllm",
     kernel_module=KERNEL_MODULE,
     kernel_sources=(

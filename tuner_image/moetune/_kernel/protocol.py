@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from moetune._base.errors import MoetuneError
 from moetune._kernel.benchmark import BenchmarkRequest, Outcome
 from moetune._kernel.config import Config
 from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
@@ -60,4 +61,4 @@ class WorkerError:
     """The reply to a call that raised."""
 
     message: str
-    for_user: bool
+    kind: type[MoetuneError]  # what the caller raises

@@ -126,6 +126,7 @@ class KernelInfo:
     needed_keys: Extra = ()  # in every config
     optional_keys: tuple[Extra, ...] = ()  # worth trying on the best configs
     vendor: Vendor = Vendor.NVIDIA
+    warp_size: int = 32  # threads
     min_block_m: int | None = None  # set where tiles smaller than the space's are worth trying
     max_block_k: int | None = None  # Above it, the kernel computes wrong numbers.
     down: DownFile | None = None

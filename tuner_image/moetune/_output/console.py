@@ -3,11 +3,14 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from rich import box, progress
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
+from moetune._base.errors import printable
 from moetune._base.progress import Listener, Progress
 from moetune._kernel.shape import Shape
 from moetune._output import text
@@ -15,9 +18,15 @@ from moetune._records.result import Result
 from moetune._tuning.verify_server import Comparison, Latency
 
 
+class _Console(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        """Keep control characters out of all that is printed, table cells included."""
+        return super().render_str(printable(text), **options)
+
+
 def _console(*, stderr: bool = False) -> Console:
     """Return a console that prints names as they are, without markup or line breaks."""
-    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    console = _Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
     if not console.is_terminal:
         console.width = 200  # A log has no edge to cut a table at.
     return console
@@ -44,7 +53,7 @@ def showing_progress(*, replay: bool) -> Iterator[Listener]:
         task = bar.add_task("", total=100)
 
         def update(step: Progress) -> None:
-            bar.update(task, completed=step.percent, description=mark + step.text)
+            bar.update(task, completed=step.percent, description=printable(mark + step.text))
 
         yield update
 

@@ -42,7 +42,7 @@ def _shape(result: Result, shape_result: ShapeResult) -> str:
     times = {
         "before": [(row.tokens, row.before_us) for row in rows],
         "after": [(row.tokens, row.after_us) for row in rows],
-        "roofline": [(row.tokens, row.floor_us) for row in rows if row.floor_us],
+        "roofline": [(row.tokens, row.floor_us or 0) for row in rows if (row.floor_us or 0) > 1e-3],
     }
     values = [us for points in times.values() for _, us in points]
     decades = range(math.floor(math.log10(min(values))), math.floor(math.log10(max(values))) + 2)

@@ -10,7 +10,14 @@ from moetune._kernel.config import Config
 from moetune._kernel.setup import Routing
 from moetune._records.backend_comparison import BackendComparison, leads, leads_text
 from moetune._records.lora_result import LoraResult
-from moetune._records.result import Result, Row, ShapeResult, backend_warning, mean_speedup
+from moetune._records.result import (
+    Result,
+    Row,
+    ShapeResult,
+    backend_warning,
+    mean_speedup,
+    untested_version,
+)
 
 REPLAY_NOTICE = "REPLAY: these timings come from a recording. No GPU was used."
 _NOT_FOR_LORA = (
@@ -38,6 +45,7 @@ def opening(result: Result) -> Iterator[str]:
         f"{describe(result.environment)}: {result.configs_tried} configs in {result.seconds:.0f} s"
         f"{alone * (options.routing is not Routing.BOTH)}"
     )
+    yield from filter(None, [untested_version(result)])
     if Feature.LORA in result.engine.features and not options.lora:
         yield _NOT_FOR_LORA
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from moetune._base.errors import MoetuneError
 
+MAX_LAYERS = 512
 # Sections that may hold the language model. Vision and audio towers have like-named fields.
 _SECTIONS = (
     *("thinker_config", "text_config", "language_config", "llm_config", "config", "text"),
@@ -64,6 +65,8 @@ class Fields:
             )
         name, value = found
         values = value if isinstance(value, list) and value else [value]
+        if len(values) > MAX_LAYERS:
+            raise MoetuneError(f"its {name} lists more than {MAX_LAYERS} layers")
         if not all(type(n) is int or (type(n) is float and n.is_integer()) for n in values):
             raise MoetuneError(f"its {name} is {str(value)[:40]!r}, which is no whole number")
         return [int(n) for n in values]

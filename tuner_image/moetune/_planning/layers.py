@@ -7,10 +7,10 @@ from pydantic import ValidationError
 
 from moetune._base.errors import MoetuneError
 from moetune._base.schema import explain
-from moetune._kernel.layer import Layer
+from moetune._kernel.layer import Layer, Weights
 from moetune._kernel.serving import Overrides
 from moetune._kernel.shape import Activation
-from moetune._planning.fields import Fields
+from moetune._planning.fields import MAX_LAYERS, Fields
 from moetune._planning.shared_experts import shared_experts
 from moetune._planning.source import Description, describe
 from moetune._planning.weights import served_weights
@@ -56,13 +56,20 @@ def load_layers(
     """Return the distinct MoE layers of a hub model, folder or file. Messages call it `name`."""
     description = describe(model, revision)
     try:
-        blocks = _blocks(_language_model(description))
-        found = [each for fields in blocks for each in _layers(fields, description, overrides)]
+        model_fields, found = _language_model(description), dict[Layer, None]()
+        blocks = _blocks(model_fields)
+        weights = served_weights(model_fields, description.quant_config, overrides)
+        for layer in (each for fields in blocks for each in _layers(fields, weights, overrides)):
+            found[layer] = None
+            if len(found) > MAX_LAYERS:
+                raise MoetuneError(f"it has more than {MAX_LAYERS} kinds of layer")
         if not found:
             raise _dense()
-        return list(dict.fromkeys(found))
+        return list(found)
     except ValidationError as error:
         problem = MoetuneError(f"its config is not usable: {explain(error)}")
+    except RecursionError:
+        problem = MoetuneError("its config is nested too deeply")
     except MoetuneError as error:
         problem = error
     raise type(problem)(f"Cannot tune {name or model}: {problem}.")
@@ -70,7 +77,9 @@ def load_layers(
 
 def _blocks(fields: Fields) -> list[Fields]:
     """Return the fields of each MoE layer, which differ in a model pruned layer by layer."""
-    return [fields.within(block) for block in _moe_blocks(fields)] or [fields]
+    if len(blocks := _moe_blocks(fields)) > MAX_LAYERS:
+        raise MoetuneError(f"its block_configs lists more than {MAX_LAYERS} layers")
+    return [fields.within(block) for block in blocks] or [fields]
 
 
 def _moe_blocks(fields: Fields) -> list[dict[str, Any]]:
@@ -79,7 +88,7 @@ def _moe_blocks(fields: Fields) -> list[dict[str, Any]]:
     return [each for each in listed if isinstance(each, dict) and each.get("block_type") == "moe"]
 
 
-def _layers(fields: Fields, description: Description, overrides: Overrides) -> list[Layer]:
+def _layers(fields: Fields, weights: Weights, overrides: Overrides) -> list[Layer]:
     family = fields.word("model_type") or ""
     latent = _LATENT if fields.get(*_LATENT) else ()
     common = () if family.startswith(_TWO_WIDTHS) else _COMMON_WIDTH
@@ -94,7 +103,6 @@ def _layers(fields: Fields, description: Description, overrides: Overrides) -> l
     if any(len(column) not in (1, depth) for column in columns):
         raise MoetuneError("its per-layer lists differ in length")
     rows = dict.fromkeys(row[1:] for row in zip(range(depth), *map(cycle, columns), strict=False))
-    weights = served_weights(fields, description.quant_config, overrides)
     shared = dict(weights) | shared_experts(fields, weights, overrides.fuse_shared_experts)
     shared["joined_lora"] = family.startswith(_JOINED_LORA)
     activation = _activation(fields)

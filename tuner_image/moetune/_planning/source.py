@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download
+from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download, try_to_load_from_cache
 
 from moetune._base.errors import MoetuneError, UnreachableError
 from moetune._base.files import read_json
@@ -77,23 +77,26 @@ def _download(model: str, name: str, revision: str | None) -> dict[str, Any] | N
     except errors.RevisionNotFoundError:
         problem = f"The model {model} has no revision {revision}"
     except errors.LocalEntryNotFoundError as error:
-        if name != CONFIG:
-            return None  # Offline, with config.json cached: vLLM would not see this file either.
-        raise _unavailable(model, error.__cause__ or error) from None
+        # Without an answer, a missing second file would make a quantised model seem unquantised.
+        is_offline = isinstance(error.__cause__, errors.OfflineModeIsEnabled)  # as vLLM would be
+        is_absent = try_to_load_from_cache(model, name, revision=revision) is _CACHED_NO_EXIST
+        if name != CONFIG and (is_offline or is_absent):
+            return None
+        raise _unavailable(model, name, error.__cause__ or error) from None
     except errors.EntryNotFoundError:
         return None
     except MoetuneError:
         raise
     except Exception as error:  # Each version of the client has its own transport errors.
-        raise _unavailable(model, error) from None
+        raise _unavailable(model, name, error) from None
     raise MoetuneError(f"{problem}.")
 
 
-def _unavailable(model: str, error: BaseException) -> MoetuneError:
+def _unavailable(model: str, name: str, error: BaseException) -> MoetuneError:
     status = getattr(getattr(error, "response", None), "status_code", None)
     if status in (401, 403, 404):
         return MoetuneError(
-            f"Unknown model {model}: the Hugging Face hub answered {status}. "
+            f"Unknown model {model}: the Hugging Face hub answered {status} for {name}. "
             "Check the name, and the token (HF_TOKEN) if the model is private."
         )
     reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")

@@ -160,8 +160,7 @@ def _excludes_experts(patterns: Any) -> bool:
 def excludes_shared_experts(fields: Fields) -> bool:
     """Return whether the shared experts are left unquantised, unlike the routed ones."""
     patterns = Fields([fields.section("quantization_config")]).get(*_EXCLUDED)
-    names = map(str, patterns if isinstance(patterns, list) else ())
-    return any(re.search(r"shared_expert(?!_gate)", name) for name in names)
+    return isinstance(patterns, list) and bool(re.search(r"shared_expert(?!_gate)", str(patterns)))
 
 
 def _names_routed_experts(text: str) -> bool:

@@ -24,6 +24,7 @@ DEFAULT_TOKENS = (
     *(1024, 1536, 2048, 3072, 4096, 8192, 16384),
 )
 MAX_TOKENS = 65_536
+MAX_EXPERTS = 5120  # with the redundant ones
 MAX_LORA_SIZE = 512  # of a rank, and of a count of adapters
 DURATION = r"^([0-9]{1,4}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?$"
 
@@ -38,7 +39,7 @@ LoraSize = Annotated[int, Field(ge=1, le=MAX_LORA_SIZE)]
 LoraSizes = Annotated[tuple[LoraSize, ...], Field(min_length=1, max_length=4), _ASCENDING]
 BackendName = Annotated[str, Field(pattern=r"^[a-z0-9_]{1,64}$")]
 ExpertCounts = Annotated[
-    tuple[Annotated[int, Field(ge=0, le=2**53)], ...], Field(min_length=1, max_length=5120)
+    tuple[Annotated[int, Field(ge=0, le=2**53)], ...], Field(min_length=1, max_length=MAX_EXPERTS)
 ]
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Annotated, Literal, Self
@@ -11,6 +12,7 @@ from pydantic import AfterValidator, AwareDatetime, Field, ValidationError, mode
 from moetune._base.errors import MoetuneError
 from moetune._base.files import prepare_folder, read_json, write_text
 from moetune._base.schema import Record, explain
+from moetune._base.version import has_current_method
 from moetune._formats.engine import Engine, down_name
 from moetune._formats.engines import ENGINES
 from moetune._kernel.config import Config, ConfigByTokens, Settings
@@ -24,6 +26,7 @@ from moetune._records.options import DEFAULT_TOKENS, Options
 from moetune._records.run_name import run_name
 
 RESULT_FILE = "result.json"
+_CLOCK_SKEW = timedelta(days=1)
 REPLAY_MARK = " (replay: not measured)"
 
 
@@ -42,7 +45,7 @@ class Row(Record):
     tokens: Count
     before_us: Microseconds
     after_us: Microseconds
-    floor_us: Annotated[float, Field(ge=0)] | None = None  # the roofline
+    floor_us: Annotated[float, Field(ge=0, le=1e9)] | None = None  # the roofline
     before: Launchable
     after: Launchable
     # The down projection's config, where it is no longer the engine's.
@@ -163,6 +166,16 @@ class Result(Record):
         )
 
     @property
+    def is_postdated(self) -> bool:
+        """Whether it is dated in the future, and so would always seem the newest."""
+        return self.created > datetime.now(UTC) + _CLOCK_SKEW
+
+    @property
+    def is_reusable(self) -> bool:
+        """Whether it may stand in for a new tuning, as far as its date and method go."""
+        return not self.is_postdated and has_current_method(self.tuner_version)
+
+    @property
     def advice(self) -> Advice | None:
         """The recommended backend, if the backends were compared."""
         standings = [
@@ -248,6 +261,21 @@ class Result(Record):
 def result_path(path: Path) -> Path:
     """Return the path of a result that is named by its file, or by the folder that holds it."""
     return path / RESULT_FILE if path.is_dir() else path
+
+
+def newest_first(results: Iterable[Result]) -> list[Result]:
+    return sorted(results, key=lambda each: (not each.is_postdated, each.created), reverse=True)
+
+
+def untested_version(result: Result) -> str | None:
+    """Return a note if moetune has not been tested with the result's version of the engine."""
+    engine, version = result.engine, result.environment.engine_version
+    if result.replay or engine.is_tested(version):
+        return None
+    return (
+        f"moetune has not been tested with {engine.title} {version}, "
+        f"only with {', '.join(engine.tested_versions)}."
+    )
 
 
 def mean_speedup(rows: Iterable[Row]) -> float:

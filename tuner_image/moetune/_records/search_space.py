@@ -1,6 +1,7 @@
 """A user's own search space, as `--search-space` and `tuning.searchSpace` give it."""
 
 from collections.abc import Mapping
+from math import prod
 from typing import Any, Self
 
 from pydantic import StrictInt, model_validator
@@ -9,6 +10,7 @@ from moetune._base.schema import Resource
 from moetune._kernel.parameters import KEYS, PARAMETERS, current_value, spelled
 
 MAX_CONFIGS = 2048  # The grid of vLLM's own tuner has 1,920.
+_MAX_VALUES, _MAX_COMBINATIONS = 1024, 500_000
 
 
 class SearchSpace(Resource):
@@ -25,6 +27,8 @@ class SearchSpace(Resource):
         if not isinstance(data, dict):
             return data
         configs = data.get("configs")
+        if isinstance(configs, list | tuple) and len(configs) > MAX_CONFIGS:
+            raise ValueError(f"configs has more than {MAX_CONFIGS} entries")
         listed = [_normalised(each) for each in configs] if isinstance(configs, list) else configs
         return data | {"configs": listed, "values": _normalised(data.get("values"))}
 
@@ -34,8 +38,6 @@ class SearchSpace(Resource):
             raise ValueError("give either configs or values")
         if not (self.configs or self.values):
             raise ValueError(f"{'configs' if self.values is None else 'values'} is empty")
-        if len(self.configs or ()) > MAX_CONFIGS:
-            raise ValueError(f"configs has more than {MAX_CONFIGS} entries")
         for index, config in enumerate(self.configs or ()):
             for key, value in config.items():
                 _check_value(f"configs[{index}].{key[:40]}", key, value)
@@ -46,6 +48,9 @@ class SearchSpace(Resource):
                 raise ValueError(f"values.{key[:40]} is an empty list")
             for index, value in enumerate(values):
                 _check_value(f"values.{key[:40]}[{index}]", key, value)
+        axes = {key: PARAMETERS[key].values for key in KEYS} | (self.values or {})
+        if prod(len(set(values)) for values in axes.values()) > _MAX_COMBINATIONS:
+            raise ValueError(f"values has more than {_MAX_COMBINATIONS:,} combinations")
         return self
 
 
@@ -53,6 +58,8 @@ def _normalised(settings: Any) -> Any:
     """Return a config or a table of values with the parameter table's spelling and values."""
     if not isinstance(settings, Mapping):
         return settings
+    if any(isinstance(value, list) and len(value) > _MAX_VALUES for value in settings.values()):
+        raise ValueError(f"a key has more than {_MAX_VALUES} values")
     named = {spelled(key): value for key, value in settings.items()}
     if len(named) < len(settings):
         raise ValueError("a key is given twice, in different letter case")

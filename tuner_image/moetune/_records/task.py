@@ -16,8 +16,11 @@ TASK_VARIABLE = "MOETUNE_TASK"
 _VARIABLE_BYTES = 120_000  # Linux starts no program that has a variable of over 128 KiB.
 # The keys of the report, a ConfigMap that only this pod and the operator may write.
 PROGRESS, ERROR, OUTPUT, CHECKPOINT = "progress", "error", "output", "checkpoint"
+SKIPPED = "skipped"  # in place of the output: why there is nothing to tune on this GPU
 
-LAYERS = TypeAdapter[list[Layer]](Annotated[list[Layer], Field(min_length=1, max_length=16)])
+LAYERS = TypeAdapter[list[Layer]](
+    Annotated[list[Layer], Field(min_length=1, max_length=16, fail_fast=True)]
+)
 
 
 class PlanWork(Record):
@@ -67,7 +70,7 @@ class Task(Record):
     @classmethod
     def from_variables(cls, env: Mapping[str, str]) -> Self:
         names = takewhile(env.__contains__, map(_variable, count()))
-        return cls.model_validate_json("".join(env[name] for name in names))
+        return cls.from_json("".join(env[name] for name in names))
 
 
 def _variable(index: int) -> str:

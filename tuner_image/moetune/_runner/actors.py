@@ -1,6 +1,5 @@
 """The Ray actors: one that times on each GPU, and one that compiles on the other CPUs."""
 
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +8,6 @@ from moetune._kernel.benchmark import BenchmarkRequest, Failure, Outcome
 from moetune._kernel.config import Config
 from moetune._kernel.protocol import Kernel, Workers
 from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
-from moetune._runner.prestart import GPU_VARIABLE
 from moetune._runner.process import START_SECONDS, EngineProcess, WorkerEnv
 
 
@@ -26,11 +24,13 @@ class TimingActor:
         """Return the actor's node and GPU."""
         import ray
 
-        gpu = os.environ.get(GPU_VARIABLE) if self._workers.needs_gpu else None
-        return str(ray.get_runtime_context().get_node_id()), gpu
+        # Not from Ray's variables, which vLLM's ROCm image tells it to leave unset.
+        context = ray.get_runtime_context()
+        return str(context.get_node_id()), next(iter(context.get_accelerator_ids()["GPU"]), None)
 
     def start(self, ready: EngineProcess | None = None) -> None:
-        self._process = ready or EngineProcess(self._worker_env, self._workers.timer)
+        _, gpu = self.place()
+        self._process = ready or EngineProcess(self._worker_env.on_gpu(gpu), self._workers.timer)
 
     def environment(self) -> Environment:
         environment: Environment = self._process.call("environment", timeout_seconds=START_SECONDS)

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from moetune._kernel.protocol import Workers
 from moetune._runner.cpus import usable_cpus
-from moetune._runner.process import EngineProcess, WorkerEnv
+from moetune._runner.process import GPU_VARIABLES, EngineProcess, WorkerEnv
 
-GPU_VARIABLE = "CUDA_VISIBLE_DEVICES"
 _MAX_COMPILERS = 32  # A batch has no more kernels than this, and each fork needs memory.
 
 
@@ -26,12 +25,7 @@ class PrestartedWorkers:
         # By the GPU that each sees.
         self.timers: dict[str | None, EngineProcess] = {}
         for gpu in _likely_gpus() if workers.needs_gpu else [None]:
-            own = (
-                replace(worker_env, env={**worker_env.env, GPU_VARIABLE: gpu})
-                if gpu
-                else worker_env
-            )
-            self.timers[gpu] = EngineProcess(own, workers.timer)
+            self.timers[gpu] = EngineProcess(worker_env.on_gpu(gpu), workers.timer)
         self.compiler = None
         if workers.compiler and self.timers:
             forks = compile_workers(usable_cpus(), 1)
@@ -44,6 +38,7 @@ class PrestartedWorkers:
 
 
 def _likely_gpus() -> list[str]:
-    if GPU_VARIABLE in os.environ:
-        return list(dict.fromkeys(filter(None, os.environ[GPU_VARIABLE].split(","))))
+    for name in GPU_VARIABLES:
+        if name in os.environ:
+            return list(dict.fromkeys(filter(None, os.environ[name].split(","))))
     return [str(index) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]

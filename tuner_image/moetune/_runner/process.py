@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Client
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ START_SECONDS = 900  # An engine's first import from a cold disk can take minute
 ENGINE_PYTHON = "MOETUNE_ENGINE_PYTHON"
 # These make compiling cheaper, and leave the machine code as it is.
 LEAN_COMPILING = {"TRITON_STORE_BINARY_ONLY": "1", "TRITON_DISABLE_LINE_INFO": "1"}
+GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 _LONGEST_TMP = 22  # Ray's sockets lie deep in the scratch folder, and have 107 bytes for a path.
 
 
@@ -51,6 +52,10 @@ class WorkerEnv:
     def cache(self) -> Path:
         """The run's own Triton cache, which keeps a thousand kernels out of the user's."""
         return Path(tempfile.gettempdir(), f"moetune-triton-{self.secret}")
+
+    def on_gpu(self, gpu: str | None) -> "WorkerEnv":
+        """Return the environment of a process that is to see only this GPU, of either vendor."""
+        return replace(self, env={**self.env, **dict.fromkeys(GPU_VARIABLES, gpu)}) if gpu else self
 
     def clean_up(self) -> None:
         shutil.rmtree(self.cache, ignore_errors=True)
@@ -100,7 +105,7 @@ class EngineProcess:
         except (EOFError, OSError):
             raise EngineError(f"crashed: {self._last_log_line()}") from None
         if isinstance(reply, WorkerError):
-            raise (MoetuneError if reply.for_user else EngineError)(reply.message)
+            raise reply.kind(reply.message)
         return reply
 
     def close(self) -> None:

@@ -4,12 +4,15 @@ import logging
 import os
 import secrets
 import shutil
+import signal
 import socket
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from moetune._base.errors import EngineError, MoetuneError, summary
@@ -83,29 +86,54 @@ def connected_ray(address: str) -> Iterator[Any]:
 
 @contextmanager
 def _running(address: str, env: Mapping[str, str], settings: Mapping[str, Any]) -> Iterator[Any]:
+    # Otherwise Ray answers SIGTERM with a C++ stack trace.
+    env = {**env, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}
     before = {name: os.environ.get(name) for name in env}
-    os.environ.update(env)
-    try:
-        ray = _start(address, settings)
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
-    try:
+    with ExitStack() as cleanup:
+        os.environ.update(env)
+        try:
+            ray = _start(address, settings, cleanup)
+        finally:
+            for name, value in before.items():
+                if value is None:
+                    del os.environ[name]
+                else:
+                    os.environ[name] = value
         yield ray
-    finally:
-        ray.shutdown()
 
 
-def _start(address: str, settings: Mapping[str, Any]) -> Any:
+def _start(address: str, settings: Mapping[str, Any], cleanup: ExitStack) -> Any:
     import ray
 
     if ray.is_initialized():
         raise MoetuneError("moetune starts its own Ray, but this process is already using one.")
+    cleanup.callback(ray.shutdown)
     try:
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **settings)
+        with _signals_deferred():
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **settings)
     except Exception as error:
         raise EngineError(f"Ray did not start: {summary(error)}") from error
     return ray
+
+
+@contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """Hold back SIGTERM and SIGHUP while Ray starts, and keep the handlers that we had.
+
+    Ray cannot end the processes of a start that was interrupted. It also installs a handler of its
+    own, which exits without any clean-up of ours.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    received: list[int] = []
+    numbers = signal.SIGTERM, signal.SIGHUP
+    ours = {n: signal.signal(n, lambda number, _: received.append(number)) for n in numbers}
+    try:
+        with patch("ray._private.utils.set_sigterm_handler", create=True):
+            yield
+    finally:
+        for number, handler in ours.items():
+            signal.signal(number, handler)
+        for each in received:
+            signal.raise_signal(each)

@@ -26,6 +26,13 @@ _BATCH, _AT_ONCE = 12, 2
 _BUILDS_PER_SPECIALIZATION = 0.15  # as a fraction of the budget, for each but the first
 
 
+def opening_configs(space: Sequence[Config]) -> list[Config]:
+    """Return the configs of a space that are most like the seeds."""
+    kernel = MaternKernel([*SEEDS, *space])
+    nearest = (int(kernel.to(seed)[len(SEEDS) :].argmax()) for seed in range(len(SEEDS)))
+    return [space[index] for index in dict.fromkeys(nearest)]
+
+
 class Search:
     def __init__(
         self,
@@ -66,7 +73,8 @@ class Search:
         self, budget: int, refinements: Sequence[Refinement], go_on: Callable[[], bool]
     ) -> bool:
         """Search, and then refine. Return False if `go_on` stopped that before some batch."""
-        self._pending.start(self._seeds())
+        opening = opening_configs(self._configs[: self._size])
+        self._pending.start(self._trials([self._index[config] for config in opening]))
         self._pending.start((config, count) for count, config in self._given)
         finished = True
         for batch in chain(self._batches(budget), self._refined(refinements)):
@@ -98,12 +106,6 @@ class Search:
                 if trials := refinement.trials(self._timings, step):
                     yield trials
 
-    def _seeds(self) -> list[Trial]:
-        """Return trials of the configs in the space that are most like the seeds."""
-        alike = MaternKernel([*SEEDS, *self._configs[: self._size]])
-        seeds = [int(alike.to(seed)[len(SEEDS) :].argmax()) for seed in range(len(SEEDS))]
-        return self._trials(seeds)
-
     def _next_in_order(self) -> list[Trial]:
         return self._trials(np.flatnonzero(self._open.any(axis=0))[: 4 * _BATCH].tolist())
 
@@ -126,20 +128,23 @@ class Search:
             np.array(list(self._specialization.values())),
         )
         members = np.unique(specializations)[:, None] == specializations
-        posteriors = [self._posterior(row, count) for row, count in enumerate(counts)]
+        posteriors = list(map(self._posterior, counts))
         gains = np.array([posterior.expected_improvement() for posterior in posteriors])
+        # Decided anew for each batch, since a later timing may show that a roofline is wrong.
+        rooflines = self._kernel_info.rooflines
+        active = np.array([not self._timings.at_roofline(count, rooflines) for count in counts])
         trials = []
         for _ in range(size):
             if len(spent) >= budget:
                 self._open &= np.array([config in spent for config in self._configs])
-            gains *= self._open
+            gains *= self._open & active[:, None]
             # Squared, so that a large gain at one token count outweighs many slight ones.
             worth = members @ gains**2
             if not worth.any():
                 break
             specialization, index = map(int, np.unravel_index(worth.argmax(), worth.shape))
             spent.add(self._configs[index])
-            rows = np.flatnonzero(members[specialization] & self._open[:, index])
+            rows = np.flatnonzero(members[specialization] & self._open[:, index] & active)
             best_row = rows[gains[rows, index].argmax()]
             for row in rows:
                 if row == best_row or posteriors[row].may_be_best(index):
@@ -149,10 +154,8 @@ class Search:
                     gains[row] = posteriors[row].expected_improvement()
         return trials
 
-    def _posterior(self, row: int, count: int) -> Posterior:
+    def _posterior(self, count: int) -> Posterior:
         times = self._timings.times[count]
-        if self._timings.at_roofline(count, self._kernel_info.rooflines):
-            self._open[row] = False
         known = dict.fromkeys(self._timings.dropped, math.inf) | times
         posterior = Posterior(
             self._kernel, {self._index[c]: us for c, us in known.items() if c in self._index}

@@ -20,7 +20,6 @@ SEEDS = (
     Config(128, 128, 128, 16, 8, 3),
     Config(128, 256, 64, 16, 8, 4),
 )
-_WARP = 32
 
 
 def candidates(
@@ -28,6 +27,7 @@ def candidates(
     shared_memory: int | None,
     given: Mapping[str, Sequence[int]] | None = None,
     baseline: Iterable[Config] = (),
+    warp_size: int = 32,
 ) -> list[Config]:
     """Return every combination of the parameters' values that can run and is no duplicate.
 
@@ -51,7 +51,7 @@ def candidates(
     def fits(c: Config) -> bool:
         bits = (c.block_m * shape.input_bits + c.block_n * shape.weight_bits) * c.block_k
         # Above 128 accumulators a thread spills registers; below 2 it has nothing to do.
-        sensible = 2 <= c.block_m * c.block_n / (c.warps * _WARP) <= 128
+        sensible = 2 <= c.block_m * c.block_n / (c.warps * warp_size) <= 128
         return sensible and bits / 8 * (c.stages - 1) <= (shared_memory or math.inf)
 
     return [

@@ -33,6 +33,14 @@ class SearchTimings:
         return {tokens: config for tokens in self.times for config in self.ranking(tokens)[:1]}
 
     def at_roofline(self, tokens: int, rooflines: Mapping[int, float]) -> bool:
-        """Return whether some config is so near the roofline that nothing is left to gain."""
+        """Return whether some config is so near the roofline that nothing is left to gain.
+
+        All rooflines come from the same two rates. So once any is beaten, none is trusted.
+        """
         limit = rooflines.get(tokens, 0) * _AT_ROOFLINE
-        return any(us <= limit for us in self.times[tokens].values())
+        is_near = any(us <= limit for us in self.times[tokens].values())
+        return is_near and not any(self.beats(count, us) for count, us in rooflines.items())
+
+    def beats(self, tokens: int, us: float) -> bool:
+        """Return whether some config has taken less time than this."""
+        return min(self.times.get(tokens, {}).values(), default=us) < us

@@ -1,7 +1,9 @@
 """An S3 bucket as a store's `StorageBackend`."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 import boto3
@@ -13,6 +15,9 @@ from moetune._base.files import MAX_BYTES
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
+
+
+_CONFLICT_DELAYS = (0.1, 0.2, 0.5, 1, 2)
 
 
 class Bucket:
@@ -28,13 +33,17 @@ class Bucket:
 
     def create(self, key: str, text: str) -> None:
         with self._client() as client:
-            client.put_object(
-                Bucket=self._name,
-                Key=self._prefix + key,
-                Body=text.encode(),
-                ContentType="application/json",
-                IfNoneMatch="*",
-            )
+            put = partial(client.put_object, Bucket=self._name, Key=self._prefix + key)
+            for delay in (*_CONFLICT_DELAYS, None):
+                try:
+                    put(Body=text.encode(), ContentType="application/json", IfNoneMatch="*")
+                    return
+                except ClientError as error:
+                    # S3 answers so while another write of the key is under way.
+                    code = error.response.get("Error", {}).get("Code")
+                    if code != "ConditionalRequestConflict" or delay is None:
+                        raise
+                    time.sleep(delay)
 
     def read_all(self, folder: str, name: str) -> Iterator[tuple[str, bytes]]:
         with self._client() as client:

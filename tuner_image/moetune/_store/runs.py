@@ -1,5 +1,6 @@
 """Stores and finds runs in a storage backend: a folder or a bucket."""
 
+import heapq
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,9 +13,11 @@ from pydantic import ValidationError
 from moetune._base.errors import MoetuneError
 from moetune._base.files import MAX_BYTES, prepare_folder, write_text
 from moetune._base.schema import explain
-from moetune._records.result import RESULT_FILE, Result, ShapeResult
+from moetune._records.result import RESULT_FILE, Result, ShapeResult, newest_first
 
 logger = logging.getLogger("moetune")
+
+_MAX_REUSABLE = 4  # Only the newest is wanted, unless the operator refuses it.
 
 
 class StorageBackend(Protocol):
@@ -51,33 +54,36 @@ class Store:
 
     def find(self, fingerprint: str, *, replay: bool) -> ShapeResult | None:
         for run in self.reusable(_prefix(fingerprint), replay=replay):
-            if run.shapes[0].fingerprint == fingerprint:
+            if run.is_reusable and run.shapes[0].fingerprint == fingerprint:
                 return run.shapes[0].as_reused()
         return None
 
-    def reusable(self, folder: str, *, replay: bool) -> list[Result]:
-        """Return the runs that were neither cut short nor disturbed, the newest first."""
-        runs = self._whole(f"{_kind(replay)}/{folder}/")
-        return [run for run in runs if run.replay == replay and not run.warnings]
+    def reusable(self, folder: str, *, replay: bool, name_prefix: str = "") -> list[Result]:
+        """Return the newest few runs that were not cut short, disturbed or postdated."""
+        runs = (
+            run
+            for run in self._whole(f"{_kind(replay)}/{folder}/")
+            if run.replay == replay and not (run.warnings or run.is_postdated)
+            if run.run.startswith(name_prefix)
+        )
+        return heapq.nlargest(_MAX_REUSABLE, runs, key=lambda run: run.created)
 
     def everything(self) -> list[Result]:
         """Return all runs. The store's address may also be that of a part of it, or of one run."""
-        return self._whole("")
+        return newest_first(self._whole(""))
 
-    def _whole(self, folder: str) -> list[Result]:
-        runs = []
+    def _whole(self, folder: str) -> Iterator[Result]:
         for name, text in self._backend.read_all(folder, RESULT_FILE):
             try:
-                run = Result.model_validate_json(text)
+                run = Result.from_json(text)
             except ValidationError as error:
                 logger.warning("Skipped the stored run %r: %r", name, explain(error))
                 continue
             # The name is a digest of the configs, so it shows damage that still parses.
             if run.run == name:
-                runs.append(run)
+                yield run
             else:
                 logger.warning("Skipped the stored run %r: its content does not match it", name)
-        return sorted(runs, key=lambda run: run.created, reverse=True)
 
 
 class Folder:

@@ -6,7 +6,8 @@ from typing import Literal, Protocol, Self
 
 from pydantic import PositiveFloat, ValidationError
 
-from moetune._base.files import write_text
+from moetune._base.errors import MoetuneError
+from moetune._base.files import read_bytes, write_text
 from moetune._base.schema import Record
 from moetune._kernel.config import Config
 from moetune._records.result import ShapeResult
@@ -24,7 +25,9 @@ class CheckpointFile:
         self._path = folder / "checkpoint.json"
 
     def read(self) -> str:
-        return self._path.read_text(errors="replace") if self._path.is_file() else ""
+        with suppress(MoetuneError):
+            return read_bytes(self._path).decode(errors="replace")
+        return ""
 
     def write(self, text: str) -> None:
         write_text(self._path, text)
@@ -46,7 +49,7 @@ class Checkpoint(Record):
     @classmethod
     def read(cls, checkpoint_store: CheckpointStore | None) -> Self:
         with suppress(ValidationError):  # A damaged one costs only the time that it would save.
-            return cls.model_validate_json(checkpoint_store.read() if checkpoint_store else "{}")
+            return cls.from_json(checkpoint_store.read() if checkpoint_store else "{}")
         return cls()
 
     def searching(self, fingerprint: str, timings: SearchTimings) -> "Checkpoint":

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
+from pydantic import ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
 from moetune._base.errors import MoetuneError
 from moetune._base.files import read_json
-from moetune._base.schema import digest, explain
+from moetune._base.schema import Model, digest, explain
 from moetune._formats.engine import Feature
 from moetune._formats.engines import ENGINES
 from moetune._kernel.benchmark import Failure
@@ -25,7 +25,7 @@ from moetune._worker.replay import Recording
 _Values = Annotated[list[PositiveInt], Field(min_length=len(KEYS), max_length=len(KEYS))]
 
 
-class _Row(BaseModel):
+class _Row(Model):
     model_config = ConfigDict(allow_inf_nan=False)
 
     config: _Values
@@ -33,7 +33,7 @@ class _Row(BaseModel):
     failed: str | None = None
 
 
-class _Versions(BaseModel):
+class _Versions(Model):
     model_config = ConfigDict(str_max_length=64)
 
     vllm: str
@@ -41,7 +41,7 @@ class _Versions(BaseModel):
     torch: str
 
 
-class _Recording(BaseModel):
+class _Recording(Model):
     device_name: DeviceName
     versions: _Versions
     shape: Layer

@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -69,7 +70,10 @@ def tune(
     context = RunContext(store=None if store is None else open_store(os.fspath(store)))
     result = run(shapes, options, context)
     if context.store:
-        context.store.keep(result)
+        try:
+            context.store.keep(result)
+        except MoetuneError as error:
+            warnings.warn(f"The result was not stored: {error}", RuntimeWarning, stacklevel=2)
     return result
 
 
@@ -163,7 +167,8 @@ class _Run:
             shape_result.fingerprint: shape_result.as_reused()
             for result in self._context.earlier
             for shape_result in result.shapes
-            if not shape_result.warnings and result.environment == environment
+            if result.is_reusable and result.environment == environment
+            if not shape_result.warnings
         }
         finished |= {
             shape_result.fingerprint: shape_result for shape_result in self._checkpoint.finished

@@ -106,7 +106,7 @@ def tune_shape(
                 tokens=selection.tokens,
                 before_us=round(selection.before_us, 2),
                 after_us=round(selection.after_us, 2),
-                floor_us=kernel_info.rooflines.get(selection.tokens),
+                floor_us=_roofline(kernel_info, timings, selection),
                 before=kernel_info.baseline.at(selection.tokens).settings(),
                 after=by_tokens.at(selection.tokens).settings(),
                 down=dict(by_tokens.at(selection.tokens).down) or None,
@@ -121,6 +121,14 @@ def tune_shape(
         down_configs={count: config.settings() for count, config in downs.items()},
         lora=lora,
     )
+
+
+def _roofline(
+    kernel_info: KernelInfo, timings: SearchTimings, selection: Selection
+) -> float | None:
+    """Return the roofline at a token count, unless a measurement has beaten it."""
+    us = kernel_info.rooflines.get(selection.tokens)
+    return None if us and (selection.after_us < us or timings.beats(selection.tokens, us)) else us
 
 
 def _tune_loras(
@@ -210,7 +218,9 @@ def _space(shape: Shape, options: Options, kernel_info: KernelInfo) -> list[Conf
     else:
         baseline = [config for _, config in kernel_info.baseline.steps]
         values = given.values if given else None
-        listed = candidates(shape, kernel_info.shared_memory, values, baseline)
+        listed = candidates(
+            shape, kernel_info.shared_memory, values, baseline, kernel_info.warp_size
+        )
     adapted = dict.fromkeys(kernel_info.adapt(config.settings()) for config in listed)
     if not (space := [config for config in adapted if _can_run(config, kernel_info)]):
         where = "is in the recording" if kernel_info.grid else "fits this GPU and these weights"

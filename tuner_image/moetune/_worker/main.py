@@ -98,13 +98,13 @@ def _answer(listener: socket.socket, worker: Any, *, alarm: bool) -> bool:
 
 
 def _worker_error(error: Exception) -> object:
-    from moetune._base.errors import MoetuneError, summary
+    from moetune._base.errors import EngineError, MoetuneError, summary
     from moetune._kernel.protocol import WorkerError
 
     traceback.print_exc()
     if isinstance(error, MoetuneError):
-        return WorkerError(str(error), for_user=True)
-    return WorkerError(summary(error), for_user=False)
+        return WorkerError(str(error), type(error))
+    return WorkerError(summary(error), EngineError)
 
 
 if __name__ == "__main__":

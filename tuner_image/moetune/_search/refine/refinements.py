@@ -7,6 +7,7 @@ from moetune._kernel.config import Config
 from moetune._kernel.setup import KernelInfo
 from moetune._kernel.shape import Shape
 from moetune._records.options import Effort, Options
+from moetune._search.refine.compiler_options import CompilerOptions
 from moetune._search.refine.cross_seeding import CrossSeeding
 from moetune._search.refine.down_projection import DependentDown, IndependentDown
 from moetune._search.refine.optional_keys import OptionalKeys
@@ -29,12 +30,14 @@ def refinements_for(
 ) -> list[Refinement]:
     """Return the refinements in the order in which they run."""
     rooflines, down = kernel_info.rooflines, kernel_info.down
-    # A user's own space says nothing of smaller tiles or the down projection.
+    # A user's own space says nothing of smaller tiles, further keys or the down projection.
     may_leave_space = options.search_space is None
     chosen: list[Refinement] = [CrossSeeding(space, rooflines)]
     if kernel_info.min_block_m and may_leave_space and options.effort is not Effort.QUICK:
         chosen.append(SmallTiles(shape, space, kernel_info.min_block_m, rooflines))
     chosen.append(OptionalKeys(kernel_info.optional_keys))
+    if may_leave_space:
+        chosen.append(CompilerOptions(kernel_info.vendor))
     if down and may_leave_space:
         independent = IndependentDown(down, shape, rooflines)
         chosen.append(independent if down.independent else DependentDown(down))

@@ -9,16 +9,17 @@ from typing import Any
 import torch
 import triton
 
-from moetune._base.errors import MoetuneError
+from moetune._base.errors import MoetuneError, NothingToTuneOnGpuError
 from moetune._kernel.benchmark import BenchmarkRequest, Outcome
 from moetune._kernel.config import Config, ConfigByTokens
+from moetune._kernel.parameters import Vendor
 from moetune._kernel.protocol import Kernel
 from moetune._kernel.setup import BaselineSource, BenchmarkSpec, KernelInfo
 from moetune._kernel.shape import Shape
 from moetune._worker.gpu.benchmark import KernelBenchmark, KernelCall
 from moetune._worker.gpu.graph_timer import GraphTimer
 from moetune._worker.gpu.reference import Reference
-from moetune._worker.gpu.roofline import Roofline
+from moetune._worker.gpu.roofline import Roofline, rated_bandwidth
 from moetune._worker.gpu.triton_cache import noting_kernels
 from moetune._worker.gpu.workload import Workload
 
@@ -32,6 +33,8 @@ class Gpu:
     roofline: Roofline
     shared_memory: int
     shared_with: str | None
+    vendor: Vendor = Vendor.NVIDIA
+    warp_size: int = 32
 
     @classmethod
     def open(cls) -> "Gpu":
@@ -40,8 +43,10 @@ class Gpu:
         torch.set_grad_enabled(False)
         shared_with, graph_timer = _other_work(), GraphTimer()
         facts = triton.runtime.driver.active.utils.get_device_properties(0)
-        roofline = Roofline.measure(graph_timer, facts["mem_clock_rate"], facts["mem_bus_width"])
-        return cls("cuda", graph_timer, roofline, facts["max_shared_mem"], shared_with)
+        vendor = Vendor.AMD if torch.version.hip else Vendor.NVIDIA
+        bandwidth = rated_bandwidth(vendor, facts["mem_clock_rate"], facts["mem_bus_width"])
+        roofline, memory = Roofline.measure(graph_timer, bandwidth), facts["max_shared_mem"]
+        return cls("cuda", graph_timer, roofline, memory, shared_with, vendor, facts["warpSize"])
 
 
 class GpuTimer:
@@ -85,6 +90,8 @@ class GpuTimer:
             },
             specializations=self._specializations(baseline.at(1), spec.tokens),
             shared_with=self._gpu.shared_with,
+            vendor=self._gpu.vendor,
+            warp_size=self._gpu.warp_size,
         )
 
     def _specializations(self, config: Config, tokens: Sequence[int]) -> dict[int, int]:
@@ -102,6 +109,14 @@ class GpuTimer:
             torch.cuda.empty_cache()
 
 
+def check_fp8(shape: Shape, *, gpu_has_fp8: bool) -> None:
+    if shape.dtype == "fp8_w8a8" and not gpu_has_fp8:
+        raise NothingToTuneOnGpuError(
+            "There is nothing to tune on this GPU. It has no fp8 arithmetic, so the engine serves "
+            "these weights with a kernel that reads no config."
+        )
+
+
 @contextmanager
 def fitting(what: object) -> Iterator[None]:
     try:
@@ -115,6 +130,8 @@ def fitting(what: object) -> Iterator[None]:
 
 def _other_work() -> str | None:
     """Return a sign of other work on the GPU. A container sees its memory, not its processes."""
+    if torch.cuda.get_device_properties(0).is_integrated:
+        return None  # Its memory is the host's, as on a GB10, so some is always in use.
     free, total = torch.cuda.mem_get_info()
     used = (total - free) / 2**30
     return f"{used:.0f} GiB of its memory were in use" if used > _OWN_CONTEXT_GIB else None

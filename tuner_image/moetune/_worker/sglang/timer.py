@@ -11,7 +11,7 @@ from sglang.srt.runtime_context import get_context
 
 from moetune._formats.sglang import ENGINE, KERNEL_MODULE
 from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
-from moetune._worker.gpu.timer import Gpu, GpuTimer, fitting
+from moetune._worker.gpu.timer import Gpu, GpuTimer, check_fp8, fitting
 from moetune._worker.gpu.workload import Workload
 from moetune._worker.probe import environment_with
 from moetune._worker.sglang import lookup
@@ -34,6 +34,8 @@ class SglangTimer(GpuTimer):
     def load(self, spec: BenchmarkSpec) -> KernelInfo:
         self._unload()
         shape = spec.shape
+        has_fp8 = bool(torch.version.hip) or torch.cuda.get_device_capability(0) >= (8, 9)
+        check_fp8(shape, gpu_has_fp8=has_fp8)
         lookup.check_file_name(shape, self.environment().device_name)
         baseline, source = lookup.baseline(shape)
         down = lookup.down_file(shape, spec.tokens)

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from importlib import import_module, metadata
+from inspect import signature
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from vllm.config.lora import LoRAConfig
-from vllm.lora.layers.utils import try_get_optimal_moe_lora_config
 from vllm.lora.ops.triton_ops import utils
 from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
 
@@ -64,7 +64,10 @@ class LoraKernels:
         with patch.object(utils, "get_lora_op_configs", partial(_entry, LoraConfig.unpack(config))):
             return self.apply(batch, use_files=True)
 
-    def apply(self, batch: Batch, *, use_files: bool) -> tuple[torch.Tensor, ...]:
+    def apply(
+        self, batch: Batch, *, use_files: bool, as_if_tokens: int | None = None
+    ) -> tuple[torch.Tensor, ...]:
+        """Run both projections. vLLM chooses its configs for `as_if_tokens`, if that is given."""
         shape, weights, tokens = self._shape, self._weights, len(batch.inputs)
         up, down = self._up[:tokens], self._down[:tokens]
         w1, w2 = (torch.empty(size, device="meta") for size in shape.weight_sizes)
@@ -72,7 +75,7 @@ class LoraKernels:
             "w1": w1,
             "w2": w2,
             "topk_weights": batch.expert_weights,
-            "num_tokens": tokens,
+            "num_tokens": as_if_tokens or tokens,
             "top_k": shape.top_k,
             "top_k_num": shape.top_k,
             "max_loras": self._count,
@@ -106,17 +109,24 @@ class LoraKernels:
 
     def baseline(self) -> ConfigByTokens:
         """Return the configs that vLLM uses when the folder variable is not set."""
-        sizes, top_k = self._shape.weight_sizes, self._shape.top_k
+        batch, launch = self._weights.uneven.head(1), signature(self._punica.add_lora_fused_moe)
+        entries: list[Mapping[str, int]] = []
 
-        def derived(tokens: int) -> Config:
-            return _config_of(
-                try_get_optimal_moe_lora_config(
-                    _PREFIX + name, *sizes, self._rank, top_k, None, tokens
-                )
-                for name in KERNELS
-            )
+        def record(*args: Any, **kwargs: Any) -> None:
+            given = launch.bind(*args, **kwargs).arguments
+            entries.extend((given["shrink_config"], given["expand_config"]))
 
-        return ConfigByTokens.probed(derived)
+        def launched(tokens: int) -> Config:
+            entries.clear()
+            self.apply(batch, use_files=False, as_if_tokens=tokens)
+            return _config_of(entries)
+
+        # Through the server's own call path, since the heuristic's arguments change by version.
+        with (
+            patch.object(self._punica, "add_lora_fused_moe", record),
+            patch.object(self._punica, "moe_lora_align_block_size", lambda *_, **__: (None,) * 4),
+        ):
+            return ConfigByTokens.probed(launched)
 
     def kernel_info(self, tokens: Iterable[int]) -> LoraKernelInfo:
         shape = self._shape

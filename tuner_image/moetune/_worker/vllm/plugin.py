@@ -11,7 +11,7 @@ from importlib import import_module, metadata
 from typing import Any
 
 KEY = "naive_block_assignment"
-KNOWN_VERSIONS = ("0.26", "0.35")
+KNOWN_VERSIONS = ("0.26", "0.35", "0.36")
 _CHOICE = "_moetune_naive"
 
 

@@ -17,7 +17,7 @@ from moetune._kernel.parameters import MIN_BLOCK_M
 from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
 from moetune._worker.gpu.benchmark import KernelBenchmark
 from moetune._worker.gpu.lora_workload import LoraReference, LoraWorkload
-from moetune._worker.gpu.timer import Gpu, GpuTimer, fitting
+from moetune._worker.gpu.timer import Gpu, GpuTimer, check_fp8, fitting
 from moetune._worker.gpu.workload import Workload
 from moetune._worker.probe import environment_with
 from moetune._worker.vllm import lookup
@@ -67,9 +67,8 @@ class VllmTimer(GpuTimer):
 
     def _load_experts(self, spec: BenchmarkSpec) -> KernelInfo:
         shape, self._functions = spec.shape, list(lookup.KERNELS)
+        check_fp8(shape, gpu_has_fp8=current_platform.supports_fp8())
         lookup.check_support(shape)
-        if shape.dtype == "fp8_w8a8" and not current_platform.supports_fp8():
-            raise MoetuneError("This GPU has no fp8, so vLLM would not serve with Triton on it.")
         lookup.check_file_name(shape, self.environment().device_name)
         backend = serving_backend(shape, spec.moe_backend, with_lora=spec.with_lora)
         baseline, source = lookup.baseline(shape)
