@@ -13,7 +13,12 @@ from typing import TypeVar
 
 T = TypeVar("T")
 # Without these, boto3 asks the cloud's metadata address and MinIO looks for updates.
-OFFLINE = {"AWS_EC2_METADATA_DISABLED": "true", "MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
+OFFLINE = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "HF_ENDPOINT": "http://127.0.0.1:1",
+    "MINIO_UPDATE": "off",
+    "MINIO_BROWSER": "off",
+}
 
 
 class Process:

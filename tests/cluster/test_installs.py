@@ -129,7 +129,7 @@ def test_a_refused_bucket_and_an_image_without_vllm_are_said(cluster):
     user, other = Player(cluster), Player(cluster)
     user.apply_manual("gpu")
     other.apply(tuning_job(devices=[{"name": "gpu", "nodeSelector": {"runs": "pods"}}]))
-    assert "The bucket absent refused (NoSuchBucket" in user.wait(bool, seconds=30)["message"]
+    user.wait(lambda status: "The bucket absent refused (NoSuchBucket" in status["message"])
     assert "The image has no vLLM" in other.wait_because("TaskFailed", seconds=30)["message"]
 
 

@@ -14,6 +14,7 @@ import hopper
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from vllm import envs
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.config.kernel import InTreeMoEBackend
 from vllm.config.lora import LoRAConfig
@@ -22,6 +23,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.fused_moe import fused_moe
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import refine_fp8_moe_block_shape
 from vllm.platforms import current_platform
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from moetune._base.errors import MoetuneError, NothingToTuneOnGpuError
 from moetune._kernel.config import Config
@@ -81,6 +83,19 @@ def lora_flags():
     switches = [field.name for field in fields(EngineArgs) if "bool" in str(field.type)]
     enabling = [s for s in switches if EngineArgs(model=str(model), **{s: True}).enable_lora]
     return {"enabling": enabling, "all": [f.name for f in fields(LoRAConfig) if f.type is bool]}
+
+
+def server_flags():
+    """By flag of the engine: whether it takes a value, its default, and its spellings."""
+    flags = {}
+    for action in EngineArgs.add_cli_args(FlexibleArgumentParser())._actions:
+        names = [name.lstrip("-") for name in action.option_strings]
+        flags |= dict.fromkeys(names[:1], (action.nargs != 0, str(action.default), names))
+    return flags
+
+
+def variables():
+    return list(envs.environment_variables)
 
 
 def other_gpus():
@@ -191,6 +206,6 @@ def reference():
 
 hopper.pretend()
 with set_current_vllm_config(VllmConfig()):
-    questions = (backends, batched_backends, lora_flags, other_gpus)
+    questions = (backends, batched_backends, lora_flags, server_flags, variables, other_gpus)
     questions += (blocks, cache_hits, machine_code, reference)
     print(json.dumps({f.__name__: f() for f in questions}))

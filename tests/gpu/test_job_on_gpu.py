@@ -4,42 +4,24 @@ MOETUNE_TEST_PAYLOAD may name a copy of the tuner image's /opt/moetune. Run with
 """
 
 import os
+import shlex
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
+from moetune import Result
 from moetune._kernel.serving import Overrides
-from moetune._planning.layers import load_layers
+from moetune._planning.layers import read_model
+from moetune._planning.source import Description
 from moetune._records.task import Task
 from moetune_operator._tasks.attempt import validate
+from tests.gpu.engine import REST_OF_MODEL, serve_and_generate
 from tests.samples import QWEN, QWEN_FP8, write_json
 from tests.world import World
 
-REST_OF_MODEL = {
-    "num_hidden_layers": 2,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "vocab_size": 1024,
-    "max_position_embeddings": 4096,
-    "norm_topk_prob": True,
-}
-OFFLINE_ENGINE = {
-    "VLLM_USE_DEEP_GEMM": "0",
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "HF_HUB_OFFLINE": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-}
-
 
 def run_job(folder, payload, config, tp):
-    (layer,) = load_layers(str(write_json(folder / "config.json", config)), None, Overrides())
+    (layer,) = read_model(Description(config), Overrides(), "the model")[0]
     pod = World(model={"shape": layer.manifest()}, parallelism=[{"tensor": tp}]).pod
     (container,) = pod["containers"]
     copied_to = pod["initContainers"][0]["command"][-1]
@@ -49,21 +31,6 @@ def run_job(folder, payload, config, tp):
     subprocess.run(command, env=outside | env | {"TMPDIR": str(folder)}, cwd=folder, check=True)
     task = Task.from_variables(env)
     return validate((folder / "moetune-result" / "result.json").read_text(), task.work)
-
-
-def vllm_log(folder, config, shape):
-    # One rank's share as a model of its own, so that one GPU looks up the same file.
-    rank = config | REST_OF_MODEL | {"moe_intermediate_size": shape.intermediate}
-    model = write_json(folder / "rank" / "config.json", rank).parent
-    return subprocess.run(
-        [sys.executable, Path(__file__).with_name("serve.py"), model],
-        env=os.environ
-        | OFFLINE_ENGINE
-        | {"VLLM_TUNED_CONFIG_FOLDER": str(folder / "moetune-result")},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    ).stdout
 
 
 @pytest.mark.parametrize(("config", "tp"), [(QWEN_FP8, 4), (QWEN, 1)], ids=["fp8-tp4", "bf16"])
@@ -76,8 +43,25 @@ def test_vllm_uses_what_the_job_tunes(tmp_path, config, tp):
     assert (part.rows[0].tokens, part.rows[-1].tokens) == (1, 16384)
     assert "wrong output" not in part.dropped
 
-    log = vllm_log(tmp_path, config, part.shape)
-    print(*(line for line in log.splitlines() if "Using configuration" in line), sep="\n")
-    file = tmp_path / "moetune-result" / part.file
-    assert f"Using configuration from {file} for MoE layer" in log
-    assert "generated 4 tokens" in log
+    # One rank's share as a model of its own, so that one GPU looks up the same file.
+    rank = config | REST_OF_MODEL | {"moe_intermediate_size": part.shape.intermediate}
+    model = write_json(tmp_path / "rank" / "config.json", rank).parent
+    tuned, log = tmp_path / "moetune-result", tmp_path / "vllm.log"
+    assert serve_and_generate([model, "--moe-backend=triton"], tuned, log) == 4
+    assert f"Using configuration from {tuned / part.file} for MoE layer" in log.read_text()
+
+
+def test_a_server_loads_the_file_of_a_tuning_that_was_given_only_its_arguments(tmp_path, moetune):
+    config = QWEN | REST_OF_MODEL | {"moe_intermediate_size": 192}
+    model = write_json(tmp_path / "model" / "config.json", config).parent
+    arguments = [str(model), "--quantization", "fp8_per_block"]
+    tuned, log = tmp_path / "tuned", tmp_path / "vllm.log"
+    done = moetune("tune", "--server-args", shlex.join(arguments), "--effort=quick", "--out", tuned)
+    assert done.returncode == 0, done.stderr
+    print(done.stdout)
+    result = Result.read(tuned / "result.json")
+    (part,) = result.shapes
+    assert (result.planning.source, part.shape.intermediate) == ("engine", 256)
+
+    assert serve_and_generate(arguments, tuned, log) == 4
+    assert f"Using configuration from {tuned / part.file} for MoE layer" in log.read_text()

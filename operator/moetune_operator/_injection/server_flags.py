@@ -4,14 +4,18 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
+from moetune._formats.arguments import Role
 from moetune._formats.engines import ENGINES
+from moetune._planning.server_args import flags_of
 from moetune_operator._resource.names import Manifest
 from moetune_operator._resource.status import LoraServer
 
 _VARIABLE = re.compile(r"\$[({]?(\w+)[)}]?")
 _BATCHED = "|".join(name for engine in ENGINES.values() for name in engine.batched_backends)
-_ENABLES_LORA = "|".join(name for engine in ENGINES.values() for name in engine.lora_flags)
-_UNTIMED_LORA = "|".join(name for engine in ENGINES.values() for name in engine.untimed_lora_flags)
+_ENABLES_LORA = "|".join(flag.name for engine in ENGINES for flag in flags_of(engine, Role.LORA))
+_UNTIMED_LORA = "|".join(
+    flag.name for engine in ENGINES for flag in flags_of(engine, Role.UNTIMED_LORA)
+)
 # The flag may also be a key in JSON, or a variable that an entrypoint turns into the flag.
 _LORA = re.compile(
     rf"(?<!no[-_])({_ENABLES_LORA.replace('-', '[-_]')})(?![-\w])"

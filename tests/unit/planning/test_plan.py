@@ -162,8 +162,11 @@ def test_json_output_from_the_hub(moetune, hub):
                 "block_shape": [64, 64],
                 "file": "E=128,N=192,device_name=NVIDIA_H200,"
                 "dtype=fp8_w8a8,block_shape=[64,64].json",
+                "backend": "Triton",
+                "reads_file": True,
             }
-        ]
+        ],
+        "unsure": [],
     }
 
 

@@ -32,7 +32,7 @@ GROUP = {"weights": {"num_bits": 8, "type": "float", "strategy": "channel"}}
 
 KEEPS_SHARED = {
     "quant_method": "compressed-tensors",
-    "config_groups": {"a": GROUP | {"input_activations": {"num_bits": 8}}},
+    "config_groups": {"a": GROUP | {"targets": ["Linear"], "input_activations": {"num_bits": 8}}},
     "ignore": ["re:.*shared_experts.*"],
 }
 

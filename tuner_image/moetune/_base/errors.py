@@ -7,6 +7,14 @@ class MoetuneError(Exception):
     exit_code = 2
 
 
+class UnsureError(MoetuneError):
+    """A model's layers cannot be told from its config, though the engine may know them."""
+
+
+class DenseModelError(MoetuneError):
+    """The model has no mixture-of-experts layer."""
+
+
 class NothingToTuneError(MoetuneError):
     """The experts' kernels read no config."""
 

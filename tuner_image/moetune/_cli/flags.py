@@ -10,11 +10,16 @@ from moetune._formats.engines import EngineName
 from moetune._kernel.serving import Quantization, ServedDtype
 from moetune._records.options import MAX_TOKENS, Effort, seconds_of
 
-MODEL_HELP = "A hub name, a model's folder or a config.json."
-Model = Annotated[str, typer.Argument(help=MODEL_HELP)]
+Model = Annotated[str | None, typer.Argument(help="A hub name, a model's folder or a config.json.")]
 Tp = Annotated[int, typer.Option(help="The server's tensor-parallel size.")]
 Dp = Annotated[int, typer.Option(help="The server's data-parallel size.")]
 Ep = Annotated[bool, typer.Option("--ep", help="The server uses expert parallelism.")]
+Pcp = Annotated[int, typer.Option(help="The server's prefill-context-parallel size.")]
+EpSize = Annotated[int | None, typer.Option(help="SGLang's --ep-size, if it is less than --tp.")]
+ServerArgsOption = Annotated[
+    str | None,
+    typer.Option(help="The server's own arguments, in one string, in place of those options."),
+]
 Redundant = Annotated[int, typer.Option(help="Experts that the server's load balancing adds.")]
 DtypeOption = Annotated[
     ServedDtype, typer.Option(case_sensitive=False, help="The server's --dtype.")

@@ -10,9 +10,11 @@ from moetune._base.errors import MoetuneError, printable
 from moetune._base.files import prepare_folder, write_text
 from moetune._cli import flags
 from moetune._cli.option_files import read_engine_args
+from moetune._cli.server import read_server_args
 from moetune._export import run
 from moetune._export.sources import find_results
 from moetune._export.targets import Target
+from moetune._formats.engines import EngineName
 from moetune._output import console
 from moetune._output.html import render_report
 from moetune._records.result import Result, result_path
@@ -39,10 +41,11 @@ def report(
 
 
 def verify(
-    model: flags.Model,
     configs: Annotated[Path, typer.Option(help="The folder that `tune` wrote.")],
+    model: flags.Model = None,
     tp: flags.Tp = 1,
     moe_backend: Annotated[str, typer.Option(help="The server's --moe-backend.")] = "auto",
+    server_args: flags.ServerArgsOption = None,
     decode: Annotated[str, typer.Option(help="Batch sizes to decode at.")] = "1,16,128",
     prefill: Annotated[str, typer.Option(help="Prompt lengths to prefill.")] = "512,4096",
     runs: Annotated[int, typer.Option(min=1, help="Engine starts for each side.")] = 2,
@@ -53,6 +56,14 @@ def verify(
 ) -> None:
     """Time the whole engine on random weights, with and without the files."""
     arguments = {"tensor_parallel_size": tp, "moe_backend": moe_backend.lower()}
+    if server_args is not None:
+        replaced = {"tp": tp != 1, "moe_backend": moe_backend != "auto"}
+        args = read_server_args(server_args, model, EngineName.VLLM, replaced)
+        if args.engine != EngineName.VLLM:
+            raise MoetuneError("moetune verify is for vLLM.")
+        model, arguments = args.model, args.keywords()
+    if model is None:
+        raise MoetuneError("Name the model to verify.")
     arguments |= read_engine_args(engine_args) if engine_args else {}
     batches, prompts = (
         flags.parse_counts("--decode", decode),

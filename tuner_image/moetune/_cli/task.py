@@ -10,20 +10,37 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from moetune._base.errors import (
+    DenseModelError,
     EngineError,
     MoetuneError,
+    NothingToTuneError,
     NothingToTuneOnGpuError,
     UnreachableError,
+    UnsureError,
 )
 from moetune._base.progress import Progress
 from moetune._base.schema import explain
 from moetune._cli.task_reporter import Reporter
 from moetune._export.sources import kept_with_model
 from moetune._formats.engines import ENGINES, EngineName
+from moetune._kernel.layer import Layer
 from moetune._kernel.protocol import Workers
 from moetune._output import console
-from moetune._planning.layers import load_layers
-from moetune._records.task import LAYERS, TASK_VARIABLE, PlanWork, Recordings, Task, TuneWork
+from moetune._planning.layers import read_model
+from moetune._planning.source import describe
+from moetune._records.server import MAX_PACKED, pack
+from moetune._records.task import (
+    CAUSE,
+    LAYERS,
+    MODEL_FILES,
+    OUTPUT,
+    SKIPPED,
+    TASK_VARIABLE,
+    PlanWork,
+    Recordings,
+    Task,
+    TuneWork,
+)
 from moetune._runner.process import engine_python
 from moetune._runner.ray_runtime import local_worker_env
 from moetune._tuning.replay import read_recording, replay_workers
@@ -41,27 +58,36 @@ def run_task() -> None:
     reporter.start()
     try:
         work = task.work
-        output = _plan(work) if isinstance(work, PlanWork) else _tune_shapes(work, reporter)
+        report = _plan(work) if isinstance(work, PlanWork) else _tune_shapes(work, reporter)
     except NothingToTuneOnGpuError as error:
         print(error)
-        reporter.skip(str(error))
-        return
+        report = {SKIPPED: str(error)}
     except MoetuneError as error:
         reporter.fail(str(error))
         if isinstance(error, UnreachableError):  # The exit code makes the Job try again.
             raise EngineError(str(error)) from None
         raise
-    reporter.finish(output)
+    reporter.finish(report)
 
 
-def _plan(work: PlanWork) -> str:
+def _plan(work: PlanWork) -> dict[str, str]:
     if work.mounted_from and not Path(work.model).exists():
         raise MoetuneError(f"There is no {work.mounted_from}.")
     _trust(work)
-    layers = load_layers(work.model, work.revision, work.overrides, work.mounted_from)
-    output = LAYERS.dump_json(layers).decode()
-    print(output)
-    return output
+    description, name = describe(work.model, work.revision), work.mounted_from or work.model
+    report, layers = {}, list[Layer]()
+    try:
+        changed = description.with_overrides(work.config_overrides)
+        layers, _ = read_model(changed, work.overrides, name, draft=work.draft)
+    except (UnsureError, DenseModelError, NothingToTuneError) as error:
+        if not work.for_server:
+            raise
+        report = {SKIPPED: str(error), CAUSE: type(error).__name__}
+    report[OUTPUT] = LAYERS.dump_json(layers).decode()
+    print(*report.values(), sep="\n")
+    if work.for_server and len(packed := pack(description.files)) <= MAX_PACKED:
+        report[MODEL_FILES] = packed
+    return report
 
 
 def _trust(work: PlanWork) -> None:
@@ -97,7 +123,7 @@ def check_engine(engine: EngineName) -> None:
         )
 
 
-def _tune_shapes(work: TuneWork, reporter: Reporter) -> str:
+def _tune_shapes(work: TuneWork, reporter: Reporter) -> dict[str, str]:
     if not work.replay:
         check_engine(work.options.engine)
     workers = _replay(work.replay, work) if work.replay else None
@@ -109,12 +135,12 @@ def _tune_shapes(work: TuneWork, reporter: Reporter) -> str:
             reporter.progress(progress)
 
         context = RunContext(workers, listener, checkpoint_store=reporter, earlier=earlier)
-        result = run(work.shapes, work.options, context)
+        result = run(work.shapes, work.options, context, work.server)
     console.print_result(result)
     folder = Path(tempfile.gettempdir(), "moetune-result")
     result.write(folder)
     print(f"The files are in {folder}.")
-    return result.model_dump_json()
+    return {OUTPUT: result.model_dump_json()}
 
 
 def _replay(source: Recordings, work: TuneWork) -> Workers:

@@ -47,11 +47,8 @@ class Reporter:
     def fail(self, message: str) -> None:
         self._patch({ERROR: message})  # If this is lost, the operator reads the log's end.
 
-    def skip(self, why: str) -> None:
-        self._deliver({SKIPPED: why, CHECKPOINT: None})
-
-    def finish(self, output: str) -> None:
-        self._deliver({OUTPUT: output, CHECKPOINT: None})
+    def finish(self, outcome: Mapping[str, str]) -> None:
+        self._deliver({**outcome, CHECKPOINT: None})
 
     def _deliver(self, data: Mapping[str, str | None]) -> None:
         for delay in (0, *_DELAYS):

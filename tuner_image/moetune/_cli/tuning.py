@@ -1,11 +1,10 @@
 """The commands that start from a model."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,13 +12,15 @@ from moetune._base.errors import MoetuneError
 from moetune._base.files import prepare_folder
 from moetune._cli import flags
 from moetune._cli.option_files import read_candidate, read_search_space
+from moetune._cli.plan_output import print_plan
+from moetune._cli.server import Target, from_options, from_server_args, read_server_args
 from moetune._export.sources import kept_with_model
-from moetune._formats.engines import ENGINES, EngineName
+from moetune._formats.engines import EngineName
 from moetune._kernel.serving import Quantization, ServedDtype
 from moetune._kernel.setup import Routing
-from moetune._kernel.shape import Shape
 from moetune._output import console
-from moetune._planning import plan as planning
+from moetune._planning.plan import Choices
+from moetune._planning.server_args import ServerArgs
 from moetune._records.options import MAX_LORA_SIZE, Effort, Options
 from moetune._records.result import Result, result_path
 from moetune._store.runs import open_store
@@ -27,48 +28,53 @@ from moetune._store.runs import open_store
 if TYPE_CHECKING:
     from moetune._tuning.run import RunContext
 
-_PLAN_KEYS = ("experts", "top_k", "hidden", "intermediate", "gated", "dtype", "block_shape")
-
 
 def plan(
-    model: flags.Model,
+    model: flags.Model = None,
     tp: flags.Tp = 1,
     dp: flags.Dp = 1,
+    pcp: flags.Pcp = 1,
     ep: flags.Ep = False,
     redundant_experts: flags.Redundant = 0,
     revision: flags.Revision = None,
     dtype: flags.DtypeOption = ServedDtype.AUTO,
     quantization: flags.QuantizationOption = Quantization.AUTO,
     engine: flags.EngineOption = EngineName.VLLM,
+    ep_size: flags.EpSize = None,
     fuse_shared_experts: flags.Fuse = None,
+    server_args: flags.ServerArgsOption = None,
     device_name: Annotated[
         str, typer.Option(help="The GPU's name, as nvidia-smi prints it.")
     ] = "<device>",
     as_json: flags.AsJson = False,
 ) -> None:
     """Show each GPU's share of the MoE layer, and its file's name. Needs no GPU."""
-    serving = _serving(tp, dp, ep, redundant_experts, revision, dtype, quantization)
-    shapes = planning.plan(model, **serving, engine=engine, fuse_shared_experts=fuse_shared_experts)
-    files = [(shape, ENGINES[engine].file_name(shape, device_name.strip())) for shape in shapes]
-    if as_json:
-        rows = [{key: asdict(s)[key] for key in _PLAN_KEYS} | {"file": f} for s, f in files]
-        print(json.dumps({"shapes": rows}, indent=2))
+    layout = tp, dp, pcp, ep, ep_size, redundant_experts
+    choices = Choices(*layout, revision, dtype, quantization, fuse_shared_experts)
+    if args := _server_args(server_args, model, engine, choices):
+        target = from_server_args(args, lora=False, will_ask=False)
+    elif model is not None:
+        target = from_options(model, engine, choices, lora=False)
     else:
-        console.print_plan(files)
+        raise MoetuneError("Name a model to plan.")
+    print_plan(target, device_name.strip(), as_json=as_json)
 
 
 def tune(
     out: flags.Out,
-    model: Annotated[str | None, typer.Argument(help=flags.MODEL_HELP)] = None,
+    model: flags.Model = None,
     tp: flags.Tp = 1,
     dp: flags.Dp = 1,
+    pcp: flags.Pcp = 1,
     ep: flags.Ep = False,
     redundant_experts: flags.Redundant = 0,
     revision: flags.Revision = None,
     dtype: flags.DtypeOption = ServedDtype.AUTO,
     quantization: flags.QuantizationOption = Quantization.AUTO,
     engine: flags.EngineOption = EngineName.VLLM,
+    ep_size: flags.EpSize = None,
     fuse_shared_experts: flags.Fuse = None,
+    server_args: flags.ServerArgsOption = None,
     tokens: flags.Tokens = None,
     moe_backend: flags.MoeBackend = "auto",
     max_loras: Annotated[
@@ -113,42 +119,48 @@ def tune(
     from moetune._tuning import replay as recordings
     from moetune._tuning import run as tuning
 
+    layout = tp, dp, pcp, ep, ep_size, redundant_experts
+    choices = Choices(*layout, revision, dtype, quantization, fuse_shared_experts)
+    replaced = {"moe_backend": moe_backend != "auto"}
+    args = _server_args(server_args, model, engine, choices, replaced)
+    lora = tuning.lora_of(
+        flags.optional_counts("--max-loras", max_loras, MAX_LORA_SIZE),
+        flags.optional_counts("--lora-ranks", lora_ranks, MAX_LORA_SIZE),
+    )
+    if args and not lora and (adapters := args.adapters()):
+        lora = tuning.lora_of(adapters[:1], adapters[1:])
     options = tuning.options_of(
         tokens=flags.optional_counts("--tokens", tokens),
-        moe_backend=moe_backend.lower(),
+        moe_backend=args.moe_backend if args else moe_backend.lower(),
         effort=effort,
         search_space=read_search_space(search_space) if search_space else None,
         expert_counts=read_expert_counts(expert_counts) if expert_counts else None,
         routing=routing,
         time_limit=flags.parse_duration(time_limit),
         portable=portable,
-        engine=engine,
-        lora=tuning.lora_of(
-            flags.optional_counts("--max-loras", max_loras, MAX_LORA_SIZE),
-            flags.optional_counts("--lora-ranks", lora_ranks, MAX_LORA_SIZE),
-        ),
+        engine=args.engine if args else engine,
+        lora=lora,
         candidate=read_candidate(candidate) if candidate else None,
     )
-    serving = _serving(tp, dp, ep, redundant_experts, revision, dtype, quantization)
-    serving["fuse_shared_experts"] = fuse_shared_experts
     context = tuning.RunContext(ray_address=ray_address)
     if replay is not None:
-        if model is not None or not _all_default(serving):
+        if model is not None or args or choices != Choices():
             raise MoetuneError("--replay takes no model or parallelism: a recording has its shape.")
         recording = recordings.read_recording(replay)
         recordings.refuse_to_replace_measurement(recording, out)
-        shapes = [recording.shape]
+        target = Target("", engine, [recording.shape])
         context = replace(context, workers=recordings.replay_workers(options, recording))
+    elif args:
+        target = from_server_args(args, lora=lora is not None, will_ask=True)
     elif model is not None:
-        shapes = planning.plan(model, **serving, engine=engine, lora=options.lora is not None)
-        context = replace(context, earlier=kept_with_model(model))
+        target = from_options(model, engine, choices, lora=lora is not None)
     else:
         raise MoetuneError("Name a model to tune, or a recording with --replay.")
-    _run(shapes, options, context, out, store, as_json=False)
+    _run(target, options, context, out, store, as_json=False)
 
 
 def compare(
-    model: Annotated[str | None, typer.Argument(help=flags.MODEL_HELP)] = None,
+    model: flags.Model = None,
     configs: Annotated[
         Path | None, typer.Option(help="The folder that `tune` wrote, in place of MODEL.")
     ] = None,
@@ -157,11 +169,13 @@ def compare(
     ] = None,
     tp: flags.Tp = 1,
     dp: flags.Dp = 1,
+    pcp: flags.Pcp = 1,
     ep: flags.Ep = False,
     redundant_experts: flags.Redundant = 0,
     revision: flags.Revision = None,
     dtype: flags.DtypeOption = ServedDtype.AUTO,
     quantization: flags.QuantizationOption = Quantization.AUTO,
+    server_args: flags.ServerArgsOption = None,
     tokens: flags.Tokens = None,
     effort: flags.EffortOption = Effort.STANDARD,
     store: flags.StoreOption = None,
@@ -172,17 +186,24 @@ def compare(
     _check_extra()
     from moetune._tuning import run as tuning
 
-    serving = _serving(tp, dp, ep, redundant_experts, revision, dtype, quantization)
+    choices = Choices(tp, dp, pcp, ep, None, redundant_experts, revision, dtype, quantization)
+    args = _server_args(server_args, model, EngineName.VLLM, choices)
     context = tuning.RunContext(ray_address=ray_address)
-    if model is not None and configs is None:
+    if (args or model is not None) and configs is None:
         counts = flags.optional_counts("--tokens", tokens)
-        options = tuning.options_of(tokens=counts, effort=effort, compare_backends=True)
-        context = replace(context, earlier=kept_with_model(model))
-        _run(planning.plan(model, **serving), options, context, out, store, as_json=as_json)
+        target = (
+            from_server_args(args, lora=False, will_ask=True)
+            if args
+            else from_options(str(model), EngineName.VLLM, choices, lora=False)
+        )
+        options = tuning.options_of(
+            tokens=counts, effort=effort, compare_backends=True, engine=target.engine
+        )
+        _run(target, options, context, out, store, as_json=as_json)
         return
     if configs is None:
         raise MoetuneError("Name a model to tune and compare, or a tuning with --configs.")
-    if model or tokens or store or not _all_default(serving) or effort is not Effort.STANDARD:
+    if model or args or tokens or store or choices != Choices() or effort is not Effort.STANDARD:
         raise MoetuneError("--configs takes no model or tuning options: its result.json has them.")
     tuned = Result.read(result_path(configs))
     if out:
@@ -193,7 +214,7 @@ def compare(
 
 
 def _run(
-    shapes: Sequence[Shape],
+    target: Target,
     options: Options,
     context: "RunContext",
     out: Path | None,
@@ -204,14 +225,16 @@ def _run(
     from moetune._tuning import checkpoint
     from moetune._tuning import run as tuning
 
-    options.check(shapes)
+    options.check(target.shapes)
     if out:
         prepare_folder(out)
+    if target.model:
+        context = replace(context, earlier=kept_with_model(target.model))
     kept = open_store(store) if store else None
     checkpoint_store = checkpoint.CheckpointFile(out) if out else None
     with console.showing_progress(replay=context.workers is not None) as listener:
         context = replace(context, listener=listener, store=kept, checkpoint_store=checkpoint_store)
-        result = tuning.run(shapes, options, context)
+        result = tuning.run(target.shapes, options, context, target.server)
     _finish(result, out, as_json=as_json)
     if checkpoint_store:
         checkpoint_store.remove()
@@ -245,10 +268,16 @@ def _check_extra() -> None:
         raise MoetuneError(f"Tuning needs {missing[0]}: install moetune with the extra 'tuner'.")
 
 
-def _all_default(serving: dict[str, Any]) -> bool:
-    return serving.items() <= (planning.plan.__kwdefaults__ or {}).items()
-
-
-def _serving(*values: object) -> dict[str, Any]:
-    names = ("tp", "dp", "ep", "redundant_experts", "revision", "dtype", "quantization")
-    return dict(zip(names, values, strict=True))
+def _server_args(
+    text: str | None,
+    model: str | None,
+    engine: EngineName,
+    choices: Choices,
+    replaced: dict[str, bool] | None = None,
+) -> ServerArgs | None:
+    if text is None:
+        return None
+    given = {
+        name: value != Choices._field_defaults[name] for name, value in choices._asdict().items()
+    }
+    return read_server_args(text, model, engine, given | (replaced or {}))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
+from moetune._formats.arguments import Arguments
 from moetune._kernel.config import ConfigByTokens, Settings
 from moetune._kernel.lora_config import Adapters
 from moetune._kernel.shape import Shape
@@ -20,6 +21,8 @@ class Feature(Enum):
     COMPARE = auto()  # Time the engine's other MoE backends.
     PORTABLE = auto()  # Write only keys that its older versions take too.
     REPLAY = auto()
+    ASK = auto()  # Ask the engine itself for a server's layers.
+    PARTIAL_EXPERT_PARALLELISM = auto()  # Some ranks divide the experts, and the rest their width.
     DATA_PARALLELISM = auto()  # Its data parallelism divides the experts.
     SHARED_EXPERT_FUSION = auto()
     KERNELS_EXPORT = auto()  # Its files also suit the kernel in Hugging Face's `kernels`.
@@ -43,6 +46,17 @@ class Sharding:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LogFormat:
+    """Regular expressions for the lines of a server's start-up log."""
+
+    arguments: str  # precedes them
+    loaded: str  # captures the path of a file that it read
+    missing: str  # captures the paths at which it found no file
+    backend_table: str | None = None  # precedes a table with a row for each kind of layer
+    started: str  # After this line come requests, which may hold prompts.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Engine:
     name: str  # of its Python package
     title: str
@@ -62,10 +76,10 @@ class Engine:
     takes_whole_configs: bool = False  # Each entry needs all six keys.
     independent_down: bool = False  # Each entry of the `_down` file is a config of its own.
 
-    # Names in a server's arguments, without a flag's dashes.
+    arguments: Arguments
     batched_backends: tuple[str, ...] = ()  # These apply the file to a kernel that is not timed.
-    lora_flags: tuple[str, ...] = ()  # Each of these enables LoRA.
-    untimed_lora_flags: tuple[str, ...] = ()  # With these, other LoRA kernels run than are timed.
+    triton_flag: str  # makes a server read the files
+    log: LogFormat
 
     tested_versions: tuple[str, ...]  # as major.minor
     worker_package: str  # Its module `start` builds the workers.

@@ -5,13 +5,36 @@ import math
 import re
 from collections.abc import Mapping
 
-from moetune._formats.engine import Block, Engine, Feature, RefinedBlocks, Sharding
+from moetune._formats.arguments import Arguments, Flag, Kind, Role
+from moetune._formats.engine import Block, Engine, Feature, LogFormat, RefinedBlocks, Sharding
 from moetune._kernel.config import Settings
 from moetune._kernel.parameters import KEYS, PARAMETERS
 from moetune._kernel.shape import Shape
 
 KERNEL_MODULE = "sglang.kernels.ops.moe.fused_moe_triton_kernels"
 FOLDER_VARIABLE = "SGLANG_MOE_CONFIG_DIR"
+_ARGUMENTS = Arguments(
+    modules=("sglang.launch_server", "dynamo.sglang"),
+    flags=(
+        Flag("model-path", Role.MODEL, Kind.PATH, aliases=("model",)),
+        Flag("revision", Role.REVISION, Kind.PATH),
+        Flag("tp-size", Role.TENSOR, Kind.NUMBER, "1", ("tp", "tensor-parallel-size")),
+        Flag("ep-size", Role.EXPERT_SIZE, Kind.NUMBER, "1", ("ep", "expert-parallel-size")),
+        Flag("ep-num-redundant-experts", Role.REDUNDANT_EXPERTS, Kind.NUMBER, "0"),
+        Flag("dtype", Role.DTYPE, Kind.WORD, "auto"),
+        Flag("quantization", Role.QUANTIZATION, Kind.WORD),
+        Flag("moe-runner-backend", Role.MOE_BACKEND, Kind.WORD, "auto"),
+        Flag("moe-a2a-backend", Role.ALL_TO_ALL, Kind.WORD, "none"),
+        Flag("speculative-algorithm", Role.DRAFT, Kind.WORD),
+        Flag("disable-shared-experts-fusion", Role.NO_FUSION, Kind.SWITCH),
+        Flag("enable-lora", Role.LORA, Kind.SWITCH),
+        Flag("lora-paths", Role.LORA, Kind.PRESENCE),
+        Flag("moe-dp-size", Role.CONFIG, Kind.OPAQUE, "1", ("moe-data-parallel-size",)),
+        Flag("config", Role.FILE, Kind.OPAQUE),
+    ),
+    variables=("SGLANG_ENABLE_JIT_DEEPGEMM", "SGLANG_USE_AITER", "SGLANG_MOE_PADDING"),
+    all_to_all_implies_expert=True,
+)
 
 
 def dtype_tag(shape: Shape) -> str | None:
@@ -58,7 +81,7 @@ def _refine_blocks(block: Block, width: int, whole_width: int, hidden: int) -> R
 ENGINE = Engine(
     name="sglang",
     title="SGLang",
-    features=frozenset({Feature.SHARED_EXPERT_FUSION}),
+    features=frozenset({Feature.SHARED_EXPERT_FUSION, Feature.PARTIAL_EXPERT_PARALLELISM}),
     sharding=Sharding(
         refine_blocks=_refine_blocks,
         refines_groups=False,
@@ -74,7 +97,14 @@ ENGINE = Engine(
     extra_keys=frozenset(PARAMETERS) - {*KEYS, "SPLIT_K"},  # That key would fail the launch.
     takes_whole_configs=True,
     independent_down=True,
-    lora_flags=("enable-lora", "lora-paths"),
+    arguments=_ARGUMENTS,
+    triton_flag="--moe-runner-backend triton",
+    log=LogFormat(
+        arguments=r"server_args=",
+        loaded=r"Using MoE kernel config from (.+?\.json)",
+        missing=r"Using default MoE kernel config\..{0,60} Config file not found at (.+?\.json)",
+        started=r"The server is fired up",
+    ),
     tested_versions=("1.0",),
     worker_package="moetune._worker.sglang",
     kernel_module=KERNEL_MODULE,

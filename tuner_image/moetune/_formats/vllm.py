@@ -5,7 +5,8 @@ import math
 import re
 from collections.abc import Mapping
 
-from moetune._formats.engine import Block, Engine, Feature, RefinedBlocks, Sharding
+from moetune._formats.engine import Block, Engine, Feature, LogFormat, RefinedBlocks, Sharding
+from moetune._formats.vllm_arguments import ARGUMENTS
 from moetune._formats.vllm_lora import lora_files
 from moetune._kernel.config import Settings
 from moetune._kernel.parameters import KEYS, PARAMETERS
@@ -17,6 +18,14 @@ FOLDER_VARIABLE = "VLLM_TUNED_CONFIG_FOLDER"
 
 # In the `_down` file, USE_TMA says whether the rest of an entry counts.
 DOWN_ON = {"USE_TMA": True}
+TRITON_FLAG = "--moe-backend triton"
+_LOG = LogFormat(
+    arguments=r"non-default args: ",
+    loaded=r"Using configuration from (.+?\.json) for MoE layer",
+    missing=r"Using default MoE config\..{0,60} Config file not found at (.+)",
+    backend_table=r"Backends selected for ",
+    started=r"Application startup complete|Starting vLLM (API )?server \d* ?on",
+)
 
 
 def dtype_tag(shape: Shape) -> str | None:
@@ -45,7 +54,7 @@ def file_text(table: Mapping[int, Settings], triton_version: str) -> str:
 
 def loaded_files(log: str) -> list[str]:
     """Return the paths that vLLM's log says it took configs from."""
-    return re.findall(r"Using configuration from (.+?\.json) for MoE layer", log)
+    return re.findall(_LOG.loaded, log)
 
 
 def _refine_blocks(block: Block, width: int, whole_width: int, hidden: int) -> RefinedBlocks:
@@ -57,7 +66,8 @@ def _refine_blocks(block: Block, width: int, whole_width: int, hidden: int) -> R
 ENGINE = Engine(
     name="vllm",
     title="vLLM",
-    features=frozenset(Feature) - {Feature.SHARED_EXPERT_FUSION},
+    features=frozenset(Feature)
+    - {Feature.SHARED_EXPERT_FUSION, Feature.PARTIAL_EXPERT_PARALLELISM},
     sharding=Sharding(
         refine_blocks=_refine_blocks,
         refines_groups=True,
@@ -74,11 +84,9 @@ ENGINE = Engine(
         *("batched_triton", "deepep_low_latency", "nixl_ep", "mooncake_ep", "alltoall_batched"),
         "pplx",  # in older versions
     ),
-    lora_flags=("enable-lora", "enable-tower-connector-lora"),
-    untimed_lora_flags=(
-        *("fully-sharded-loras", "enable-moe-shared-loras"),
-        "enable-mixed-moe-lora-format",
-    ),
+    arguments=ARGUMENTS,
+    triton_flag=TRITON_FLAG,
+    log=_LOG,
     tested_versions=("0.26", "0.35", "0.36"),
     worker_package="moetune._worker.vllm",
     kernel_module=KERNEL_MODULE,

@@ -19,17 +19,27 @@ class Parallelism(Resource):
     """The server's --tensor-parallel-size, or SGLang's --tp-size."""
     data: Ranks = 1
     """The server's --data-parallel-size."""
+    prefill_context: Ranks = 1
+    """The server's --prefill-context-parallel-size."""
     expert: bool = False
     """Whether the server has --enable-expert-parallel, or SGLang's --ep-size is tensor."""
+    expert_size: Ranks | None = None
+    """SGLang's --ep-size, where it is less than tensor. The other ranks divide the width."""
     redundant_experts: Annotated[int, Field(ge=0, le=1024)] = 0
     """The copies of experts that load balancing (EPLB) adds."""
 
     @property
     def ranks(self) -> int:
-        return self.tensor * self.data
+        return self.tensor * self.data * self.prefill_context
+
+    @property
+    def expert_ranks(self) -> int:
+        """The number of ranks among which the experts are divided."""
+        return self.expert_size or (self.ranks if self.expert else 1)
 
     def __str__(self) -> str:
-        return f"TP {self.tensor}" + (f" x DP {self.data}" if self.data > 1 else "")
+        others = {"DP": self.data, "PCP": self.prefill_context}
+        return f"TP {self.tensor}" + "".join(f" x {k} {n}" for k, n in others.items() if n > 1)
 
 
 class Weights(Resource):
@@ -49,6 +59,8 @@ class Weights(Resource):
     """For w4a16 and w8a16 that are not symmetric."""
     float16_inputs: bool = False
     """For quantised weights in a model that is served in float16."""
+    pads_to_blocks: bool = False
+    """For weights that vLLM quantises in blocks as it loads them, and so pads to whole blocks."""
     quant_method: QuantMethod | None = None
     """The checkpoint's quant_method, where that decides the backend."""
 

@@ -52,6 +52,7 @@ class Workers:
     needs_gpu: bool
     # A worker that only tells the environment, and starts much faster than the timer.
     probe: WorkerFactory | None = None
+    asker: WorkerFactory | None = None  # tells a server's layers
     # The seconds after which one benchmark or one compilation counts as hung.
     timeout_seconds: float = 60
 

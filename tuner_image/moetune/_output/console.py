@@ -58,11 +58,14 @@ def showing_progress(*, replay: bool) -> Iterator[Listener]:
         yield update
 
 
-def print_plan(shapes: Sequence[tuple[Shape, str]]) -> None:
+def print_plan(shapes: Sequence[tuple[Shape, Sequence[str]]], doubts: Sequence[str]) -> None:
+    """Print each shape with its lines, and then where the plan may be wrong."""
     console = _console()
-    for shape, file in shapes:
+    for shape, lines in shapes:
         console.print(str(shape), style="bold")
-        console.print(f"  {file}")
+        console.print(*(f"  {line}" for line in lines), sep="\n")
+    for doubt in doubts:
+        console.print(f"Unsure: {doubt}", style="yellow")
 
 
 def print_result(result: Result) -> None:

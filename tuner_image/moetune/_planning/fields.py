@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from moetune._base.errors import MoetuneError
+from moetune._base.errors import MoetuneError, UnsureError
 
 MAX_LAYERS = 512
 # Sections that may hold the language model. Vision and audio towers have like-named fields.
@@ -59,7 +59,7 @@ class Fields:
         # By name first: an expert's own width further out beats the dense width further in.
         found = next(filter(None, map(self.find, names)), None)
         if found is None:
-            raise MoetuneError(
+            raise UnsureError(
                 f"its config does not give {what} ({', '.join(names[:3])} or the like). "
                 "Add that field, or give a job the inline spec.model.shape"
             )

@@ -1,18 +1,18 @@
 """Reads the MoE layers from a config by the names of its fields, not by its architecture."""
 
-from itertools import cycle
+from itertools import cycle, product
 from typing import Any, get_args
 
 from pydantic import ValidationError
 
-from moetune._base.errors import MoetuneError
+from moetune._base.errors import DenseModelError, MoetuneError, UnsureError
 from moetune._base.schema import explain
 from moetune._kernel.layer import Layer, Weights
 from moetune._kernel.serving import Overrides
 from moetune._kernel.shape import Activation
 from moetune._planning.fields import MAX_LAYERS, Fields
 from moetune._planning.shared_experts import shared_experts
-from moetune._planning.source import Description, describe
+from moetune._planning.source import Description
 from moetune._planning.weights import served_weights
 
 _EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts", "n_experts")
@@ -42,37 +42,54 @@ _IN_CODE: dict[str, dict[str, Any]] = {
     "gpt_oss": {"activation": "swigluoai", "bias": True},
     "minimax_m3": {"activation": "swigluoai"},
     "nemotron": {"gated": False},
+    "ergo": {"activation": "relu2", "gated": False},
     "nomic_bert": {"gated": False},
     "moondream": {"activation": "gelu"},
     "kimi_linear": {"min_rank_width": 256},
     "inkling": {"pads_experts": True},
 }
+# For each of these, a test holds the estimate against vLLM's own answer.
+TESTED_FAMILIES = (
+    *("qwen3_moe", "qwen3_next", "mixtral", "phimoe", "llama4"),
+    *("deepseek_v2", "deepseek_v3", "glm4_moe", "minimax_m2", "nemotron_h"),
+)
 _JOINED_LORA = ("gpt_oss", "gemma4", "qwen3_vl_moe", "qwen3_5", "qwen3_omni", "interns1_pro")
 
 
-def load_layers(
-    model: str, revision: str | None, overrides: Overrides, name: str | None = None
-) -> list[Layer]:
-    """Return the distinct MoE layers of a hub model, folder or file. Messages call it `name`."""
-    description = describe(model, revision)
+def read_model(
+    description: Description, overrides: Overrides, name: str, *, draft: bool = False
+) -> tuple[list[Layer], tuple[str, ...]]:
+    """Return a model's distinct MoE layers, and sentences that say where they may be wrong.
+
+    Messages call the model `name`. With `draft`, its multi-token prediction layer counts too.
+    """
     try:
         model_fields, found = _language_model(description), dict[Layer, None]()
         blocks = _blocks(model_fields)
-        weights = served_weights(model_fields, description.quant_config, overrides)
-        for layer in (each for fields in blocks for each in _layers(fields, weights, overrides)):
-            found[layer] = None
+        served = served_weights(model_fields, description.quant_config, overrides, draft=draft)
+        for fields, weights in product(blocks, served.kinds):
+            found |= dict.fromkeys(_layers(fields, weights, overrides))
             if len(found) > MAX_LAYERS:
                 raise MoetuneError(f"it has more than {MAX_LAYERS} kinds of layer")
         if not found:
             raise _dense()
-        return list(found)
+        return list(found), (*served.doubts, *_family_doubts(model_fields))
     except ValidationError as error:
-        problem = MoetuneError(f"its config is not usable: {explain(error)}")
+        problem: MoetuneError = UnsureError(f"its config is not usable: {explain(error)}")
     except RecursionError:
         problem = MoetuneError("its config is nested too deeply")
     except MoetuneError as error:
         problem = error
-    raise type(problem)(f"Cannot tune {name or model}: {problem}.")
+    raise type(problem)(f"Cannot tune {name}: {problem}.")
+
+
+def _family_doubts(fields: Fields) -> list[str]:
+    family = (fields.word("model_type") or "unnamed").removesuffix("_text")
+    doubt = (
+        f"The model type {family[:40]} is none that these estimates are tested on, and a model's "
+        "code can change its layers in ways that its config does not show."
+    )
+    return [] if family in TESTED_FAMILIES else [doubt]
 
 
 def _blocks(fields: Fields) -> list[Fields]:
@@ -134,11 +151,11 @@ def _language_model(description: Description) -> Fields:
 
 
 def _dense() -> MoetuneError:
-    return MoetuneError("it is a dense model, with no mixture-of-experts layer")
+    return DenseModelError("it is a dense model, with no mixture-of-experts layer")
 
 
 def _activation(fields: Fields) -> Activation:
     name = fields.word(*_ACTIVATION) or "silu"  # what vLLM's layer takes when a model names none
     if name not in _ACTIVATIONS:
-        raise MoetuneError(f"its activation {name[:40]!r} is none of {', '.join(_ACTIVATIONS)}")
+        raise UnsureError(f"its activation {name[:40]!r} is none of {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]

@@ -1,6 +1,7 @@
 """Finds the shapes that a model needs tuned. It needs no GPU and no engine."""
 
 import os
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
@@ -11,8 +12,24 @@ from moetune._formats.engines import ENGINES, EngineName, titles_with
 from moetune._kernel.layer import Parallelism
 from moetune._kernel.serving import Overrides
 from moetune._kernel.shape import Shape
-from moetune._planning.layers import load_layers
+from moetune._planning.layers import read_model
 from moetune._planning.sharding import shard
+from moetune._planning.source import describe
+
+
+class Choices(NamedTuple):
+    """How a model is served, in the terms of the command line."""
+
+    tp: int = 1
+    dp: int = 1
+    pcp: int = 1
+    ep: bool = False
+    ep_size: int | None = None
+    redundant_experts: int = 0
+    revision: str | None = None
+    dtype: str = "auto"
+    quantization: str = "auto"
+    fuse_shared_experts: bool | None = None
 
 
 def plan(
@@ -28,25 +45,40 @@ def plan(
     engine: str = "vllm",
     fuse_shared_experts: bool | None = None,
     lora: bool = False,
+    pcp: int = 1,
+    ep_size: int | None = None,
 ) -> list[Shape]:
     """Return the per-rank shapes of a hub model, a folder or a config.json, one for each file."""
+    layout = tp, dp, pcp, ep, ep_size, redundant_experts
+    choices = Choices(*layout, revision, dtype, quantization, fuse_shared_experts)
+    return estimate(os.fspath(model), engine, choices, lora=lora)[0]
+
+
+def estimate(
+    model: str, engine: str, choices: Choices, *, lora: bool = False
+) -> tuple[list[Shape], tuple[str, ...]]:
+    """Return the shapes, and sentences that say where they may be wrong."""
     if engine not in list(EngineName):
         raise MoetuneError(f"The engine is {' or '.join(EngineName)}, not {engine[:40]!r}.")
     fusion = Feature.SHARED_EXPERT_FUSION
-    if fuse_shared_experts is not None and fusion not in ENGINES[engine].features:
+    if choices.fuse_shared_experts is not None and fusion not in ENGINES[engine].features:
         raise MoetuneError(f"Only {titles_with(fusion)} fuses shared experts: set --engine.")
-    types = {"dtype": dtype, "quantization": quantization}
     try:
         parallelism = Parallelism(
-            tensor=tp, data=dp, expert=ep, redundant_experts=redundant_experts
+            tensor=choices.tp,
+            data=choices.dp,
+            prefill_context=choices.pcp,
+            expert=choices.ep,
+            expert_size=choices.ep_size,
+            redundant_experts=choices.redundant_experts,
         )
-        overrides = Overrides.model_validate(types | {"fuse_shared_experts": fuse_shared_experts})
+        overrides = Overrides.model_validate(choices._asdict())
     except ValidationError as error:
         raise MoetuneError(f"Bad option {explain(error)}.") from None
     try:
-        layers = load_layers(os.fspath(model), revision, overrides)
+        layers, doubts = read_model(describe(model, choices.revision), overrides, model)
     except NothingToTuneError as error:
         if lora:
             raise MoetuneError(f"{error} For its LoRA kernels, add --quantization none.") from None
         raise
-    return shard(layers, [parallelism], EngineName(engine), lora=lora)
+    return shard(layers, [parallelism], EngineName(engine), lora=lora), doubts

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import fields, replace
 from typing import Any
 
-from moetune._base.errors import MoetuneError
+from moetune._base.errors import MoetuneError, UnsureError
 from moetune._formats.engine import Engine, Feature
-from moetune._formats.engines import ENGINES, EngineName
+from moetune._formats.engines import ENGINES, EngineName, titles_with
 from moetune._kernel.layer import FINEST, Layer, Parallelism
 from moetune._kernel.shape import Shape
 
@@ -34,26 +34,26 @@ def shard(
 
 def _shard(layer: Layer, parallelism: Parallelism, engine: Engine) -> list[Shape]:
     rules = engine.sharding
-    if parallelism.data > 1 and Feature.DATA_PARALLELISM not in engine.features:
-        raise MoetuneError(
-            f"{engine.title}'s data parallelism does not divide the experts. "
-            "Give its --tp-size alone."
-        )
-    total = layer.experts + parallelism.redundant_experts
+    _check_layout(parallelism, engine)
+    total, groups = layer.experts + parallelism.redundant_experts, parallelism.expert_ranks
     width, counts = _width(layer, parallelism, pads=rules.pads_width), {total}
-    if parallelism.expert:
-        if parallelism.ranks > total:
+    if parallelism.expert or groups > 1:
+        if groups > total:
             raise MoetuneError(f"{parallelism} is more ranks than the model's {total} experts.")
         uneven = rules.allows_uneven_experts
-        if total % parallelism.ranks and (parallelism.redundant_experts or not uneven):
+        if total % groups and (parallelism.redundant_experts or not uneven):
             who = "balancing" if uneven else engine.title
             raise MoetuneError(
                 f"{parallelism} does not divide the {total} experts, as {who} needs."
             )
-        total += -total % parallelism.ranks if layer.pads_experts else 0
-        counts = {math.ceil(total / parallelism.ranks), total // parallelism.ranks}
+        total += -total % groups if layer.pads_experts else 0
+        counts = {math.ceil(total / groups), total // groups}
     elif parallelism.redundant_experts:
         raise MoetuneError("Redundant experts need expert parallelism.")
+    if layer.pads_to_blocks and layer.block_shape and rules.pads_width:
+        block = layer.block_shape[0]
+        width += -width % block
+        layer = layer.model_copy(update={"hidden": layer.hidden + -layer.hidden % block})
     facts = layer.model_dump(by_alias=False, include=_SHAPE_FIELDS)
     facts |= _refined_blocks(layer, width, parallelism, engine)
     fuses = Feature.SHARED_EXPERT_FUSION in engine.features
@@ -71,25 +71,40 @@ def _shard(layer: Layer, parallelism: Parallelism, engine: Engine) -> list[Shape
     ]
 
 
+def _check_layout(parallelism: Parallelism, engine: Engine) -> None:
+    if parallelism.ranks > parallelism.tensor and Feature.DATA_PARALLELISM not in engine.features:
+        raise MoetuneError(
+            f"{engine.title}'s data parallelism does not divide the experts. "
+            "Give its --tp-size alone."
+        )
+    groups, partial = parallelism.expert_ranks, Feature.PARTIAL_EXPERT_PARALLELISM
+    if parallelism.ranks % groups:
+        raise MoetuneError(f"An expert-parallel size of {groups} does not divide {parallelism}.")
+    if groups not in (1, parallelism.ranks) and partial not in engine.features:
+        raise MoetuneError(
+            f"{engine.title} divides the experts among all ranks or none. "
+            f"A smaller expert-parallel size is for {titles_with(partial)}."
+        )
+
+
 def _fused_shared(layer: Layer, parallelism: Parallelism) -> int:
-    divided = parallelism.expert and parallelism.ranks > 1
-    fuses = layer.shared_fusion == "always" or not divided
+    fuses = layer.shared_fusion == "always" or parallelism.expert_ranks == 1
     return layer.shared_experts if fuses else 0
 
 
 def _width(layer: Layer, parallelism: Parallelism, *, pads: bool) -> int:
-    if parallelism.expert:
+    if (parts := parallelism.ranks // parallelism.expert_ranks) == 1:
         return layer.intermediate
     whole = layer.intermediate
     if pads and parallelism.tensor > 1:
         whole = max(whole, (layer.min_rank_width or 0) * parallelism.tensor)
-    if whole % parallelism.ranks:
+    if whole % parts:
         sizes = ", ".join(str(n) for n in range(1, 17) if layer.intermediate % n == 0)
         raise MoetuneError(
             f"{parallelism} does not divide the experts' intermediate size {layer.intermediate}. "
             f"Sizes that do: {sizes}."
         )
-    return whole // parallelism.ranks
+    return whole // parts
 
 
 def _refined_blocks(
@@ -119,7 +134,7 @@ def _check_finer(
     layer: Layer, finer: int, width: int, parallelism: Parallelism, units: str
 ) -> None:
     if finer < FINEST or layer.quant_method == "compressed-tensors":
-        raise MoetuneError(
+        raise UnsureError(
             f"{parallelism} leaves each GPU an intermediate size of {width}, which does not "
             f"divide into this checkpoint's {units}, so the engine's Triton kernel cannot serve "
             "it. Use fewer ranks, or expert parallelism."

@@ -8,7 +8,7 @@ from moetune._planning.weights import excludes_shared_experts
 
 _LIKE_DEEPSEEK = ("DeepseekV3ForCausalLM", "GlmMoeDsaForCausalLM")
 # These go by the start of model_type. Expert parallelism turns fusion off for the first group.
-_UNDER_TENSOR, _ALWAYS = ("glm4_moe", "glm4v_moe", "minimax_m3"), ("qwen3_next",)
+_UNDER_TENSOR, _ALWAYS = ("glm4_moe", "glm4v_moe", "glm5_next", "minimax_m3"), ("qwen3_next",)
 
 
 def shared_experts(fields: Fields, weights: Weights, fuse: bool | None) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Finds a model's description on disk or on the Hugging Face hub. No weights are read."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,14 @@ class Description:
     config: dict[str, Any]
     # ModelOpt checkpoints may declare their quantisation only in this second file.
     quant_config: dict[str, Any] | None = None
+
+    @property
+    def files(self) -> dict[str, Any]:
+        """The content of the model's config files, by name."""
+        return {CONFIG: self.config} | ({QUANT_CONFIG: q} if (q := self.quant_config) else {})
+
+    def with_overrides(self, fields: Mapping[str, int]) -> "Description":
+        return Description(self.config | dict(fields), self.quant_config)
 
 
 def model_path(model: str) -> Path:

@@ -24,6 +24,7 @@ from moetune._records.config_checks import Count, Launchable, LaunchableDown, Mi
 from moetune._records.lora_result import LoraResult
 from moetune._records.options import DEFAULT_TOKENS, Options
 from moetune._records.run_name import run_name
+from moetune._records.server import Planning
 
 RESULT_FILE = "result.json"
 _CLOCK_SKEW = timedelta(days=1)
@@ -125,6 +126,8 @@ class Result(Record):
     options: Options
     configs_tried: int
     shapes: Annotated[tuple[ShapeResult, ...], Field(min_length=1)]
+    # Left out while it is unset, so that an earlier version of moetune still reads the result.
+    planning: Planning | None = Field(default=None, exclude_if=lambda value: value is None)
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

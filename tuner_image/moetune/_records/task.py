@@ -11,6 +11,7 @@ from moetune._kernel.layer import Layer
 from moetune._kernel.serving import Overrides
 from moetune._kernel.shape import Shape
 from moetune._records.options import Options
+from moetune._records.server import ServerWork
 
 TASK_VARIABLE = "MOETUNE_TASK"
 _VARIABLE_BYTES = 120_000  # Linux starts no program that has a variable of over 128 KiB.
@@ -18,9 +19,9 @@ _VARIABLE_BYTES = 120_000  # Linux starts no program that has a variable of over
 PROGRESS, ERROR, OUTPUT, CHECKPOINT = "progress", "error", "output", "checkpoint"
 SKIPPED = "skipped"  # in place of the output: why there is nothing to tune on this GPU
 
-LAYERS = TypeAdapter[list[Layer]](
-    Annotated[list[Layer], Field(min_length=1, max_length=16, fail_fast=True)]
-)
+CAUSE = "cause"  # beside that, in a plan's report: the name of the error's class
+MODEL_FILES = "files"  # beside a plan's output: the model's configs, packed
+LAYERS = TypeAdapter[list[Layer]](Annotated[list[Layer], Field(max_length=16, fail_fast=True)])
 
 
 class PlanWork(Record):
@@ -35,6 +36,11 @@ class PlanWork(Record):
     # More certificate authorities to trust, for a mirror or proxy: as PEM, or a mounted file.
     authorities: str = ""
     authorities_file: str | None = None
+    # Set where the model is that of a server. Its report then has the model's configs too, and
+    # in place of a failure it has no layers, and says why under `SKIPPED`.
+    for_server: bool = False
+    draft: bool = False
+    config_overrides: dict[str, int] = Field(default_factory=dict)
 
 
 class Recordings(Record):
@@ -53,6 +59,7 @@ class TuneWork(Record):
     replay: Recordings | None = None
     # A mounted model, whose exported results are reused.
     model_folder: str | None = None
+    server: ServerWork | None = None  # With this, `shapes` is only an estimate.
 
 
 class Task(Record):

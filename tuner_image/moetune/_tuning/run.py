@@ -3,10 +3,11 @@
 import os
 import time
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from pydantic import ValidationError
@@ -15,17 +16,19 @@ from moetune._base.errors import MoetuneError
 from moetune._base.progress import Listener, Progress
 from moetune._base.schema import explain
 from moetune._base.version import VERSION
-from moetune._formats.engines import describe
+from moetune._formats.engines import ENGINES, describe
 from moetune._kernel.benchmark import BackendBenchmarker
 from moetune._kernel.protocol import Workers
 from moetune._kernel.setup import Environment
 from moetune._kernel.shape import Shape
 from moetune._records.options import Options
 from moetune._records.result import Result, ShapeResult
+from moetune._records.server import ServerWork
 from moetune._runner.ray_benchmarker import open_benchmarker, probe
 from moetune._runner.workers import WORKERS
 from moetune._search.timings import SearchTimings
 from moetune._store.runs import Store, open_store
+from moetune._tuning.ask_engine import Answer, Question
 from moetune._tuning.checkpoint import Checkpoint, CheckpointStore
 from moetune._tuning.compare_backends import compare_shape
 from moetune._tuning.shape import SearchHooks, fingerprint, tune_shape
@@ -94,11 +97,18 @@ def options_of(**choices: Any) -> Options:
         raise MoetuneError(f"Bad option {explain(error)}.") from None
 
 
-def run(shapes: Sequence[Shape], options: Options, context: RunContext) -> Result:
-    if not shapes:
+def run(
+    shapes: Sequence[Shape], options: Options, context: RunContext, server: ServerWork | None = None
+) -> Result:
+    """Tune the shapes. With a `server`, they only stand in if its engine cannot be asked."""
+    if not (shapes or server):
         raise MoetuneError("There is no shape to tune.")
     options.check(shapes)
-    return _Run(shapes, options, context).result()
+    if server is None:
+        return _Run(lambda: Answer(shapes), options, context).result()
+    asker = (context.workers or WORKERS[options.engine]).asker
+    with closing(Question(ENGINES[options.engine], server, asker)) as question:
+        return _Run(partial(question.answer, shapes), options, context).result()
 
 
 def compare(tuned: Result, context: RunContext) -> Result:
@@ -131,11 +141,21 @@ def _report(listener: Listener, shape: Shape, fraction: float, text: str) -> Non
 
 
 class _Run:
-    def __init__(self, shapes: Sequence[Shape], options: Options, context: RunContext) -> None:
-        self._shapes, self._options, self._context = shapes, options, context
+    def __init__(self, ask: Callable[[], Answer], options: Options, context: RunContext) -> None:
+        self._ask, self._options, self._context = ask, options, context
         self._workers = context.workers or WORKERS[options.engine]
         self._started = time.monotonic()
         self._checkpoint = Checkpoint.read(context.checkpoint_store)
+
+    @cached_property
+    def _answer(self) -> Answer:
+        answer = self._ask()
+        self._options.check(answer.shapes)
+        return answer
+
+    @property
+    def _shapes(self) -> Sequence[Shape]:
+        return self._answer.shapes
 
     def result(self) -> Result:
         # Starting Ray and the engine takes far longer than asking the store.
@@ -159,8 +179,14 @@ class _Run:
                 for shape_result in shape_results
                 if not shape_result.reused
             ),
-            shapes=tuple(shape_results),
+            shapes=tuple(map(self._with_backend, shape_results)),
+            planning=self._answer.planning,
         )
+
+    def _with_backend(self, shape_result: ShapeResult) -> ShapeResult:
+        """Name the backend that the engine chose for the server's own layer, if it was asked."""
+        backend = self._answer.backends.get(shape_result.shape, shape_result.backend)
+        return shape_result.model_copy(update={"backend": backend})
 
     def _known(self, environment: Environment) -> list[ShapeResult | None]:
         finished = {
@@ -180,8 +206,9 @@ class _Run:
     def _measure(self) -> tuple[Environment, list[ShapeResult]]:
         self._context.listener(Progress(percent=0, text="starting Ray and the engine"))
         with open_benchmarker(self._workers, self._context.ray_address) as benchmarker:
+            shapes = self._shapes  # The engine answers this while the timers are starting.
             shape_results, known = [], self._known(benchmarker.environment)
-            for index, (shape, shape_result) in enumerate(zip(self._shapes, known, strict=True)):
+            for index, (shape, shape_result) in enumerate(zip(shapes, known, strict=True)):
                 if shape_result is None:
                     key = fingerprint(benchmarker.environment, shape, self._options)
                     hooks = SearchHooks(

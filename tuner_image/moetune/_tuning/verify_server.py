@@ -14,7 +14,7 @@ from moetune._base.progress import Listener, Progress
 from moetune._base.schema import Record
 from moetune._formats.vllm import ENGINE, FOLDER_VARIABLE, loaded_files
 from moetune._kernel.protocol import WorkerFactory
-from moetune._planning.source import CONFIG, QUANT_CONFIG, describe
+from moetune._planning.source import describe
 from moetune._runner.process import START_SECONDS, EngineProcess
 from moetune._runner.ray_runtime import local_worker_env
 
@@ -142,7 +142,6 @@ def _as_folder(model: str) -> Iterator[str]:
         yield model
         return
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, CONFIG).write_text(json.dumps(description.config))
-        if description.quant_config:
-            Path(folder, QUANT_CONFIG).write_text(json.dumps(description.quant_config))
+        for name, content in description.files.items():
+            Path(folder, name).write_text(json.dumps(content))
         yield folder

@@ -7,12 +7,12 @@ import torch
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe_triton_config as loader
 
 from moetune._base.errors import MoetuneError
-from moetune._formats.sglang import dtype_tag, file_name, stored_width
+from moetune._formats.sglang import ENGINE, dtype_tag, file_name, stored_width
 from moetune._kernel.config import DOWN_OFF, Config, ConfigByTokens, Settings
 from moetune._kernel.setup import Backend, BaselineSource, DownFile
 from moetune._kernel.shape import Shape
 
-_FLAG = "--moe-runner-backend triton"
+_FLAG = ENGINE.triton_flag
 
 
 def check_file_name(shape: Shape, device_name: str) -> None:

@@ -10,11 +10,10 @@ from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExpert
 from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 
 from moetune._base.errors import MoetuneError, summary
+from moetune._formats.vllm import TRITON_FLAG
 from moetune._kernel.setup import Backend
 from moetune._kernel.shape import Shape
 from moetune._worker.vllm.experts import layer_config
-
-_FLAG = "--moe-backend triton"
 
 
 def serving_backend(shape: Shape, moe_backend: str, *, with_lora: bool = False) -> Backend:
@@ -25,7 +24,7 @@ def serving_backend(shape: Shape, moe_backend: str, *, with_lora: bool = False) 
             f"vLLM cannot serve {shape} with --moe-backend {moe_backend}: {summary(error)}"
         ) from None
     except Exception as error:  # Choosing imports every backend, and a broken one is not ours.
-        return Backend(name=f"unknown ({summary(error)[:120]})", reads_files=None, flag=_FLAG)
+        return Backend(name=f"unknown ({summary(error)[:120]})", reads_files=None, flag=TRITON_FLAG)
     if name == "BATCHED_TRITON":
         raise MoetuneError(
             "vLLM would serve with its batched Triton kernel, which reads the same file but is "
@@ -35,7 +34,11 @@ def serving_backend(shape: Shape, moe_backend: str, *, with_lora: bool = False) 
         return Backend(name=name, reads_files=True)
     flag = None
     with suppress(ValueError, NotImplementedError):
-        flag = _FLAG if issubclass(_select(shape, "triton", with_lora)[1], TritonExperts) else None
+        flag = (
+            TRITON_FLAG
+            if issubclass(_select(shape, "triton", with_lora)[1], TritonExperts)
+            else None
+        )
     # These hand some batches to Triton.
     sometimes = issubclass(experts, FallbackExperts)
     return Backend(name=name, reads_files=None if sometimes else False, flag=flag)

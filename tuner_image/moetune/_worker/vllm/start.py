@@ -1,4 +1,4 @@
-"""Builds the workers that tune vLLM and that time a whole server."""
+"""Builds the workers that tune vLLM, ask it for a server's layers, and time a whole server."""
 
 import os
 from importlib import import_module
@@ -29,6 +29,14 @@ def start_server() -> object:
     from moetune._worker.vllm.server.server import Server
 
     return Server()
+
+
+def start_asker() -> object:
+    _prepare()
+    os.environ.update(HF_HUB_OFFLINE="1", VLLM_HOST_IP="127.0.0.1")
+    from moetune._worker.vllm.ask import Asker
+
+    return Asker()
 
 
 def _prepare() -> None:

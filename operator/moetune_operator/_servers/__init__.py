@@ -1,0 +1,1 @@
+"""Reads what a pod or its log tells of the server that runs in it."""

@@ -1,0 +1,88 @@
+"""Configs whose layers differ from what their sizes suggest, with model-labelled answers."""
+
+import json
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from moetune import MoetuneError, plan
+from moetune._cli.app import app
+from tests.samples import BLOCK_FP8, H100, QWEN, QWEN_FP8, write_json
+
+CASES = json.loads((Path(__file__).parents[2] / "cases" / "plans.json").read_text())
+
+
+@pytest.fixture
+def run(tmp_path):
+    def plan(config, *flags):
+        path = write_json(tmp_path / "config.json", config)
+        return CliRunner().invoke(app, ["plan", str(path), *flags], catch_exceptions=False).stdout
+
+    return plan
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_case(run, case):
+    flags, expect = [*case["flags"], "--device-name", case["device"], "--json"], case["expect"]
+    if "refuse" in expect:
+        with pytest.raises(MoetuneError, match=expect["refuse"]) as refusal:
+            run(case["config"], *flags)
+        assert expect.get("not", "\0") not in str(refusal.value)
+        return
+    shapes = json.loads(run(case["config"], *flags))["shapes"]
+    assert [shape["file"] for shape in shapes] == expect["files"]
+    assert {shape["gated"] for shape in shapes} == {expect.get("gated", True)}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "why"),
+    [
+        ("re:(.|.|..?)*(?<!s)(?<!j)(?<!2)\\1$x", "take over 2 s"),
+        ("re:((a{999}){999}){999}", "is too large"),
+        ("re:(", "is no regular expression"),
+    ],
+)
+def test_a_hostile_pattern_is_refused(tmp_path, pattern, why):
+    config = QWEN | {"quantization_config": BLOCK_FP8 | {"ignore": [pattern]}}
+    with pytest.raises(MoetuneError, match=why):
+        plan(write_json(tmp_path / "config.json", config))
+
+
+def test_it_says_whether_the_gpu_is_likely_to_read_the_file(run):
+    assert "is Triton, which reads this file" in run(QWEN_FP8, "--device-name", H100)
+    assert "ignores this file. To use it, start" in run(QWEN, "--device-name", H100)
+    assert "likely to read this file on: A100, L4, L40S, MI300X." in run(QWEN)
+    (shape,) = json.loads(run(QWEN_FP8, "--device-name", "NVIDIA A100", "--json"))["shapes"]
+    assert (shape["backend"], shape["reads_file"]) == ("Marlin", False)
+
+
+def test_it_says_when_it_is_unsure(run):
+    assert "Unsure" not in run(QWEN)
+    assert "Unsure: The model type novel is none" in run(QWEN | {"model_type": "novel"})
+
+
+def test_a_servers_arguments_take_the_place_of_the_options(run):
+    line = "vllm serve acme/moe --tensor_parallel_size=2 -dp 2 \\\n -q fp8 --api-key secret"
+    options = "--tp", "2", "--dp", "2", "--quantization", "fp8"
+    assert run(QWEN, "--server-args", line) == run(QWEN, *options)
+    sglang = "python -m sglang.launch_server --tp 8 --ep 4"
+    assert "E=32 N=384" in run(QWEN, "--server-args", sglang)
+    assert "on: A100, L4, L40S, H100" in run(QWEN, "--server-args=--moe-backend triton")
+
+
+@pytest.mark.parametrize(
+    ("flags", "why"),
+    [
+        (["--server-args", "-tp 2", "--tp", "4"], "takes the place of --tp"),
+        (["--server-args", "-tp two"], "gives --tensor-parallel-size no value"),
+        (["--server-args", "-tp 0"], "parallelism is wrong"),
+        (["--server-args", "--config more.yaml"], "cannot read a --config file"),
+        (["--server-args", "'open"], "is no command line"),
+        (["--tp", "8", "--ep-size", "4"], "among all ranks or none"),
+        (["--engine", "sglang", "--tp", "8", "--ep-size", "3"], "size of 3 does not divide TP 8"),
+    ],
+)
+def test_bad_options_are_named(run, flags, why):
+    with pytest.raises(MoetuneError, match=why):
+        run(QWEN, *flags)

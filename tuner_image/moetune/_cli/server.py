@@ -1,0 +1,77 @@
+"""Turns a command's options, or a server's own arguments, into the shapes to tune."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from moetune._base.errors import MoetuneError, UnsureError
+from moetune._formats.arguments import Role
+from moetune._formats.engine import Feature
+from moetune._formats.engines import ENGINES, EngineName
+from moetune._kernel.shape import Shape
+from moetune._planning.layers import read_model
+from moetune._planning.plan import Choices, estimate
+from moetune._planning.server_args import ServerArgs, find_launch
+from moetune._planning.sharding import shard
+from moetune._planning.source import describe
+from moetune._records.server import ServerWork, pack
+
+_ALSO_NEEDED = (Role.MOE_BACKEND, Role.LORA, Role.MAX_LORAS, Role.LORA_RANK, Role.REVISION)
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a command is to work on."""
+
+    model: str
+    engine: EngineName
+    shapes: list[Shape]  # by `plan`. They may be empty if the engine can be asked.
+    doubts: tuple[str, ...] = ()
+    moe_backend: str = "auto"
+    server: ServerWork | None = None
+
+
+def read_server_args(
+    text: str, model: str | None, engine: str, replaced: Mapping[str, bool]
+) -> ServerArgs:
+    """Parse --server-args. `replaced` tells of each option that it replaces if it was given."""
+    if clashes := [name for name, is_given in replaced.items() if is_given]:
+        option = clashes[0].replace("_", "-")
+        raise MoetuneError(f"--server-args takes the place of --{option}. Give one of them.")
+    try:
+        words = shlex.split(text.replace("\\\r\n", " ").replace("\\\n", " "))
+    except ValueError as error:
+        raise MoetuneError(f"--server-args is no command line: {error}.") from None
+    args = ServerArgs.parse(*(find_launch(words) or (engine, words)))
+    if not args.is_complete:
+        raise MoetuneError("--server-args cannot read a --config file. Give that file's flags.")
+    if unknown := [*args.unknown(), *args.unknown(*_ALSO_NEEDED)]:
+        raise MoetuneError(f"--server-args gives {unknown[0]} no value that moetune can use.")
+    if not (model := model or args.model):
+        raise MoetuneError("Name a model, as MODEL or at the start of --server-args.")
+    return args.with_values({Role.MODEL: model})
+
+
+def from_options(model: str, engine: EngineName, choices: Choices, *, lora: bool) -> Target:
+    return Target(model, engine, *estimate(model, engine, choices, lora=lora))
+
+
+def from_server_args(args: ServerArgs, *, lora: bool, will_ask: bool) -> Target:
+    """Plan a server. With `will_ask`, what `plan` cannot tell is left to the engine."""
+    model, engine, parallelism = str(args.model), EngineName(args.engine), args.parallelism()
+    assert parallelism is not None
+    description = describe(model, args.get(Role.REVISION) or None)
+    shapes: list[Shape] = []
+    doubts: tuple[str, ...] = ()
+    plan_error = ""
+    try:
+        changed = description.with_overrides(args.config_overrides)
+        layers, doubts = read_model(changed, args.overrides(), model, draft=args.has_draft_layers)
+        shapes = shard(layers, [parallelism], engine, lora=lora)
+    except UnsureError as error:
+        if not (will_ask and Feature.ASK in ENGINES[engine].features):
+            raise
+        plan_error = str(error)
+    files = pack(description.files)
+    server = ServerWork(flags=(args.words(),), packed_files=files, plan_error=plan_error)
+    return Target(model, engine, shapes, doubts, args.moe_backend or "auto", server)

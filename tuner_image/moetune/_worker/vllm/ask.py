@@ -1,0 +1,107 @@
+"""Has vLLM build one rank of a server on the meta device, with no weights and no other process."""
+
+import copy
+import json
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from vllm.config import set_current_vllm_config
+from vllm.distributed import parallel_state
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.models import registry
+from vllm.platforms import current_platform
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from moetune._kernel.served_layer import ServedLayer
+from moetune._worker.vllm.served_layers import BuiltLayer, served_layers
+
+_MANY_GPUS = 1024
+
+
+class Asker:
+    def layers(self, files: Mapping[str, Any], flags: Sequence[str]) -> list[ServedLayer]:
+        """Return the MoE layers of a server with these flags. `files` are the model's configs."""
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in files.items():
+                Path(folder, name).write_text(json.dumps(_without_code(content)))
+            config = _engine_config(folder, flags)
+            with _as_first_rank(config), _recording_layers() as built:
+                initialize_model(config)
+                if draft := config.speculative_config:
+                    overridden = getattr(draft, "apply_draft_overrides", lambda same: same)(config)
+                    initialize_model(overridden, model_config=draft.draft_model_config)
+                return served_layers(list(built))
+
+
+def _without_code(config: Any) -> Any:
+    """Return a config without its references to the model's own code, which is never run."""
+    if not isinstance(config, dict):
+        return config
+    return {key: _without_code(value) for key, value in config.items() if key != "auto_map"}
+
+
+def _engine_config(folder: str, flags: Sequence[str]) -> Any:
+    ours = ["--model", folder, "--skip-tokenizer-init", "--enforce-eager"]
+    ours += ["--language-model-only"] * hasattr(EngineArgs, "language_model_only")
+    # Not parse_known_args, which drops some spellings of a flag without a word.
+    parsed = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args([*ours, *flags])
+    many = classmethod(lambda cls: _MANY_GPUS)
+    with (
+        patch.object(type(current_platform), "device_count", many, create=True),
+        # vLLM would import itself again in another process, only to keep CUDA out of this one.
+        patch.object(registry, "_run_in_subprocess", lambda function: function()),
+    ):
+        return EngineArgs.from_cli_args(parsed).create_engine_config()
+
+
+@contextmanager
+def _as_first_rank(config: Any) -> Iterator[None]:
+    """Make process groups that have the server's sizes, and never communicate."""
+    parallel, distributed = config.parallel_config, torch.distributed
+    new_group, coordinate = distributed.new_group, parallel_state.GroupCoordinator.__init__
+
+    def fake_group(ranks: Any, **ignored: Any) -> Any:
+        return new_group(ranks, backend="fake")
+
+    def alone(group: Any, group_ranks: Any, local_rank: int, *_: Any, **options: Any) -> None:
+        coordinate(group, group_ranks, local_rank, "fake", False, False, options.get("group_name"))
+
+    ranks = parallel.world_size_across_dp
+    with ExitStack() as stack:
+        distributed.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+        stack.callback(parallel_state.destroy_distributed_environment)
+        stack.callback(parallel_state.destroy_model_parallel)
+        stack.enter_context(set_current_vllm_config(config))
+        stack.enter_context(patch.object(distributed, "new_group", fake_group))
+        stack.enter_context(patch.object(parallel_state.GroupCoordinator, "__init__", alone))
+        parallel_state._WORLD = parallel_state.init_world_group(list(range(ranks)), 0, "fake")
+        parallel_state.initialize_model_parallel(
+            parallel.tensor_parallel_size, 1, parallel.prefill_context_parallel_size
+        )
+        stack.enter_context(set_default_torch_dtype(config.model_config.dtype))
+        stack.enter_context(torch.device("meta"))
+        yield
+
+
+@contextmanager
+def _recording_layers() -> Iterator[list[BuiltLayer]]:
+    """Yield a list that gets each MoE layer as it is built, with the arguments that built it."""
+    built: list[BuiltLayer] = []
+    construct = RoutedExperts.__init__
+
+    def record(layer: Any, name: str, dtype: Any, moe_config: Any, *args: Any, **more: Any) -> None:
+        unpadded = copy.copy(moe_config)  # The layer pads the sizes in place, for its backend.
+        construct(layer, name, dtype, moe_config, *args, **more)
+        built.append(BuiltLayer(layer, unpadded, (name, dtype), args, more))
+
+    with patch.object(RoutedExperts, "__init__", record):
+        yield built
