@@ -28,11 +28,15 @@ OFFLINE_ENGINE = {
     "NCCL_SOCKET_IFNAME": "lo",
 }
 QUICK_START = [
-    *("--load-format=dummy", "--skip-tokenizer-init", "--enforce-eager", "--max-model-len=1024"),
+    *(
+        "--load-format=dummy",
+        "--skip-tokenizer-init",
+        "--tokens-only",
+        "--enforce-eager",
+        "--max-model-len=1024",
+    ),
     *("--attention-backend=TRITON_ATTN", "--gpu-memory-utilization=0.2", "--max-num-seqs=4"),
     f"--kv-cache-memory-bytes={2**28}",  # Its own estimate fails on a GPU that others use.
-    # These would compile every kernel that the server could ever need.
-    '--kernel-config={"enable_jit_warmup": false, "enable_cutedsl_warmup": false}',
 ]
 
 

@@ -22,7 +22,8 @@ from tests.world import World
 
 def run_job(folder, payload, config, tp):
     (layer,) = read_model(Description(config), Overrides(), "the model")[0]
-    pod = World(model={"shape": layer.manifest()}, parallelism=[{"tensor": tp}]).pod
+    spec = {"model": {"shape": layer.manifest()}, "parallelism": [{"tensor": tp}]}
+    pod = World(**spec, tuning={"effort": "quick"}).pod
     (container,) = pod["containers"]
     copied_to = pod["initContainers"][0]["command"][-1]
     command = [word.replace(copied_to, payload) for word in container["command"]]
