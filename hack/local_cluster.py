@@ -54,8 +54,11 @@ class LocalCluster:
         # The only kind of Service that can point to loopback. It has no ports to map.
         outside = {"spec": {"type": "ExternalName", "externalName": "127.0.0.1"}}
         self.kubectl.patch("service", _WEBHOOK, "-n", NAMESPACE, patch=outside)
-        path = "/webhooks/0/clientConfig/service/port"
-        change = json.dumps([{"op": "replace", "path": path, "value": self._webhook_port}])
+        webhooks = self.kubectl.get("mutatingwebhookconfiguration", _WEBHOOK)["webhooks"]
+        paths = (f"/webhooks/{index}/clientConfig/service/port" for index in range(len(webhooks)))
+        change = json.dumps(
+            [{"op": "replace", "path": p, "value": self._webhook_port} for p in paths]
+        )
         self.kubectl("patch", "mutatingwebhookconfiguration", _WEBHOOK, "--type=json", "-p", change)
         for part in _DEPLOYMENTS:
             self.start(part)

@@ -1,7 +1,9 @@
 """Small inputs that many tests share."""
 
 import json
+import re
 from datetime import UTC, datetime
+from pathlib import Path
 
 from hack.paths import RECORDINGS
 from moetune import __version__
@@ -110,14 +112,24 @@ def result(
 
 
 def work_of(pod):
-    env = {v["name"]: v["value"] for v in pod["spec"]["containers"][0]["env"]}
+    env = {v["name"]: v.get("value") for v in pod["spec"]["containers"][0]["env"]}
     return Task.from_variables(env).work
 
 
+def server_log(file=None, moe="TritonExperts"):
+    """The start of a real vLLM's log. It has loaded `file`, and its MoE layers run `moe`."""
+    lines = (Path(__file__).parent / "cases" / "vllm-0.36-start.log").read_text().splitlines()
+    text = "\n".join(line for line in lines if file or "Using configuration" not in line)
+    text = text.replace("TritonExperts", moe) if moe else re.sub(r".* moe .*\n", "", text)
+    return re.sub(r"E=\S+\.json", str(file), text)
+
+
 def tuning_job(name="qwen3", **spec):
+    """A field that is given as None is left out."""
+    whole = {"model": {"shape": INLINE_SHAPE}, "engine": {"image": IMAGE}} | spec
     return {
         "apiVersion": "moetune.dev/v1alpha1",
         "kind": "MoeTuningJob",
         "metadata": {"name": name},
-        "spec": {"model": {"shape": INLINE_SHAPE}, "engine": {"image": IMAGE}} | spec,
+        "spec": {key: value for key, value in whole.items() if value is not None},
     }

@@ -3,7 +3,11 @@
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from itertools import count
+from unittest.mock import patch
 
+from moetune._cli import task
+from moetune._planning.source import Description
+from moetune._records.server import Planning
 from moetune_operator._jobs import actions
 from moetune_operator._jobs.decide import decide
 from moetune_operator._jobs.serving_pods import ServingPod
@@ -14,16 +18,19 @@ from moetune_operator._resource.names import TASK_LABEL
 from moetune_operator._resource.status import Status
 from moetune_operator._runtime.actions import Delete
 from moetune_operator._runtime.settings import Settings
+from moetune_operator._servers.log_facts import LogFacts
 from moetune_operator._tasks import decide as tasks
 from moetune_operator._tasks.attempt import read_attempt
 from tests.samples import result, tuning_job, work_of
 
 PRODUCT, NVIDIA = "nvidia.com/gpu.product", "nvidia.com/gpu"
+UNMOUNTED = {"mounted_from": None}
 SUFFIXES = map("{:05x}".format, count())
 
 
 class World:
-    def __init__(self, settings=None, nodes=None, **spec):
+    def __init__(self, settings=None, nodes=None, workload=None, **spec):
+        self.workload, self.logs = workload, {}  # The logs are by the pod's name.
         self.spec, self.generation, self.status = tuning_job(**spec)["spec"], 1, Status()
         self.settings, self.now = settings or Settings(), datetime.now(UTC)
         self.nodes = {"a": Node({PRODUCT: "H100"}, NVIDIA)} if nodes is None else nodes
@@ -41,9 +48,13 @@ class World:
 
     def _step_job(self):
         job = TuningJob("qwen3", "default", "uid", self.generation, self.spec, self.status)
-        servers = list(map(ServingPod.of, self.servers))
+        servers = [
+            replace(pod, log=LogFacts.of(self.logs[pod.name]) if pod.name in self.logs else None)
+            for pod in map(ServingPod.of, self.servers)
+        ]
+        workloads = {("Deployment", "server"): self.workload}
         seen = actions.Observation(
-            job, self.nodes, self.config_maps, self.states, self.now, servers
+            job, self.nodes, self.config_maps, self.states, self.now, servers, workloads=workloads
         )
         decision = decide(seen, self.settings)
         for action in decision.actions:
@@ -85,9 +96,9 @@ class World:
             for name, body in labelled(self.jobs).items()
         ]
         task_requests = [each for each in self.task_requests if each.task[1] == key]
-        task, suffix = ("default", key), next(SUFFIXES)
+        own, suffix = ("default", key), next(SUFFIXES)
         return tasks.Observation(
-            task, task_requests, attempts, reports, self.now, suffix, True, self.contended
+            own, task_requests, attempts, reports, self.now, suffix, True, self.contended
         )
 
     def _apply(self, action):
@@ -135,9 +146,23 @@ class World:
         self.job["status"] = {"conditions": [ended | {"type": outcome}]}
         self.settle()
 
-    def succeed(self, **how):
-        work = work_of(self.job["spec"]["template"])
-        done = result(work.shapes, options=work.options, **how)
+    def read_models(self, configs):
+        """End each planning Job as its pod would. `configs` are by the model's name or path."""
+        for name, body in list(self.jobs.items()):
+            if "status" not in body and (work := work_of(body["spec"]["template"])).kind == "plan":
+                with patch.object(task, "describe", lambda model, _: Description(configs[model])):
+                    self.reports[name]["data"] |= task._plan(work.model_copy(update=UNMOUNTED))
+                body["status"] = {"conditions": [{"type": "Complete", "status": "True"}]}
+        self.settle()
+
+    @property
+    def work(self):
+        return work_of(self.job["spec"]["template"])
+
+    def succeed(self, shapes=None, **how):
+        """With `shapes`, the result is as if the engine had named them."""
+        done = result(shapes or self.work.shapes, options=self.work.options, **how)
+        done = done.model_copy(update={"planning": Planning(source="engine")} if shapes else {})
         self.end(output=done.model_dump_json())
         return done
 

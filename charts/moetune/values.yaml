@@ -43,6 +43,11 @@ rollout:
   # Off takes away the right to patch workloads, and with it the OnChange policy.
   enabled: true
 
+servers:
+  # Read the start of each server's log, to confirm that it loaded its file. Off takes away the
+  # right to read logs.
+  readLogs: true
+
 # How pods reach the Hugging Face hub, unless a job says otherwise. Every tenant can read these.
 hub:
   endpoint: ""
@@ -63,6 +68,8 @@ webhook:
   replicas: 2
   # After this long, a pod starts without its files.
   timeoutSeconds: 3
+  # Also admit pods that ask for a GPU and have no label, so that a job can select them.
+  unlabelledGpuPods: true
   # Limits the webhook to some namespaces.
   namespaceSelector: {}
   resources:

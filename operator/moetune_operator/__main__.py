@@ -1,13 +1,15 @@
-"""The `moetune-operator` command."""
+"""The commands `moetune-operator` and `kubectl moetune`."""
 
 import argparse
 import json
 import os
 import socket
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 
-from moetune._base.errors import MoetuneError
+from moetune._base.errors import MoetuneError, printable
 
 # Imported on use, so that each part loads only what it needs.
 _PARTS = {
@@ -31,16 +33,27 @@ def main() -> None:
     args = parser.parse_args()
     # Without POD_ID, kopf looks up its user, and crashes under a UID that has no passwd entry.
     os.environ.setdefault("POD_ID", socket.gethostname())
-    try:
+    with _errors_as_messages("moetune-operator"):
         part = import_module(_PARTS[args.part])
         if args.part == "patch":
             print(json.dumps(part.patch_for(args.workload, args.job, args.namespace), indent=1))
         else:
             import_module("moetune_operator._runtime.kopf_setup").run(part.register)
+
+
+def kubectl_plugin() -> None:
+    with _errors_as_messages("kubectl moetune"):
+        import_module("moetune_operator._kubectl.commands").app(prog_name="kubectl moetune")
+
+
+@contextmanager
+def _errors_as_messages(program: str) -> Iterator[None]:
+    try:
+        yield
     except ModuleNotFoundError as error:
-        sys.exit(f"The operator needs {error.name}: install moetune with the extra 'operator'.")
+        sys.exit(f"{program} needs {error.name}: install moetune with the extra 'operator'.")
     except MoetuneError as error:
-        print(f"moetune-operator: {error}", file=sys.stderr)
+        print(f"{program}: {printable(str(error))}", file=sys.stderr)
         sys.exit(error.exit_code)
 
 

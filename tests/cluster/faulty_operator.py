@@ -52,5 +52,5 @@ def die_after_each_write():
 if fault == "dies":
     die_after_each_write()
 else:
-    webhook.inject = lambda *args: 1 / 0
+    webhook.inject_first = lambda *args: 1 / 0
 main()

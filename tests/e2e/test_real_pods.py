@@ -13,7 +13,7 @@ from hack.processes import OFFLINE, wait_for
 from moetune._formats.sglang import ENGINE
 from moetune_operator._injection.inject import inject
 from moetune_operator._resource.status import Mount, MountedFile, Status
-from tests.samples import H100_FILE, H100_RECORDING, QWEN, tuning_job
+from tests.samples import H100_FILE, H100_RECORDING, QWEN, server_log, tuning_job
 from tests.tenant import Tenant, serving_pod
 
 SKIP_REASON = sandbox.skip_reason()
@@ -100,9 +100,20 @@ def test_from_helm_install_to_a_pod_that_reads_the_file(kubectl, image, python, 
     assert (seen["packages"].get("ray"), seen["packages"].get("pydantic")) == packages
     assert "moetune" not in seen["packages"]
 
+    assert_a_servers_log_confirms_its_file(user, image)
+
     user.kubectl("delete", "mtj", "qwen3")
     wait_for("its pods to go", lambda: not user.items("pods", "-l", "moetune.dev/owner"))
     assert kubectl.run(sys.executable, "-c", S3 + read).stdout == stored
+
+
+def assert_a_servers_log_confirms_its_file(user, image):
+    env = [{"name": "LOG", "value": server_log(H100_FILE)}]
+    pod = serving_pod(image, command=["sh", "-c", 'echo "$LOG"; exec sleep 600'], env=env)
+    pod["metadata"]["name"], pod["spec"]["terminationGracePeriodSeconds"] = "logs", 0
+    user.apply(pod)
+    confirmed = {"workload": "Pod/logs", "pods": 1, "state": "Confirmed", "reason": ""}
+    user.wait(lambda status: status.get("servers") == [confirmed])
 
 
 def test_an_sglang_server_sees_our_files_over_its_own(kubectl):

@@ -59,27 +59,29 @@ spec:
           metadata:
             type: object
           spec:
-            required:
-            - model
             type: object
             x-kubernetes-validations:
             - message: an inline shape has its own dtype, so serving.dtype and quantization must be auto
-              rule: '!has(self.model.shape) || !has(self.serving) || (self.serving.dtype == ''auto'' &&
-                self.serving.quantization == ''auto'')'
-            - message: give exactly one of engine.image and workloadRef
-              rule: has(self.workloadRef) != (has(self.engine) && has(self.engine.image))
-            - message: aliases name one version, so they cannot go with workloadRef
-              rule: '!(has(self.workloadRef) && has(self.engine) && has(self.engine.aliases))'
+              rule: '!has(self.model) || !has(self.model.shape) || !has(self.serving) || (self.serving.dtype
+                == ''auto'' && self.serving.quantization == ''auto'')'
+            - message: give workloadRef, podSelector or engine.image
+              rule: has(self.workloadRef) || has(self.podSelector) || has(self.engine) && has(self.engine.image)
+            - message: give workloadRef, podSelector, model or engine.args
+              rule: has(self.workloadRef) || has(self.podSelector) || has(self.model) || has(self.engine)
+                && has(self.engine.args)
+            - message: aliases name one version, so they need engine.image and cannot follow a workloadRef
+              rule: '!has(self.engine) || !has(self.engine.aliases) || has(self.engine.image)'
             - message: lora and tuning.compareBackends are for vLLM
               rule: '!(has(self.engine) && self.engine.name == ''sglang'') || !(has(self.lora) || has(self.tuning)
                 && self.tuning.compareBackends)'
             - message: serving.fuseSharedExperts is for SGLang, and an inline shape has sharedExperts
                 for it
-              rule: '!has(self.serving) || !has(self.serving.fuseSharedExperts) || (has(self.engine) &&
-                self.engine.name == ''sglang'') && !has(self.model.shape)'
+              rule: '!has(self.serving) || !has(self.serving.fuseSharedExperts) || ((has(self.engine)
+                && self.engine.name == ''sglang'') || has(self.workloadRef) || has(self.podSelector))
+                && !(has(self.model) && has(self.model.shape))'
             properties:
               model:
-                description: Where the model's shape comes from. No weights are needed.
+                description: Where the model's shape comes from. The default is the server's own model.
                 type: object
                 x-kubernetes-validations:
                 - message: give exactly one of name, claim, configMapRef and shape
@@ -113,6 +115,10 @@ spec:
                         maxLength: 253
                         pattern: ^\.?[-_a-zA-Z0-9][-._a-zA-Z0-9]*$
                         type: string
+                      optional:
+                        type: boolean
+                        description: Whether to go on without a token if the Secret or its key does not
+                          exist.
                   hub:
                     description: How to reach the hub. The default is the chart's.
                     type: object
@@ -233,6 +239,11 @@ spec:
                         default: false
                         description: For quantised weights in a model that is served in float16.
                         type: boolean
+                      padsToBlocks:
+                        default: false
+                        description: For weights that vLLM quantises in blocks as it loads them, and so
+                          pads to whole blocks.
+                        type: boolean
                       quantMethod:
                         enum:
                         - compressed-tensors
@@ -339,9 +350,16 @@ spec:
                     - Never
                     type: string
                     description: The default is the workload's, or else that of Kubernetes.
+                  args:
+                    description: The server's arguments, in place of those of a workload or its pods.
+                    items:
+                      maxLength: 4096
+                      type: string
+                    maxItems: 128
+                    type: array
               workloadRef:
-                description: A workload in this namespace whose image is tuned, and tuned again when it
-                  changes.
+                description: A workload in this namespace. What the job does not set is taken from it,
+                  as it changes.
                 required:
                 - name
                 type: object
@@ -363,8 +381,44 @@ spec:
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                     type: string
                     description: Needed only where it is not plain which one serves.
+              podSelector:
+                description: The pods with GPUs in this namespace that get the files without the job's
+                  label.
+                type: object
+                properties:
+                  matchLabels:
+                    additionalProperties:
+                      maxLength: 63
+                      type: string
+                    maxProperties: 16
+                    type: object
+                  matchExpressions:
+                    items:
+                      required:
+                      - key
+                      - operator
+                      type: object
+                      properties:
+                        key:
+                          maxLength: 317
+                          type: string
+                        operator:
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          items:
+                            maxLength: 63
+                            type: string
+                          maxItems: 64
+                          type: array
+                    maxItems: 16
+                    type: array
               parallelism:
-                description: Each way in which the model is served. Each needs a file of its own.
+                description: Each way in which the model is served. The default is the server's own.
                 items:
                   description: One way in which the model is served.
                   type: object
@@ -381,11 +435,23 @@ spec:
                       maximum: 1024
                       minimum: 1
                       type: integer
+                    prefillContext:
+                      default: 1
+                      description: The server's --prefill-context-parallel-size.
+                      maximum: 1024
+                      minimum: 1
+                      type: integer
                     expert:
                       default: false
                       description: Whether the server has --enable-expert-parallel, or SGLang's --ep-size
                         is tensor.
                       type: boolean
+                    expertSize:
+                      maximum: 1024
+                      minimum: 1
+                      type: integer
+                      description: SGLang's --ep-size, where it is less than tensor. The other ranks divide
+                        the width.
                     redundantExperts:
                       default: 0
                       description: The copies of experts that load balancing (EPLB) adds.
@@ -472,7 +538,8 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
-                description: The GPU types to tune on. The default is every type in the cluster.
+                description: The GPU types to tune on. The default is every type that the server can land
+                  on.
               tuning:
                 type: object
                 properties:
@@ -686,8 +753,8 @@ spec:
                 properties:
                   policy:
                     default: Never
-                    description: OnChange restarts a labelled workload once when the files for its pods
-                      change.
+                    description: OnChange restarts a workload of the job's pods once when the files for
+                      its pods change.
                     enum:
                     - Never
                     - OnChange
@@ -769,7 +836,8 @@ spec:
                 format: date-time
                 type: string
               pods:
-                description: The labelled pods that are on a node.
+                description: The pods that are on a node, and that the job serves by their label or by
+                  selecting them.
                 required:
                 - labelled
                 - withoutCurrentFiles
@@ -779,6 +847,48 @@ spec:
                     type: integer
                   withoutCurrentFiles:
                     type: integer
+              servers:
+                items:
+                  description: Those pods of one workload that are in the same state.
+                  required:
+                  - workload
+                  - pods
+                  - state
+                  type: object
+                  properties:
+                    workload:
+                      type: string
+                    pods:
+                      type: integer
+                    state:
+                      enum:
+                      - Differs
+                      - Ignored
+                      - Stale
+                      - Unknown
+                      - Mounted
+                      - Confirmed
+                      type: string
+                    reason:
+                      type: string
+                type: array
+                description: The state of the job's pods, the unhealthy first. At most 32 entries.
+              tunedFor:
+                description: What was read from the server. Only flags and variables that bear on the
+                  MoE layer count.
+                required:
+                - args
+                type: object
+                properties:
+                  args:
+                    description: One text for each way in which it is started.
+                    items:
+                      type: string
+                    type: array
+                  variables:
+                    additionalProperties:
+                      type: string
+                    type: object
               mounts:
                 items:
                   description: The files that the webhook gives to containers of these images.
@@ -854,7 +964,44 @@ spec:
                           type: array
                           description: A pod needs one of these, since the cluster has other GPU types
                             too.
+                    layouts:
+                      description: A pod whose flags show another layout gets no files.
+                      items:
+                        description: A way of serving the model that was tuned.
+                        required:
+                        - gpus
+                        - expert
+                        - quantizations
+                        type: object
+                        properties:
+                          gpus:
+                            description: That share each MoE layer.
+                            type: integer
+                          expert:
+                            type: boolean
+                          quantizations:
+                            description: The values of --quantization that give its weights.
+                            items:
+                              enum:
+                              - auto
+                              - none
+                              - fp8
+                              - fp8_per_tensor
+                              - fp8_per_channel
+                              - fp8_per_block
+                              - int8_w8a8
+                              - int8_w8a16
+                              - int4_w4a16
+                              type: string
+                            type: array
+                      type: array
                 type: array
+              withheldFrom:
+                items:
+                  type: string
+                type: array
+                description: Digests of the servers that run another layer under a file's name, and so
+                  get no files.
               devices:
                 items:
                   required:
@@ -919,6 +1066,12 @@ spec:
                           type: number
                         best:
                           type: number
+                    shapesFrom:
+                      enum:
+                      - engine
+                      - plan
+                      type: string
+                      description: Who named the shapes, in a tuning that was given the server's arguments.
                     backend:
                       type: string
                       description: The MoE backend that will serve.

@@ -67,6 +67,11 @@ subjects:
 {{- $context | toJson -}}
 {{- end -}}
 
+{{/* `helm upgrade --reuse-values` from an older chart leaves newer values unset. */}}
+{{- define "moetune.readsLogs" -}}
+{{ dig "readLogs" true (.Values.servers | default dict) }}
+{{- end -}}
+
 {{- define "moetune.settings" -}}
 {{- $tuner := .Values.tuner -}}
 {{- dict
@@ -76,6 +81,7 @@ subjects:
   "trustedImages" (.Values.sharing.trustedImages | default list)
   "gpuTypes" (.Values.gpuTypes | default list)
   "mayRestart" .Values.rollout.enabled
+  "readLogs" (include "moetune.readsLogs" . | eq "true")
   "hub" .Values.hub
   "certificateFor" (include "moetune.certificateFor" .)
   "leaseName" (include "moetune.name" .)

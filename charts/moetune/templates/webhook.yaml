@@ -20,25 +20,39 @@ metadata:
     cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ $name }}
   {{- end }}
 webhooks:
-  - name: pods.moetune.dev
+  {{- range $labelled := ternary (list true false) (list true) (dig "unlabelledGpuPods" true .Values.webhook) }}
+  - name: {{ ternary "pods" "gpu-pods" $labelled }}.moetune.dev
     admissionReviewVersions: [v1]
     sideEffects: None
     # A server without our files is a little slower. One that cannot start is down.
     failurePolicy: Ignore
-    timeoutSeconds: {{ .Values.webhook.timeoutSeconds }}
+    timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
     # A later webhook may change the image, say to a mirror's that the job lists as an alias.
     reinvocationPolicy: IfNeeded
     namespaceSelector: {{ $selector | toJson }}
     objectSelector:
       matchExpressions:
+    {{- if $labelled }}
         - {key: moetune.dev/job, operator: Exists}
+    {{- else }}
+        - {key: moetune.dev/job, operator: DoesNotExist}
+        - {key: moetune.dev/owner, operator: DoesNotExist}
+    # A job may select these pods. The API server itself leaves out those that ask for no GPU.
+    matchConditions:
+      - name: asks-for-a-gpu
+        expression: >-
+          object.spec.containers.exists(c, has(c.resources) && (has(c.resources.claims) ||
+          has(c.resources.limits) &&
+          ('nvidia.com/gpu' in c.resources.limits || 'amd.com/gpu' in c.resources.limits)))
+    {{- end }}
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
     clientConfig:
       {{- if eq $certificate.source "secret" }}
       caBundle: {{ required "webhook.certificate.caBundle is needed" $certificate.caBundle | b64enc }}
       {{- end }}
-      service: {name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}, path: /pods}
+      service: {name: {{ $name }}, namespace: {{ $.Release.Namespace | quote }}, path: /pods}
+  {{- end }}
 ---
 apiVersion: v1
 kind: Service

@@ -18,21 +18,20 @@ from moetune._base.cluster_names import OWNER_LABEL
 from moetune_operator._controller.leader_lease import RETRY_SECONDS, LeaderLease
 from moetune_operator._controller.node_cache import NodeCache, NodeChange
 from moetune_operator._controller.own_writes import OwnWrites
-from moetune_operator._controller.pod_cache import PodCache
+from moetune_operator._controller.servers import Servers
 from moetune_operator._injection import certificate
 from moetune_operator._jobs.reconcile import JobReconciler
-from moetune_operator._jobs.serving_pods import ServingPod
 from moetune_operator._kube.client import API_VERSIONS, Api, NotLeaderError, plural
 from moetune_operator._kube.name_index import NameIndex
 from moetune_operator._kube.nodes import Node
 from moetune_operator._resource.names import (
     DEVICE_LABEL,
-    JOB_LABEL,
     KIND,
     TASK_LABEL,
     Key,
     WorkloadKind,
 )
+from moetune_operator._resource.selector import Selector
 from moetune_operator._runtime import metrics
 from moetune_operator._runtime.kopf_setup import shrink
 from moetune_operator._runtime.metrics import StatusSummary
@@ -44,10 +43,10 @@ from moetune_operator._tasks.manifests import TASK_KEY_LENGTH
 from moetune_operator._tasks.reconcile import TaskReconciler
 from moetune_operator._tasks.requests import RequestRegistry
 
-_RESYNC_SECONDS, _CERTIFICATE_SECONDS = 600, 10
+_RESYNC_SECONDS, _CERTIFICATE_SECONDS, _MISSING_JOB_SECONDS = 600, 10, 3
 # The API server filters by these, so a cluster's other objects cost nothing. Run records are left
 # out because they never change.
-_SELECTORS = {"Job": TASK_LABEL, "ConfigMap": f"{OWNER_LABEL},!{DEVICE_LABEL}", "Pod": JOB_LABEL}
+_SELECTORS = {"Job": TASK_LABEL, "ConfigMap": f"{OWNER_LABEL},!{DEVICE_LABEL}"}
 
 
 def register(
@@ -60,13 +59,11 @@ def register(
         "Node": controller.node_seen,
         KIND: controller.job_seen,
         "Job": controller.task_seen,
-        "Pod": controller.pod_seen,
         **dict.fromkeys(["ConfigMap", *get_args(WorkloadKind)], controller.other_seen),
     }
     events: dict[str, Any] = {
         "Node": controller.node_changed,
         KIND: controller.job_changed,
-        "Pod": controller.pod_changed,
         **dict.fromkeys(["Job", "ConfigMap"], controller.child_changed),
         **dict.fromkeys(get_args(WorkloadKind), controller.workload_changed),
     }
@@ -118,7 +115,8 @@ class _Controller:
         wake_job, wake_task = self._waker(self._job_queue), self._waker(self._task_queue)
         self._requests = RequestRegistry(wake_job, wake_task)
         self._gpu_queue = GpuQueue(settings.max_gpus, wake_task)
-        self._nodes, self._pods, self._own_writes = NodeCache(), PodCache(), OwnWrites()
+        self._nodes, self._own_writes = NodeCache(), OwnWrites()
+        self._servers = Servers(api, settings, self._pods_changed)
         self._name_index = NameIndex(api)
         common = api, self._name_index, RunStore(settings), self._requests
         self._job_reconciler = JobReconciler(*common, settings, self._own_writes.add)
@@ -138,6 +136,7 @@ class _Controller:
             while not (self._lease.is_held() or await asyncio.to_thread(self._lease.try_acquire)):
                 await asyncio.sleep(RETRY_SECONDS)
             await asyncio.to_thread(self._name_index.fill, self._settings.watch_namespaces or [""])
+            await self._servers.start()
         finally:
             probes.shutdown()
             probes.server_close()
@@ -157,6 +156,7 @@ class _Controller:
         if not self._started:
             self._requests.mark_unsynced(key)
         self._jobs[key] = StatusSummary.of(dict(body))
+        self._servers.set_selector(key, Selector.of(dict(body.spec)))
         self._followed.pop(key, None)
         if reference := body.spec.get("workloadRef"):
             self._followed[key] = reference["kind"], reference["name"]
@@ -165,10 +165,6 @@ class _Controller:
     async def task_seen(self, body: kopf.Body, **_: Any) -> None:
         if not self._started and not body.status.get("succeeded") and (task := _task_of(body.meta)):
             self._gpu_queue.mark_unsynced(task)
-        shrink(body)
-
-    async def pod_seen(self, body: kopf.Body, **_: Any) -> None:
-        self._wake_jobs(self._pods.update(dict(body)))
         shrink(body)
 
     async def other_seen(self, body: kopf.Body, **_: Any) -> None:
@@ -193,12 +189,6 @@ class _Controller:
         elif TASK_LABEL not in meta.labels and not self._own_writes.caused(event):
             self._job_queue.add((meta["namespace"], meta.labels.get(OWNER_LABEL, "")))
 
-    async def pod_changed(self, body: kopf.Body, event: kopf.RawEvent, **_: Any) -> None:
-        if event["type"] == "DELETED":
-            self._wake_jobs(self._pods.update(dict(body), deleted=True))
-        elif event["type"] is None:  # The watch was listed anew, and may have missed a deletion.
-            self._wake_jobs({(body.meta["namespace"], body.meta.labels[JOB_LABEL])})
-
     async def workload_changed(self, body: kopf.Body, **_: Any) -> None:
         namespace, workload = body.meta["namespace"], (body["kind"], body.meta["name"])
         for key, followed in self._followed.items():
@@ -209,6 +199,11 @@ class _Controller:
         if (change := self._nodes.set(name, node)) is not NodeChange.NONE:
             is_new = change is NodeChange.KINDS
             self._wake_jobs({key for key, job in self._jobs.items() if is_new or not job.ready})
+
+    def _pods_changed(self, jobs: set[Key]) -> None:
+        self._wake_jobs(jobs)
+        for key in jobs - self._jobs.keys():  # The job may be applied a moment after its pods.
+            self._job_queue.add(key, after=_MISSING_JOB_SECONDS)
 
     def _wake_jobs(self, keys: set[Key]) -> None:
         # Before the first lists are complete, a reconcile would see too few nodes and pods.
@@ -222,22 +217,17 @@ class _Controller:
         return wake
 
     async def _reconcile_job(self, key: Key) -> ReconcileResult:
-        nodes, pods = dict(self._nodes.nodes), await self._serving_pods(key)
+        if not self._started:  # Only a pod's label has named it, and the lists are not complete.
+            return ReconcileResult(again_in=_MISSING_JOB_SECONDS)
+        nodes = dict(self._nodes.nodes)
+        pods = self._servers.of_job(key, read_logs=key in self._jobs)
         with _synced_on_error(self._requests.mark_synced, key):
             outcome = await asyncio.to_thread(self._job_reconciler.reconcile, key, nodes, pods)
         if outcome is None:
             self._jobs.pop(key, None)
             self._followed.pop(key, None)
+            self._servers.set_selector(key, None)
         return outcome or ReconcileResult()
-
-    async def _serving_pods(self, job: Key) -> list[ServingPod]:
-        """Return a job's cached pods, less any whose deletion the watch has missed."""
-        if pods := self._pods.of_job(job):
-            where, version = (job[0], f"{JOB_LABEL}={job[1]}"), self._pods.resource_version
-            names = await asyncio.to_thread(self._api.names, "Pod", *where, cached=version)
-            now = self._pods.of_job(job)
-            self._pods.remove(job, (n for n in pods.keys() - names if now.get(n) is pods[n]))
-        return list(self._pods.of_job(job).values())
 
     async def _reconcile_task(self, key: Key) -> ReconcileResult:
         with _synced_on_error(self._gpu_queue.drop, key):

@@ -1,40 +1,42 @@
-"""Keeps the few facts that a reconcile needs of each labelled pod."""
+"""Keeps the few facts that a reconcile needs of each pod that may serve."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from moetune_operator._jobs.serving_pods import ServingPod
-from moetune_operator._resource.names import JOB_LABEL, Key, Manifest
+from moetune_operator._resource.names import Key
+from moetune_operator._resource.selector import Selector
 
 
 class PodCache:
     def __init__(self) -> None:
-        self._by_job: dict[Key, dict[str, ServingPod]] = {}  # and then by the pod's name
-        self._job_of: dict[Key, Key] = {}
-        self.resource_version = "0"  # of the last event
+        self._pods: dict[str, dict[str, ServingPod]] = {}  # by namespace and name
 
-    def of_job(self, job: Key) -> dict[str, ServingPod]:
-        return dict(self._by_job.get(job, {}))
-
-    def update(self, body: Manifest, *, deleted: bool = False) -> set[Key]:
-        """Take in a pod's new state, and return the jobs for which something has changed."""
-        metadata = body["metadata"]
-        namespace, name = metadata["namespace"], metadata["name"]
-        job = namespace, metadata.get("labels", {}).get(JOB_LABEL, "")
-        self.resource_version = metadata["resourceVersion"]
-        pod = None if deleted else ServingPod.of(body)
-        if pod and pod == self._by_job.get(job, {}).get(name):
-            return set()
-        before = self._job_of.get((namespace, name))  # Its label may have named another job.
-        if before:
-            self.remove(before, [name])
+    def set(self, key: Key, pod: ServingPod | None) -> list[ServingPod]:
+        """Store or remove a pod. Return those whose jobs are affected, in old and new states."""
+        pods = self._pods.setdefault(key[0], {})
+        old = pods.pop(key[1], None)
         if pod:
-            self._by_job.setdefault(job, {})[name] = pod
-            self._job_of[namespace, name] = job
-        return set(filter(None, [before, job if pod else None]))
+            pods[key[1]] = pod
+        elif not pods:
+            del self._pods[key[0]]
+        changed = [] if old == pod else list(filter(None, [old, pod]))
+        return [*changed, *(worker for each in changed for worker in self.workers_of(key[0], each))]
 
-    def remove(self, job: Key, names: Iterable[str]) -> None:
-        pods = self._by_job.get(job, {})
-        for name in pods.keys() & set(names):
-            del pods[name], self._job_of[job[0], name]
-        if not pods:
-            self._by_job.pop(job, None)
+    def keys(self, namespace: str) -> list[Key]:
+        """Return the keys of the pods in a namespace, or in all if it is empty."""
+        spaces = [namespace] if namespace else self._pods
+        return [(space, name) for space in spaces for name in self._pods.get(space, ())]
+
+    def of_job(self, job: Key, selector: Selector | None) -> list[ServingPod]:
+        pods = self._pods.get(job[0], {}).values()
+        return [pod for pod in pods if pod.belongs_to(job[1], selector)]
+
+    def leaders(self, namespace: str) -> Mapping[tuple[str, ...], ServingPod]:
+        pods = self._pods.get(namespace, {}).values()
+        return {pod.group.name: pod for pod in pods if pod.group and pod.group.is_leader}
+
+    def workers_of(self, namespace: str, leader: ServingPod) -> list[ServingPod]:
+        if not (leader.group and leader.group.is_leader):
+            return []
+        pods = self._pods.get(namespace, {}).values()
+        return [pod for pod in pods if pod.group and pod.group.name == leader.group.name]

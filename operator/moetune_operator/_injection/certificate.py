@@ -34,12 +34,15 @@ def keep_current(api: Api, namespace: str, name: str) -> None:
             return
         logger.info("Made a certificate for the webhook")
         found = _certificates(wanted["data"]["tls.crt"])
-    client = configuration["webhooks"][0]["clientConfig"]
-    trusted = _certificates(client.get("caBundle", ""))
-    if found[0] not in trusted:
+    clients = [webhook["clientConfig"] for webhook in configuration["webhooks"]]
+    trusted = _certificates(clients[0].get("caBundle", ""))
+    if any(found[0] not in _certificates(client.get("caBundle", "")) for client in clients):
         # The previous one stays trusted, since the webhook serves it until its volume is updated.
-        bundle = b"".join(each.public_bytes(_PEM) for each in (found[0], *trusted[:1]))
-        client["caBundle"] = _encode(bundle)
+        bundle = b"".join(
+            each.public_bytes(_PEM) for each in list(dict.fromkeys([found[0], *trusted]))[:2]
+        )
+        for client in clients:
+            client["caBundle"] = _encode(bundle)
         api.replace(configuration)
 
 

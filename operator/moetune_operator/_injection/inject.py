@@ -1,12 +1,15 @@
-"""Decides which of a job's files a labelled pod gets, and computes its new spec."""
+"""Decides which of a job's files a pod gets, and computes its new spec."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from moetune._base.schema import digest
 from moetune._formats.engine import Feature
 from moetune._formats.engines import ENGINES
+from moetune_operator._injection.layouts import lora_server, mismatch
 from moetune_operator._injection.mounts import add_mount, without_mounts
 from moetune_operator._injection.pod_facts import TOO_LARGE, ContainerFacts, PodFacts
+from moetune_operator._kube.workloads import Group
 from moetune_operator._resource.images import same_image
 from moetune_operator._resource.names import FILES_ANNOTATION, Manifest
 from moetune_operator._resource.status import Mount, Status
@@ -70,8 +73,19 @@ def inject(
 
     `status` is None if there is no such job. The function is idempotent.
     """
-    pod = PodFacts.of(spec, annotations)
-    choice = choose_mounts(pod, job, status)
+    return inject_first(spec, PodFacts.of(spec, annotations), [(job, status)])
+
+
+def inject_first(
+    spec: Manifest,
+    pod: PodFacts,
+    jobs: Sequence[tuple[str, Status | None]],
+    group: Group | None = None,
+) -> Injection:
+    """Mount the files of the first job that has any for the pod. Each job is a name and status."""
+    choices = ((choose_mounts(pod, job, status, group), status) for job, status in jobs)
+    first = next(choices)
+    choice, status = first if first[0].files else next((c for c in choices if c[0].files), first)
     # A copied pod, or one whose image a later webhook changed, may have another image's files.
     new = spec if pod.is_too_large else without_mounts(spec)
     for index, mount in choice.mounts.items():
@@ -80,11 +94,20 @@ def inject(
     return Injection(new, choice.warnings, choice.files)
 
 
-def choose_mounts(pod: PodFacts, job: str, status: Status | None) -> Choice:
+def group_identity(group: Group) -> str:
+    """Return a digest for all workers of a workload, whose leaders the webhook does not see."""
+    return digest(group.name[:2], length=12)
+
+
+def choose_mounts(
+    pod: PodFacts, job: str, status: Status | None, group: Group | None = None
+) -> Choice:
     if status is None:
         return _nothing(f"there is no MoeTuningJob {job} in this namespace.")
     if why := _pod_skip_reason(pod, job, status):
         return _nothing(why)
+    if group and not group.is_leader and group_identity(group) in (status.withheld_from or ()):
+        return _nothing("its leader runs other layers than were tuned.")
     choice = Choice({}, [])
     for index, container in enumerate(pod.containers):
         if (mount := mount_for(container.image, status)) is None:
@@ -98,6 +121,7 @@ def choose_mounts(pod: PodFacts, job: str, status: Status | None) -> Choice:
             else None
         )
         why = _skip_reason(container, mount) or _lora_skip_reason(pod, mount)
+        why = why or _other_layers(container, mount, status)
         if why := why or (None if files else ambiguous):
             choice.warnings.append(f"moetune mounted no tuned configs in {container.name}: {why}")
             continue
@@ -121,7 +145,7 @@ def _pod_skip_reason(pod: PodFacts, job: str, status: Status) -> str | None:
         return f"the MoeTuningJob {job} has no files yet. Restart the pod once it is Ready."
     if pod.is_too_large:
         return TOO_LARGE
-    if any(container.flags.is_batched for container in pod.containers):
+    if any(container.server.is_batched for container in pod.containers):
         return "the pod would apply them to vLLM's batched kernel, which was not timed."
     if not any(mount_for(container.image, status) for container in pod.containers):
         images = ", ".join(mount.images[0] for mount in status.mounts)
@@ -130,16 +154,25 @@ def _pod_skip_reason(pod: PodFacts, job: str, status: Status) -> str | None:
 
 
 def _skip_reason(container: ContainerFacts, mount: Mount) -> str | None:
-    engine, flags = ENGINES[mount.engine], container.flags
+    engine, server = ENGINES[mount.engine], container.server
     if not mount.files:
         return f"nothing beat {engine.title}'s own choice."
     if conflict := container.conflicts.get(mount.engine):
         return conflict
-    if Feature.LORA in engine.features and flags.may_hide_lora and not flags.has_lora:
+    if Feature.LORA in engine.features and server.may_hide_lora and not server.has_lora:
         return (
             "it takes flags from a file or variable, which may enable LoRA. "
             "If it does not, add --no-enable-lora."
         )
+    return None
+
+
+def _other_layers(container: ContainerFacts, mount: Mount, status: Status) -> str | None:
+    """Return how a server is known to differ. It might read a file that was not timed for it."""
+    if why := mismatch(container.server.args, mount.layouts):
+        return f"{why}."
+    if container.identity in (status.withheld_from or ()):
+        return "its model has another MoE layer than was tuned, under the same file's name."
     return None
 
 
@@ -149,13 +182,13 @@ def _lora_skip_reason(pod: PodFacts, mount: Mount) -> str | None:
     Setting the folder variable changes the LoRA kernels' configs, so only a set-up that was timed
     is served.
     """
-    if not (flags := [each.flags for each in pod.containers if each.flags.has_lora]):
+    if not (servers := [each.server for each in pod.containers if each.server.has_lora]):
         return None
     if mount.lora is None:
         can_tune = Feature.LORA in ENGINES[mount.engine].features
         cure = " Set spec.lora in the job." if can_tune else ""
         return f"the pod enables LoRA, whose kernels the files could slow down.{cure}"
-    if any(each.lora_server not in mount.lora.servers for each in flags):
+    if any(lora_server(each.args) not in mount.lora.servers for each in servers):
         return "the pod's LoRA flags or parallelism are not plainly those that the job tuned."
     if not pod.lands_on(mount.lora.node_selectors):
         return (

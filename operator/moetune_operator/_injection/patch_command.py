@@ -5,15 +5,12 @@ import sys
 from typing import get_args
 
 import jsonpatch
-from kubernetes.config import ConfigException
-from kubernetes.dynamic.exceptions import DynamicApiError
-from urllib3.exceptions import HTTPError
 
 from moetune._base import kubernetes
 from moetune._base.cluster_names import check_names
-from moetune._base.errors import MoetuneError, summary
+from moetune._base.errors import MoetuneError
 from moetune_operator._injection.inject import annotations_of, inject
-from moetune_operator._kube.client import Api, plural, refusal
+from moetune_operator._kube.client import Api, as_user, plural
 from moetune_operator._kube.workloads import templates
 from moetune_operator._resource.job import TuningJob
 from moetune_operator._resource.names import JOB_LABEL, KIND, Manifest, WorkloadKind
@@ -34,16 +31,12 @@ def patch_for(target: str, job: str | None, namespace: str | None) -> list[Manif
         kinds = ", ".join(get_args(WorkloadKind))
         raise MoetuneError(f"Name a workload as KIND/NAME. The kinds are {kinds}.")
     check_names(name, job, namespace)
-    try:
+    with as_user():
         api, namespace = Api(), namespace or kubernetes.current_namespace()
         if (workload := api.get(kind, namespace, name)) is None:
             raise MoetuneError(f"There is no {kind} {name} in the namespace {namespace}.")
         job = job or _labelled_job(workload)
         return build_patch(workload, job, api.get(KIND, namespace, job))
-    except DynamicApiError as error:
-        raise MoetuneError(f"The API server refused: {refusal(error)}") from None
-    except (ConfigException, HTTPError) as error:
-        raise MoetuneError(f"Cannot reach a cluster: {summary(error)}") from None
 
 
 def build_patch(workload: Manifest, name: str, job: Manifest | None) -> list[Manifest]:

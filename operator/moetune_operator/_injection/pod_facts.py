@@ -1,4 +1,4 @@
-"""Reduces a pod to the few facts that decide which files it gets. Their size is bounded."""
+"""Reduces a pod to the few facts that moetune needs of it. Their size is bounded."""
 
 import json
 from collections.abc import Mapping
@@ -6,10 +6,17 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Self
 
+from moetune._base.schema import digest
+from moetune._formats.arguments import Role
 from moetune._formats.engines import ENGINES
 from moetune_operator._injection.mounts import MOUNT_ROOT, without_mounts
-from moetune_operator._injection.server_flags import ServerFlags
-from moetune_operator._resource.names import FILES_ANNOTATION, Manifest
+from moetune_operator._kube.workloads import has_gpu
+from moetune_operator._resource.names import FILES_ANNOTATION, MODEL_ANNOTATION, Manifest
+from moetune_operator._resource.spec import Model
+from moetune_operator._servers.container import Server, read_server
+from moetune_operator._servers.model_source import ModelSources
+from moetune_operator._servers.placement import Placement
+from moetune_operator._servers.shell_words import Budget
 
 # Larger pods are left alone, since reading them would delay every other pod's admission.
 _MAX_CONTAINERS, _MAX_VOLUMES, _MAX_SPEC_KIB = 32, 256, 256
@@ -18,24 +25,46 @@ TOO_LARGE = (
     f"or a spec of over {_MAX_SPEC_KIB} KiB."
 )
 _MAX_ANNOTATION_BYTES = 256 * 1024  # Kubernetes refuses a pod with more, keys included.
-_MAX_LABELS, _MAX_TEXT = 64, 512
+_MAX_SECRETS, _MAX_TEXT = 16, 512
 
 
 @dataclass(frozen=True)
 class ContainerFacts:
     name: str
     image: str
-    flags: ServerFlags = field(default_factory=ServerFlags)
+    server: Server = field(default_factory=Server)
     # By engine: what the container has of its own that ours would clash with.
     conflicts: Mapping[str, str] = field(default_factory=dict)
+    sources: ModelSources = field(default_factory=ModelSources)
+    has_gpu: bool = False
+    pull_policy: str | None = None
+    hub_name: str | None = None  # from the pod's annotation
+
+    @property
+    def identity(self) -> str:
+        """A digest that is equal for servers that have the same model and flags."""
+        args = self.server.args
+        return digest(str(self.model), args and args.words(with_model=True), length=12)
+
+    @property
+    def model(self) -> Model | None:
+        """Where its model's config can be read, if that can be told."""
+        args = self.server.args
+        if self.hub_name:
+            return self.sources.find(self.hub_name)
+        if args is None or args.model is None:
+            return None
+        return self.sources.find(args.model, args.get(Role.REVISION) or None)
 
 
 @dataclass(frozen=True)
 class PodFacts:
     containers: tuple[ContainerFacts, ...]
     is_too_large: bool = False
-    node_labels: Mapping[str, str] = field(default_factory=dict)  # that its node must have
+    placement: Placement = field(default_factory=Placement)
     annotation_room: int = _MAX_ANNOTATION_BYTES  # the bytes that are left for ours
+    pull_secrets: tuple[str, ...] = ()
+    runtime_class: str | None = None
 
     @classmethod
     def of(cls, spec: Manifest, annotations: Mapping[str, str] | None = None) -> Self:
@@ -45,15 +74,42 @@ class PodFacts:
             return cls(tuple(ContainerFacts(*_identity(each)) for each in first), is_too_large=True)
         others = {k: v for k, v in (annotations or {}).items() if k != FILES_ANNOTATION}
         used = sum(len(f"{key}{value}".encode(errors="replace")) for key, value in others.items())
+        volumes, budget = {each["name"]: each for each in spec.get("volumes") or ()}, Budget()
         containers = (
-            ContainerFacts(*_identity(each), ServerFlags.of(each), _conflicts(each))
+            ContainerFacts(
+                *_identity(each),
+                read_server(each, others, budget),
+                _conflicts(each),
+                ModelSources.of(each, volumes),
+                has_gpu(each),
+                each.get("imagePullPolicy"),
+                others.get(MODEL_ANNOTATION, "").strip()[:_MAX_TEXT] or None,
+            )
             for each in without_mounts(spec)["containers"]
         )
-        return cls(tuple(containers), False, _node_labels(spec), _MAX_ANNOTATION_BYTES - used)
+        secrets = {each.get("name", "")[:_MAX_TEXT] for each in spec.get("imagePullSecrets") or ()}
+        return cls(
+            tuple(containers),
+            placement=Placement.of(spec),
+            annotation_room=_MAX_ANNOTATION_BYTES - used,
+            pull_secrets=tuple(sorted(secrets - {""}))[:_MAX_SECRETS],
+            runtime_class=spec.get("runtimeClassName"),
+        )
+
+    @property
+    def serving(self) -> ContainerFacts:
+        """The container that is most likely to serve."""
+        return max(
+            self.containers,
+            key=lambda each: (each.server.is_launched, each.has_gpu, bool(each.server.args)),
+        )
 
     def lands_on(self, selectors: tuple[dict[str, str], ...] | None) -> bool:
         """Return whether its node is sure to match one of the selectors. None matches any node."""
-        return selectors is None or any(s.items() <= self.node_labels.items() for s in selectors)
+        if selectors is None:
+            return True
+        labels = self.placement.node_labels
+        return any(selector.items() <= labels.items() for selector in selectors)
 
 
 def _is_too_large(spec: Manifest) -> bool:
@@ -82,19 +138,3 @@ def _conflicts(container: Manifest) -> dict[str, str]:
         elif path := next(nested, None):
             conflicts[name] = f"it has a mount of its own at {str(path)[:_MAX_TEXT]}."
     return conflicts
-
-
-def _node_labels(spec: Manifest) -> dict[str, str]:
-    """Return the labels that the node selector, or every term of the required affinity, fixes."""
-    affinity = spec.get("affinity", {}).get("nodeAffinity", {})
-    required = affinity.get("requiredDuringSchedulingIgnoredDuringExecution", {})
-    terms = [
-        {
-            (each["key"], each["values"][0])
-            for each in term.get("matchExpressions", ())
-            if each["operator"] == "In" and len(each.get("values", ())) == 1
-        }
-        for term in required.get("nodeSelectorTerms") or [{}]
-    ]
-    labels = [*spec.get("nodeSelector", {}).items(), *sorted(set.intersection(*terms))]
-    return {key[:_MAX_TEXT]: value[:_MAX_TEXT] for key, value in labels[:_MAX_LABELS]}

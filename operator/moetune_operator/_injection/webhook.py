@@ -2,19 +2,31 @@
 
 import logging
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import kopf
 
 from moetune._base.cluster_names import GROUP
-from moetune_operator._injection.inject import annotated_files, inject
+from moetune_operator._injection.inject import annotated_files, inject_first
+from moetune_operator._injection.pod_facts import PodFacts
+from moetune_operator._kube.workloads import group_of, owner_of
 from moetune_operator._resource.names import JOB_LABEL, PLURAL, VERSION, Manifest
+from moetune_operator._resource.selector import Selector
 from moetune_operator._resource.status import Status
 from moetune_operator._runtime import metrics
 from moetune_operator._runtime.kopf_setup import shrink
 from moetune_operator._runtime.settings import Settings
 
 logger = logging.getLogger("moetune")
+_SERVED_FIELDS = ("configMap", "mounts", "withheldFrom")
+_SELECTING = "/"  # in place of a job's name: all jobs of a namespace that select pods
+_MAX_SELECTING = 8  # that are tried for one pod
+
+
+class _Job(NamedTuple):
+    name: str
+    status: Status
+    selector: Selector | None
 
 
 def register(
@@ -32,21 +44,31 @@ def register(
     kopf.on.mutate("", "v1", "pods", id="pods", operations=["CREATE"], registry=registry)(_mutate)
 
 
-async def _index_status(body: kopf.Body, **_: Any) -> dict[tuple[str, str], Status]:
-    key = body["metadata"]["namespace"], body["metadata"]["name"]
-    served = {name: body.status[name] for name in ("configMap", "mounts") if name in body.status}
-    status = Status.model_validate(served)
+async def _index_status(body: kopf.Body, **_: Any) -> dict[tuple[str, str], _Job]:
+    namespace, name = body["metadata"]["namespace"], body["metadata"]["name"]
+    served = {key: body.status[key] for key in _SERVED_FIELDS if key in body.status}
+    job = _Job(name, Status.model_validate(served), Selector.of(dict(body.spec)))
     shrink(body)
-    return {key: status}
+    return {(namespace, name): job} | ({(namespace, _SELECTING): job} if job.selector else {})
+
+
+def _jobs_for(pod: Manifest, index: Any) -> list[tuple[str, Status | None]]:
+    """Return the job that the pod's label names, or else all that select it."""
+    namespace, labels = pod["metadata"]["namespace"], pod["metadata"].get("labels") or {}
+    if (name := labels.get(JOB_LABEL)) is not None:
+        job = next(iter(index.get((namespace, name), ())), None)
+        return [(name, job and job.status)]
+    workload, selecting = owner_of(pod), index.get((namespace, _SELECTING), ())
+    found = {job.name: job.status for job in selecting if job.selector.matches(labels, workload)}
+    return [(name, found[name]) for name in sorted(found)[:_MAX_SELECTING]]
 
 
 async def _mutate(body: kopf.Body, patch: kopf.Patch, warnings: list[str], **kwargs: Any) -> None:
     try:
-        job = body.meta.labels.get(JOB_LABEL)
-        if job is None:
+        if not (jobs := _jobs_for(dict(body), kwargs["statuses"])):
             return
-        known = kwargs["statuses"].get((body.meta.namespace, job), ())
-        injection = inject(body["spec"], job, next(iter(known), None), body.meta.annotations)
+        pod = PodFacts.of(body["spec"], body.meta.annotations)
+        injection = inject_first(body["spec"], pod, jobs, group_of(body.meta.labels))
         warnings.extend(injection.warnings)
         # kopf copies and compares the whole pod for a patch, even for one that changes nothing.
         if injection.spec != body["spec"] or injection.files != annotated_files(dict(body)):

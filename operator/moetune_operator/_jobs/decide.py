@@ -6,6 +6,7 @@ what is observed next. The status is final once no action is left and every requ
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from pydantic import ValidationError
 
@@ -13,6 +14,7 @@ from moetune._base.errors import MoetuneError
 from moetune._base.schema import explain
 from moetune_operator._jobs.actions import JobAction, Observation, Publish, workload_of
 from moetune_operator._jobs.devices import Devices, choose_devices
+from moetune_operator._jobs.plans import JobPlan, Plans
 from moetune_operator._jobs.publish import (
     KEPT_IMAGES,
     NOTHING,
@@ -24,10 +26,19 @@ from moetune_operator._jobs.publish import (
 )
 from moetune_operator._jobs.rollout import Rollout
 from moetune_operator._jobs.run_records import Run, read_records
-from moetune_operator._jobs.run_selection import DeviceOutcome, RunSelection, Target
+from moetune_operator._jobs.run_selection import DeviceOutcome, RunSelection
+from moetune_operator._jobs.server_states import ServerStates
 from moetune_operator._jobs.serving_pods import running_digests
 from moetune_operator._jobs.status import summarise, timestamp
-from moetune_operator._kube.workloads import follow
+from moetune_operator._jobs.target import (
+    Followed,
+    Target,
+    UnknownServerError,
+    follow_pods,
+    follow_workload,
+    resolve,
+)
+from moetune_operator._jobs.task_requests import TaskRequests
 from moetune_operator._resource.images import may_move
 from moetune_operator._resource.names import published_name
 from moetune_operator._resource.spec import Device, Spec
@@ -36,7 +47,7 @@ from moetune_operator._runtime.actions import ActionPlan, Delete, one_line
 from moetune_operator._runtime.settings import Settings
 from moetune_operator._tasks.state import TaskRequest, TaskState
 
-_PUBLISH = "publish"
+_PUBLISH, _UNKNOWN_SERVER = "publish", "ServerUnknown"
 _EARLIER_RUNS = 3  # kept for each device, so that users can pin them
 _MAX_DIGESTS = 128  # that are remembered
 
@@ -64,62 +75,102 @@ class _Decider:
         self._action_plan = ActionPlan[JobAction](seen.errors)
         self._records = read_records(seen.job, seen.config_maps.values())
         self._runs = self._records.runs
-        self._status = seen.job.status.model_copy(update={"model": str(spec.model)})
+        self._status = seen.job.status
+        self._requests = TaskRequests(seen, settings, paused=spec.suspend)
+        self._published: Sequence[Run] = ()
 
     def decide(self) -> Decision:
+        actions, requests = self._action_plan.actions, self._requests
         target, blocker = self._target()
-        if self._action_plan.actions:
-            return Decision(self._action_plan.actions, [], None)
+        if actions:
+            return Decision(actions, [], None)
         self._spec = target.spec
-        selection = RunSelection(self._seen, self._settings, self._action_plan, target, self._runs)
-        shapes = blocker or selection.shapes()
-        if isinstance(shapes, TaskState):
-            blocker, devices = shapes, self._devices(lambda device: True)
-            outcomes = [self._waiting(device, shapes, selection) for device in devices.tuned]
+        selection = RunSelection(
+            self._seen, self._settings, self._action_plan, target, self._runs, requests
+        )
+        plans = Plans(self._job, target, self._settings, requests)
+        plan = blocker or plans.of_job()
+        if isinstance(plan, TaskState):
+            blocker, devices = plan, self._devices(target, lambda device: True)
+            outcomes = [self._waiting(device, plan) for device in devices.tuned]
         else:
-            devices = self._devices(lambda device: selection.has_run(device, shapes))
+            devices = self._devices(target, partial(selection.has_run, plan=plan))
             blocker = devices.blocker or self._bad_pin(devices)
-            outcomes = [selection.device(device, shapes) for device in devices.tuned]
+            outcomes = [selection.device(device, plan) for device in devices.tuned]
         # Publishing waits, since a run that is about to be saved may replace a deleted record whose
         # files are being served.
-        if self._action_plan.actions or not selection.is_answered:
-            return Decision(self._action_plan.actions, selection.task_requests, None)
-        outcomes = [replace(each, earlier=self._earlier(each)) for each in outcomes]
-        blocker = self._publish(outcomes, devices, clean_up=blocker is None) or blocker
+        is_ready_to_publish = not actions and requests.is_answered
+        if is_ready_to_publish:
+            outcomes = [replace(each, earlier=self._earlier(each)) for each in outcomes]
+            blocker = self._publish(outcomes, devices, clean_up=blocker is None) or blocker
         rollout = Rollout(self._seen, self._action_plan, self._status, devices.tuned, self._runs)
-        self._update(pods=rollout.count())
+        # Also without a status, since the requests for the servers' models must stand.
+        self._check_servers(rollout, plans, None if isinstance(plan, TaskState) else plan)
+        if not (is_ready_to_publish and requests.is_answered):
+            return Decision(actions, requests.all, None)
         if self._spec.rollout.policy == "OnChange" and not (self._spec.suspend or blocker):
             blocker = rollout.roll_out(outcomes, allowed=self._settings.may_restart)
         job = replace(self._job, status=self._status)
+        if blocker and blocker.reason == _UNKNOWN_SERVER and self._was_ready():
+            return Decision(actions, requests.all, self._as_before())
         remark, shared_name = self._records.remark, rollout.withheld_file()
         status = summarise(job, blocker, outcomes, self._seen.now, remark, shared_name)
-        return Decision(
-            self._action_plan.actions, selection.task_requests, status, rollout.again_in
-        )
+        return Decision(actions, requests.all, status, rollout.again_in)
 
     def _update(self, **fields: object) -> None:
         self._status = self._status.model_copy(update=fields)
 
+    def _check_servers(self, rollout: Rollout, plans: Plans, plan: JobPlan | None) -> None:
+        runs_for = partial(rollout.runs_for, self._published)
+        states = ServerStates(
+            self._job.name, self._status, plans, plan, runs_for, rollout.lacks_files
+        )
+        servers = states.of(rollout.pods)
+        self._update(pods=rollout.count(), servers=servers, withheld_from=states.withheld_from)
+
+    def _was_ready(self) -> bool:
+        before = self._job.status
+        ready, is_same = before.condition("Ready"), before.image == self._status.image
+        is_current = is_same and before.observed_generation == self._job.generation
+        return is_current and ready is not None and ready.status == "True"
+
+    def _as_before(self) -> Status:
+        """Return the last status, for a tuned server whose pods are gone or have not yet logged."""
+        update = {"pods": self._status.pods, "servers": self._status.servers}
+        return self._job.status.model_copy(update=update)
+
     def _target(self) -> tuple[Target, TaskState | None]:
-        spec, before = self._spec, self._job.status
-        engine, blocker = spec.engine, None
-        secrets: tuple[str, ...] = ()
+        spec, before, blocker = self._spec, self._job.status, None
+        image = spec.engine.image or before.image or ""
+        try:
+            followed = self._followed()
+            image = spec.engine.image or (followed.containers[0].image if followed else "")
+            target = resolve(spec, followed, list(self._seen.nodes.values()), before.tuned_for)
+            self._update(model=str(target.spec.model), tuned_for=target.tuned_for)
+        except MoetuneError as error:
+            reason = (
+                _UNKNOWN_SERVER if isinstance(error, UnknownServerError) else "WorkloadUnusable"
+            )
+            blocker = TaskState("Blocked", reason, one_line(str(error)))
+            engine = spec.engine.model_copy(update={"image": image})
+            target = Target(spec.model_copy(update={"engine": engine}))
+            self._update(model=str(spec.model) if spec.model else before.model)
+        digests = self._digests(image)
+        self._update(image=image or None, moved_to=digests or None)
+        return replace(target, new_digest=digests[-1] if digests else None), blocker
+
+    def _followed(self) -> Followed | None:
+        spec, pods = self._spec, self._seen.serving_pods
         if reference := spec.workload_ref:
-            engine = engine.model_copy(update={"image": before.image or ""})
             body = workload_of(self._seen, self._action_plan, (reference.kind, reference.name))
             try:
                 if not isinstance(body, dict):
                     raise MoetuneError(body)
-                found = follow(body, reference.container)
-                policy, secrets = engine.pull_policy or found.pull_policy, found.pull_secrets
-                engine = engine.model_copy(update={"image": found.image, "pull_policy": policy})
+                return follow_workload(body, reference.container, pods)
             except MoetuneError as error:
-                message = one_line(f"The {reference.kind} {reference.name} {error}.")
-                blocker = TaskState("Blocked", "WorkloadUnusable", message)
-        digests = self._digests(engine.image)
-        self._update(image=engine.image or None, moved_to=digests or None)
-        spec = spec.model_copy(update={"engine": engine})
-        return Target(spec, secrets, digests[-1] if digests else None), blocker
+                raise MoetuneError(f"The {reference.kind} {reference.name} {error}.") from None
+        is_enough = spec.engine.image and (spec.model or spec.engine.args)
+        return follow_pods(pods) if spec.pod_selector and (pods or not is_enough) else None
 
     def _digests(self, image: str) -> tuple[str, ...]:
         """Return the digests that the image's tag has moved to, as the serving pods show them.
@@ -140,14 +191,14 @@ class _Decider:
         dropped = unused[: max(len(whole) - _MAX_DIGESTS, 0)]
         return tuple(each for each in whole if each not in dropped)
 
-    def _devices(self, is_done: Callable[[Device], bool]) -> Devices:
+    def _devices(self, target: Target, is_done: Callable[[Device], bool]) -> Devices:
         before = self._job.status
         same = (before.observed_generation, before.image) == (
             self._job.generation,
             self._status.image,
         )
         devices = choose_devices(
-            self._spec,
+            target,
             before,
             self._seen.nodes.values(),
             self._settings,
@@ -157,13 +208,13 @@ class _Decider:
         self._update(discovered=devices.discovered or None, left_out=devices.left_out or None)
         return devices
 
-    def _waiting(self, device: Device, cause: TaskState, selection: RunSelection) -> DeviceOutcome:
+    def _waiting(self, device: Device, cause: TaskState) -> DeviceOutcome:
         """Return the outcome while the model or image is unknown, and retain any running Job."""
         state = TaskState("Pending", "Planning", "Waiting for the model's shape and the image.")
         before = next((each for each in self._job.status.devices if each.name == device.name), None)
         if before is None or cause.phase in ("Failed", "Suspended") or self._spec.suspend:
             return DeviceOutcome(device.name, state)
-        selection.retain_job(before.job, shared=before.job_namespace is not None)
+        self._requests.retain_job(before.job, shared=before.job_namespace is not None)
         return DeviceOutcome(
             device.name, replace(state, batch_job=before.job), None, before.job_namespace
         )
@@ -211,7 +262,8 @@ class _Decider:
             why = self._action_plan.add(Publish(_PUBLISH, due))
             return TaskState("Blocked", "PublishFailed", f"Cannot publish the files: {why}")
         if wanted.mounts != self._status.mounts:
-            self._update(files_changed=timestamp(self._seen.now))
+            self._update(files_changed=timestamp(self._seen.now), withheld_from=None)
+        self._published = wanted.runs
         self._update(config_map=name, mounts=wanted.mounts)
         saved = [*wanted.runs, *(run for outcome in outcomes for run in outcome.earlier)]
         saved += [outcome.saved.run for outcome in outcomes if outcome.saved]

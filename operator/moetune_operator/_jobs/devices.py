@@ -3,11 +3,13 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from moetune_operator._jobs.target import Target
 from moetune_operator._kube.nodes import GPU_LABELS, Node, discover
 from moetune_operator._resource.names import GPU_RESOURCES
-from moetune_operator._resource.spec import Device, Spec
+from moetune_operator._resource.spec import Device
 from moetune_operator._resource.status import LeftOut, Status
 from moetune_operator._runtime.settings import Settings
+from moetune_operator._servers.placement import Placement
 from moetune_operator._tasks.pod_specs import gpu_tolerations
 from moetune_operator._tasks.state import TaskState
 
@@ -23,7 +25,8 @@ class Devices:
         if self.tuned:
             return None
         message = (
-            f"No GPU node was found: none has both a resource such as {GPU_RESOURCES[0]} and a "
+            "No GPU node was found that the server can use, with a resource such as "
+            f"{GPU_RESOURCES[0]} and a "
             f"label such as {GPU_LABELS[0]}. Add one, or set spec.devices."
         )
         if self.left_out:
@@ -32,7 +35,7 @@ class Devices:
 
 
 def choose_devices(
-    spec: Spec,
+    target: Target,
     status: Status,
     nodes: Collection[Node],
     settings: Settings,
@@ -44,10 +47,25 @@ def choose_devices(
 
     `same_work` says that neither the spec nor the image has changed since `status` was written.
     """
+    spec, placements = target.spec, target.placements or (Placement(),)
     if spec.devices:
         return Devices(list(spec.devices))
-    declared = settings.gpu_types
-    found, left_out = discover(nodes, gpu_tolerations(spec, settings), declared)
+    reachable = [node for node in nodes if any(each.fits(node) for each in placements)]
+
+    def is_reachable(device: Device) -> bool:
+        if any(node.matches(device) for node in nodes):
+            return any(node.matches(device) for node in reachable)
+        return any(each.allows(device.node_selector) for each in placements)
+
+    declared = list(filter(is_reachable, settings.gpu_types))
+    found, left_out = discover(reachable, gpu_tolerations(spec, settings), declared)
+    if not (
+        found or declared
+    ):  # The server's own pool may be empty, and yet named by its selector.
+        pools = (Node(each.node_labels, GPU_RESOURCES[0]) for each in target.placements)
+        found = [
+            device for device in discover(pools)[0] if not any(n.matches(device) for n in nodes)
+        ]
     names = {device.name for device in (*declared, *found)}
     # A node that has just joined offers no GPU until its driver is ready.
     usable = [node for node in nodes if node.resource]
@@ -55,6 +73,7 @@ def choose_devices(
         device
         for device in status.discovered or ()
         if device.name not in names and not any(node.matches(device) for node in usable)
+        if any(each.allows(device.node_selector) for each in placements)
     ]
     begun = {device.name for device in status.devices if device.job and same_work}
     # A type that has left for good must not hold Ready back for ever, so it gets no new work.

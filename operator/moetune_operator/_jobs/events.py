@@ -1,7 +1,8 @@
 """Builds the Kubernetes events for a change of status."""
 
+from moetune_operator._jobs.serving_pods import ServingPod
 from moetune_operator._resource.job import TuningJob
-from moetune_operator._resource.names import Manifest
+from moetune_operator._resource.names import JOB_LABEL, KIND, Key, Manifest
 from moetune_operator._resource.status import DeviceStatus, Status
 
 
@@ -24,11 +25,26 @@ def build_events(job: TuningJob, new: Status, now: str) -> list[Manifest]:
 
 
 def build_event(job: TuningJob, warning: bool, reason: str, message: str, now: str) -> Manifest:
+    metadata = {"generateName": f"{job.name[:40].rstrip('.-')}-", "namespace": job.namespace}
+    subject = job.reference | {"namespace": job.namespace}
+    return _event(subject, warning, reason, message, now) | {"metadata": metadata}
+
+
+def build_missing_job_event(job: Key, pod: ServingPod, now: str) -> Manifest:
+    """Return an event on a pod whose label names no job. Its name keeps it from being repeated."""
+    namespace, name = job
+    message = f"The label {JOB_LABEL} names {name}, but this namespace has no such {KIND}."
+    subject = {"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid}
+    return _event(subject | {"namespace": namespace}, True, "NoSuchJob", message, now) | {
+        "metadata": {"name": f"moetune-{pod.uid}", "namespace": namespace}
+    }
+
+
+def _event(subject: Manifest, warning: bool, reason: str, message: str, now: str) -> Manifest:
     return {
         "apiVersion": "v1",
         "kind": "Event",
-        "metadata": {"generateName": f"{job.name[:40].rstrip('.-')}-", "namespace": job.namespace},
-        "involvedObject": job.reference | {"namespace": job.namespace},
+        "involvedObject": subject,
         "type": "Warning" if warning else "Normal",
         "reason": reason,
         "message": message,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from moetune._base.errors import MoetuneError
 from moetune._base.schema import digest
+from moetune_operator._injection.layouts import layouts_of
 from moetune_operator._injection.mounts import variable_of
 from moetune_operator._jobs.run_records import Run
 from moetune_operator._kube.nodes import Node
@@ -127,6 +128,7 @@ def _publication(runs: Sequence[Run], spec: Spec, cluster: Cluster) -> Publicati
             files=tuple(sorted(files, key=lambda file: file.name)),
             engine=own[0].result.options.engine,
             lora=_lora(own, cluster),
+            layouts=layouts_of(part.shape for run in own for part in run.result.shapes),
         )
         mounts.append(mount)
     return Publication(data, tuple(mounts), runs)

@@ -12,7 +12,7 @@ from moetune._base.cluster_names import OWNER_LABEL
 from moetune._base.errors import MoetuneError
 from moetune_operator._jobs import actions
 from moetune_operator._jobs.decide import decide
-from moetune_operator._jobs.events import build_event, build_events
+from moetune_operator._jobs.events import build_event, build_events, build_missing_job_event
 from moetune_operator._jobs.publish import is_as_wanted
 from moetune_operator._jobs.serving_pods import ServingPod
 from moetune_operator._jobs.status import summarise, timestamp
@@ -37,6 +37,7 @@ from moetune_operator._runtime.work_queue import ReconcileResult
 from moetune_operator._tasks.requests import RequestRegistry
 from moetune_operator._tasks.state import TaskState
 
+_MAX_MISSING_EVENTS = 8
 _PASSES = 10  # Fetching, looking up, saving, uploading, publishing and restarting take eight.
 
 
@@ -70,6 +71,7 @@ class JobReconciler:
         if body is None or "deletionTimestamp" in body["metadata"]:
             self._requests.set_requests(key, [])
             self._name_index.forget(key)
+            self._report_missing(key, serving_pods)
             return None
         job = TuningJob.of(body)
         try:
@@ -97,6 +99,12 @@ class JobReconciler:
             for action in decision.actions:
                 apply_action(action, partial(self._apply, job, state), key, state.errors)
         return ReconcileResult(done=False)
+
+    def _report_missing(self, job: Key, pods: Sequence[ServingPod]) -> None:
+        """Post an event on one pod of each workload whose label names a job that does not exist."""
+        by_owner = {pod.owner: pod for pod in reversed(pods) if pod.job == job[1]}
+        for pod in list(by_owner.values())[:_MAX_MISSING_EVENTS]:
+            self._post(build_missing_job_event(job, pod, timestamp(datetime.now(UTC))))
 
     def _apply(self, job: TuningJob, state: _ReconcileState, action: actions.JobAction) -> None:
         waiter = self._requests.wake_job, job.key

@@ -1,11 +1,11 @@
-"""Counts a job's labelled pods, and decides which workloads to restart. It has no side effects."""
+"""Counts a job's pods, and decides which workloads to restart. It has no side effects."""
 
 from collections.abc import Sequence
 from datetime import datetime
 
 from moetune_operator._jobs.actions import JobAction, Observation, Restart, workload_of
 from moetune_operator._jobs.publish import gpu_prefix
-from moetune_operator._jobs.run_records import SavedRun
+from moetune_operator._jobs.run_records import Run, SavedRun
 from moetune_operator._jobs.run_selection import DeviceOutcome
 from moetune_operator._jobs.serving_pods import ServingPod, restart_patch
 from moetune_operator._kube.workloads import Workload
@@ -28,16 +28,28 @@ class Rollout:
     ) -> None:
         self._seen, self._action_plan, self._status = seen, action_plan, status
         self._devices, self._runs = devices, runs
+        self.pods = [pod for pod in seen.serving_pods if pod.node]
         self.again_in: float | None = None
 
     def count(self) -> Pods:
-        serving_pods = self._seen.serving_pods
-        lacking = sum(pod.lacks_files(self._status, self._gpus(pod)) for pod in serving_pods)
-        return Pods(labelled=len(serving_pods), without_current_files=lacking)
+        lacking = sum(map(self.lacks_files, self.pods))
+        return Pods(labelled=len(self.pods), without_current_files=lacking)
+
+    def lacks_files(self, pod: ServingPod) -> bool:
+        return pod.lacks_files(self._status, self._gpus(pod))
+
+    def runs_for(self, published: Sequence[Run], pod: ServingPod) -> list[Run]:
+        """Return the published runs of a pod's image, those of its own GPU type first."""
+        images, devices = (
+            {mount.images[0] for mount in pod.mounts(self._status)},
+            self._devices_of(pod),
+        )
+        runs = (run for run in published if run.images[0] in images)
+        return sorted(runs, key=lambda run: run.device not in devices)
 
     def withheld_file(self) -> str | None:
         """Return the name of a file that pods do not get, because GPU types share that name."""
-        pods, mounts = self._seen.serving_pods, self._status.mounts[:1]
+        pods, mounts = self.pods, self._status.mounts[:1]
         if not pods:
             return next((f.name for m in mounts for f in m.files if f.node_selectors), None)
         withheld = (
@@ -63,7 +75,7 @@ class Rollout:
         over = ("Failed", "Succeeded")
         unfinished = {o.name for o in outcomes if not o.saved and o.state.phase not in over}
         groups: dict[Workload, list[ServingPod]] = {}
-        for pod in self._seen.serving_pods:
+        for pod in self.pods:
             if pod.workload:
                 groups.setdefault(pod.workload, []).append(pod)
         errors = [

@@ -3,15 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from pydantic import ValidationError
-
-from moetune._base.errors import MoetuneError
-from moetune._base.schema import digest, explain
-from moetune._kernel.shape import Shape
-from moetune._planning.sharding import shard
-from moetune._records.task import LAYERS, TuneWork
+from moetune._records.task import TuneWork
 from moetune_operator._jobs.actions import JobAction, LookUp, Observation, SaveRun, Upload
+from moetune_operator._jobs.plans import JobPlan
 from moetune_operator._jobs.run_records import Run, SavedRun, build_record
+from moetune_operator._jobs.target import Target
+from moetune_operator._jobs.task_requests import UNANSWERED, TaskRequests
 from moetune_operator._kube.nodes import sliced
 from moetune_operator._resource.images import is_listed, may_move
 from moetune_operator._resource.spec import Device, Spec
@@ -20,11 +17,7 @@ from moetune_operator._runtime.run_store import SHARED
 from moetune_operator._runtime.settings import Settings
 from moetune_operator._tasks import pod_specs
 from moetune_operator._tasks.attempt import is_usable
-from moetune_operator._tasks.manifests import TASK_KEY_LENGTH, task_of
-from moetune_operator._tasks.state import SUCCEEDED, JobTemplate, TaskRequest, TaskState
-
-_MAX_PLAN = 2**14  # characters of a planning pod's output, which is twice what 16 layers take
-_UNANSWERED = TaskState("Pending", "Starting", "Asking for a run.")
+from moetune_operator._tasks.state import SUCCEEDED, TaskState
 
 
 @dataclass(frozen=True)
@@ -36,17 +29,8 @@ class DeviceOutcome:
     earlier: Sequence[Run] = ()
 
 
-@dataclass(frozen=True)
-class Target:
-    """The spec to tune, with what its workload and pods say about the image."""
-
-    spec: Spec
-    pull_secrets: tuple[str, ...] = ()
-    new_digest: str | None = None
-
-
 class RunSelection:
-    """Finds each device's run, and collects the task requests for those that are missing."""
+    """Finds each device's run, and requests a task for each that is missing."""
 
     def __init__(
         self,
@@ -55,52 +39,25 @@ class RunSelection:
         action_plan: ActionPlan[JobAction],
         target: Target,
         runs: Sequence[SavedRun],
+        requests: TaskRequests,
     ) -> None:
         self._seen, self._job, self._settings = seen, seen.job, settings
         self._action_plan = action_plan
         self._target, self._spec, self._runs = target, target.spec, runs
-        self.task_requests: list[TaskRequest] = []
-        self.is_answered = True
+        self._requests = requests
 
-    def shapes(self) -> tuple[Shape, ...] | TaskState:
-        """Return the shapes to tune, or a state that says why they are not known."""
+    def device(self, device: Device, plan: JobPlan) -> DeviceOutcome:
         spec = self._spec
-        layers = [spec.model.shape] if spec.model.shape else []
-        if not layers:
-            # A ConfigMap or a branch may have changed, so each new tuning reads the model again.
-            fields = {"model", "parallelism", "serving", "tuning", "retune"}
-            asked = spec.model_dump(include=fields, exclude_defaults=True), spec.engine.image
-            job_template = pod_specs.plan_template(spec, self._settings)
-            state = self._task_request(
-                (self._job.uid, asked, _pod_of(spec)), job_template, allow_reuse=True
-            )
-            if state.phase in ("Pending", "Running"):
-                return replace(state, reason="Planning", message="Reading the model's config.")
-            if state.phase != "Succeeded":
-                return replace(state, reason="PlanFailed") if state.phase == "Failed" else state
-        try:
-            whole = layers or LAYERS.validate_json(state.output[:_MAX_PLAN])
-            shapes = tuple(shard(whole, spec.parallelism, spec.engine.name, lora=bool(spec.lora)))
-            spec.options.check(shapes)
-        except ValidationError as error:
-            message = one_line(f"The plan was refused: {explain(error)}.")
-            return TaskState("Failed", "PlanFailed", message)
-        except MoetuneError as error:
-            return TaskState("Failed", "PlanFailed", str(error))
-        return shapes
-
-    def device(self, device: Device, shapes: Sequence[Shape]) -> DeviceOutcome:
-        spec = self._spec
-        work, request, own = self._request(device, shapes)
+        work, request, own = self._request(device, plan)
         note = ""
         if pin := spec.pin.get(device.name):
             pinned = next((saved for saved in own if saved.run.id.startswith(pin)), None)
             if pinned is None:
                 return DeviceOutcome(device.name, self._find_pin(device, pin, work, request))
             if pinned.run.images[0] == spec.engine.image:
-                return self._pinned(pinned, work)
+                return self._pinned(pinned, work, request)
             note = f"The pin holds only for pods of {pinned.run.images[0]}."
-        if current := self._current(own, request):
+        if current := self._current_of(device, plan):
             outcome = self._finished(current)
         else:
             forced = spec.retune and not (own and own[0].run.retune == spec.retune)
@@ -109,26 +66,19 @@ class RunSelection:
             )
         return replace(outcome, state=replace(outcome.state, note=note or outcome.state.note))
 
-    def has_run(self, device: Device, shapes: Sequence[Shape]) -> bool:
-        _, request, own = self._request(device, shapes)
-        return self._current(own, request) is not None
+    def has_run(self, device: Device, plan: JobPlan) -> bool:
+        return self._current_of(device, plan) is not None
 
-    def retain_job(
-        self, name: str | None, *, shared: bool, wants_address: bool = False
-    ) -> TaskState | None:
-        """Request that a batch Job is not deleted. Return the state of its upload, if wanted."""
-        if not (name and (key := task_of(name))):
-            return None
-        task = self._settings.namespace if shared else self._job.namespace, key
-        request = TaskRequest(self._job.key, task, digest(self._job.uid, name), self._job.reference)
-        self.task_requests.append(replace(request, retain_job=name, wants_address=wants_address))
-        return self._seen.states.get(request.id, replace(SUCCEEDED, uploading=True))
+    def _current_of(self, device: Device, plan: JobPlan) -> SavedRun | None:
+        _, request, own = self._request(device, plan)
+        if (saved := self._current(own, request)) or not plan.server or plan.server.variables:
+            return saved
+        # A run of the same shapes from before the server's arguments were known still serves.
+        return self._current(own, self._request(device, JobPlan(plan.shapes))[1])
 
-    def _request(
-        self, device: Device, shapes: Sequence[Shape]
-    ) -> tuple[TuneWork, str, list[SavedRun]]:
+    def _request(self, device: Device, plan: JobPlan) -> tuple[TuneWork, str, list[SavedRun]]:
         """Return the work, its request key, and all the runs that the device has had."""
-        work = pod_specs.tune_work(self._spec, self._settings, device, shapes)
+        work = pod_specs.tune_work(self._spec, self._settings, device, plan.shapes, plan.server)
         request = pod_specs.request_key(self._spec, device, work, self._target.new_digest)
         return work, request, [saved for saved in self._runs if saved.run.device == device.name]
 
@@ -156,9 +106,8 @@ class RunSelection:
         )
         # The chart's values are left out, so that an upgrade leaves a running Job alone.
         identity = request, device.gpus, device.resource, _pod_of(spec), job_template.shared
-        state = self._task_request(
-            identity, job_template, allow_reuse=reuse and not may_move(spec.engine.image)
-        )
+        reuse = reuse and not may_move(spec.engine.image)
+        state = self._requests.ask(identity, job_template, allow_reuse=reuse, scopes=self._scopes())
         if state.result:
             state = self._save_run(state, device, request, shared=job_template.shared)
         elif not matching and state.reason in ("Starting", "Queued", "Unschedulable"):
@@ -169,26 +118,6 @@ class RunSelection:
         return DeviceOutcome(
             device.name, state, None, self._job_namespace(state.batch_job, job_template.shared)
         )
-
-    def _task_request(
-        self, identity: object, job_template: JobTemplate, *, allow_reuse: bool
-    ) -> TaskState:
-        job = self._job
-        namespace = self._settings.namespace if job_template.shared else job.namespace
-        task = namespace, digest(identity, length=TASK_KEY_LENGTH)
-        task_request = TaskRequest(
-            tuning_job=job.key,
-            task=task,
-            id=digest(job.uid, job.generation, task, length=12),
-            owner=job.reference,
-            job_template=job_template,
-            paused=self._spec.suspend,
-            allow_reuse=allow_reuse,
-            scopes=self._scopes() if job_template.gpus else (),
-        )
-        self.task_requests.append(task_request)
-        self.is_answered &= task_request.id in self._seen.states
-        return self._seen.states.get(task_request.id, _UNANSWERED)
 
     def _scopes(self) -> tuple[str, ...]:
         spec, settings = self._spec, self._settings
@@ -203,8 +132,8 @@ class RunSelection:
         if self._scopes() and request + pin not in self._seen.stored:
             error = self._action_plan.add(LookUp(f"look up {pin}", self._scopes(), request, pin))
             if error in (None, PENDING):
-                self.is_answered = False
-                return _UNANSWERED
+                self._requests.is_answered = False
+                return UNANSWERED
         for each in self._seen.stored.get(request + pin, ()):
             if each.result.run.startswith(pin) and is_usable(each.result, work):
                 found = replace(SUCCEEDED, result=each.result, address=each.address, reused=True)
@@ -212,10 +141,11 @@ class RunSelection:
         message = f"There is no run {pin} to pin. {error or 'See earlierRuns in the status.'}"
         return TaskState("Failed", "PinRefused", message)
 
-    def _pinned(self, saved: SavedRun, work: TuneWork) -> DeviceOutcome:
+    def _pinned(self, saved: SavedRun, work: TuneWork, request: str) -> DeviceOutcome:
         result = saved.run.result
         shapes = tuple(part.shape for part in result.shapes)
-        if (shapes, result.options.engine) != (work.shapes, work.options.engine):
+        is_alike = (shapes, result.options.engine) == (work.shapes, work.options.engine)
+        if not is_alike and saved.run.request != request:
             message = f"The pinned run {saved.run.id} is for other shapes than the job's."
             return DeviceOutcome(saved.run.device, TaskState("Failed", "PinRefused", message))
         outcome = self._finished(saved)
@@ -252,7 +182,7 @@ class RunSelection:
     def _finished(self, saved: SavedRun) -> DeviceOutcome:
         run, state = saved.run, replace(SUCCEEDED, batch_job=saved.run.job)
         to_upload = bool(self._settings.s3.bucket) and saved.address is None
-        upload = self.retain_job(run.job, shared=run.shared, wants_address=to_upload)
+        upload = self._requests.retain_job(run.job, shared=run.shared, wants_address=to_upload)
         if to_upload:
             state = self._upload(run, upload or SUCCEEDED)
         return DeviceOutcome(run.device, state, saved, self._job_namespace(run.job, run.shared))

@@ -1,5 +1,6 @@
 """Builds a job's status from the outcomes of its devices."""
 
+from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from statistics import geometric_mean
@@ -13,6 +14,7 @@ from moetune_operator._resource.status import (
     DeviceStatus,
     EarlierRun,
     LoraSpeedup,
+    ServerStatus,
     Speedup,
     Status,
     Truth,
@@ -24,6 +26,7 @@ _REPLAY = "Replayed from a recording, not measured."
 _SHARED_NAME = (
     "Several GPU types read {}, so only a pod with the nodeSelector of one device gets that file."
 )
+_BAD_STATES = {"Differs": "ServerDiffers", "Ignored": "BackendIgnoresFiles"}
 _Finding = tuple[Truth, str, str]  # a condition's status, reason and message
 
 
@@ -43,7 +46,8 @@ def summarise(
     states = [blocker] if blocker else [outcome.state for outcome in outcomes]
     busy = any(state.phase in ("Pending", "Running") for state in states)
     results = {outcome.name: outcome.saved.run.result for outcome in outcomes if outcome.saved}
-    ready, effective = _ready(blocker, outcomes), _effective(results)
+    servers = job.status.servers or ()
+    ready, effective = _ready(blocker, outcomes), _effective(results, servers)
     skipped = [outcome for outcome in outcomes if outcome.state.reason == NOTHING_TO_TUNE]
     if skipped and len(skipped) == len(outcomes):
         effective = "False", NOTHING_TO_TUNE, "There is nothing to tune on any device."
@@ -95,13 +99,18 @@ def _joined(*sentences: str) -> str:
     return one_line(" ".join(dict.fromkeys(sentences)))
 
 
-def _effective(results: dict[str, Result]) -> _Finding:
+def _effective(results: dict[str, Result], servers: Sequence[ServerStatus] = ()) -> _Finding:
+    for server in servers[:1]:  # The worst comes first.
+        if reason := _BAD_STATES.get(server.state):
+            return "False", reason, one_line(f"{server.workload}: {server.reason}")
     if not results:
         return "Unknown", "NotTuned", "No device is tuned yet."
     if any(result.replay for result in results.values()):
         return "Unknown", "Replay", _REPLAY
     parts = [(name, part) for name, result in results.items() for part in result.shapes]
-    for name, part in parts:
+    # Servers that pin the Triton backend read the files, whatever the default is.
+    all_read = servers and all(each.state in ("Mounted", "Confirmed") for each in servers)
+    for name, part in () if all_read else parts:
         warning = backend_warning(part.backend, results[name].engine)
         if part.won and part.backend and warning:
             truth: Truth = "Unknown" if part.backend.reads_files is None else "False"
@@ -109,14 +118,20 @@ def _effective(results: dict[str, Result]) -> _Finding:
     if not any(result.won for result in results.values()):
         title = next(iter(results.values())).engine.title
         return "False", "NothingWon", f"Nothing beat {title}'s own choice, so nothing is mounted."
-    return "True", "Faster", "Labelled pods get the tuned files when they next start."
+    counts = Counter[str]()
+    for server in servers:
+        counts[server.state] += server.pods
+    states = ", ".join(f"{count} {state}" for state, count in counts.items())
+    later = "Labelled pods get the tuned files when they next start."
+    return "True", "Faster", f"The job's pods: {states}." if servers else later
 
 
 def _headline(results: dict[str, Result], effective: _Finding | None = None) -> str:
     warnings = (warning for result in results.values() for warning in result.warnings)
     advice = (f"{name}: {result.advice}" for name, result in results.items() if result.advice)
     untested = filter(None, map(untested_version, results.values()))
-    return _joined((effective or _effective(results))[2], *warnings, *advice, *untested)
+    plans = (result.planning.note for result in results.values() if result.planning)
+    return _joined((effective or _effective(results))[2], *warnings, *advice, *untested, *plans)
 
 
 def _speedup(results: Sequence[Result]) -> str | None:
@@ -184,6 +199,7 @@ def _device(outcome: DeviceOutcome) -> DeviceStatus:
         "files": tuple(outcome.saved.run.files),
         "address": outcome.saved.address,
         "speedup": Speedup(mean=round(result.speedup, 3), best=round(result.best_speedup, 3)),
+        "shapes_from": result.planning and result.planning.source,
         "backend": one_line(", ".join(backends)) or None,
         "recommended_flag": result.advice and result.advice.flag,
         "comparison": _comparison(result),

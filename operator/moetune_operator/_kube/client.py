@@ -2,15 +2,17 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from kubernetes.config import ConfigException
 from kubernetes.dynamic.exceptions import ConflictError, DynamicApiError, NotFoundError
+from urllib3.exceptions import HTTPError
 
 from moetune._base import kubernetes
-from moetune._base.errors import MoetuneError
+from moetune._base.errors import MoetuneError, summary
 from moetune_operator._resource.names import API_VERSION, KIND, Manifest
 
 API_VERSIONS = {
@@ -25,7 +27,8 @@ API_VERSIONS = {
 }
 _PAGE = 200
 MAX_MIB = 16  # that is read at once, since tenants decide how large their objects are
-_AS_TABLE = {"Accept": "application/json;as=Table;v=v1;g=meta.k8s.io"}
+_WATCH_SECONDS = 300  # A load balancer may drop an idle watch without a word.
+_LOG_SECONDS = 5
 
 
 class TooLargeError(MoetuneError):
@@ -60,19 +63,37 @@ class Api:
         found = self._call("get", _path(kind, namespace), None, **options)["items"]
         return sorted(found, key=lambda body: body["metadata"]["creationTimestamp"])
 
-    def names(self, kind: str, namespace: str, labels: str, *, cached: str) -> set[str]:
-        """List only the names of the matching objects. `cached` is as for `select`."""
-        table = self._call(
+    def watch(self, kind: str, namespace: str, labels: str, version: str) -> Iterator[Manifest]:
+        """Yield the events after a resource version, for some minutes."""
+        response = self._client.request(
             *("get", _path(kind, namespace)),
             label_selector=labels,
-            resource_version=cached,
-            header_params=dict(_AS_TABLE),
-            query_params=[("includeObject", "None")],
+            resource_version=version,
+            watch=True,
+            allow_watch_bookmarks=True,
+            timeout_seconds=_WATCH_SECONDS,
+            serialize=False,
+            _request_timeout=(kubernetes.TIMEOUT_SECONDS, _WATCH_SECONDS + 30),
         )
-        return {row["cells"][0] for row in table["rows"] or ()}
+        with closing(response):
+            yield from map(json.loads, response)
+
+    def log(self, namespace: str, pod: str, container: str, limit_bytes: int) -> bytes:
+        """Return the start of a container's log."""
+        response = self._client.request(
+            *("get", f"{_path('Pod', namespace, pod)}/log"),
+            query_params=[("container", container), ("limitBytes", limit_bytes)],
+            serialize=False,
+            _request_timeout=_LOG_SECONDS,
+        )
+        with closing(response):
+            return bytes(response.read(limit_bytes))
 
     def scan(self, kind: str, namespace: str = "", labels: str = "") -> Iterator[Manifest]:
         """List objects a page at a time, for lists that may be large."""
+        return (each for page in self.pages(kind, namespace, labels) for each in page["items"])
+
+    def pages(self, kind: str, namespace: str, labels: str) -> Iterator[Manifest]:
         path, token, limit = _path(kind, namespace), None, _PAGE
         while True:
             try:
@@ -82,7 +103,7 @@ class Api:
                     raise
                 limit = max(limit // 5, 1)
                 continue
-            yield from page["items"]
+            yield page
             if not (token := page["metadata"].get("continue")):
                 return
 
@@ -135,6 +156,17 @@ class Api:
             raise TooLargeError(f"the answer to {path} is larger than {MAX_MIB} MiB")
         answer: Manifest = json.loads(data)
         return answer
+
+
+@contextmanager
+def as_user() -> Iterator[None]:
+    """Turn the failures of a command's calls into messages for its user."""
+    try:
+        yield
+    except DynamicApiError as error:
+        raise MoetuneError(f"The API server refused: {refusal(error)}") from None
+    except (ConfigException, HTTPError) as error:
+        raise MoetuneError(f"Cannot reach a cluster: {summary(error)}") from None
 
 
 def plural(kind: str) -> str:

@@ -38,6 +38,10 @@ class Taint(NamedTuple):
     value: str
     effect: str
 
+    @property
+    def is_for_gpus(self) -> bool:
+        return self.key in GPU_RESOURCES
+
     def is_tolerated(self, tolerations: Iterable[Manifest]) -> bool:
         return any(
             each.get("key", "") in ("", self.key)

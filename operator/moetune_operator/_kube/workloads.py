@@ -1,5 +1,6 @@
 """Reads Deployments and their like: pod templates, the serving container, and a pod's owner."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from moetune._base.errors import MoetuneError
@@ -8,15 +9,17 @@ from moetune_operator._resource.names import GPU_RESOURCES, Manifest
 
 Path = tuple[str, ...]
 Workload = tuple[str, str]  # kind and name
+_LWS = "leaderworkerset.sigs.k8s.io"
 _GROUP = ("spec", "leaderWorkerTemplate")
 _TEMPLATES = (("spec", "template"), (*_GROUP, "leaderTemplate"), (*_GROUP, "workerTemplate"))
 
 
 @dataclass(frozen=True)
-class Followed:
-    image: str
-    pull_policy: str | None
-    pull_secrets: tuple[str, ...]
+class Group:
+    """The pods that run one server together. Only the leader shows its arguments."""
+
+    name: tuple[str, ...]
+    is_leader: bool
 
 
 def templates(workload: Manifest) -> dict[Path, Manifest]:
@@ -30,20 +33,32 @@ def templates(workload: Manifest) -> dict[Path, Manifest]:
     return found
 
 
-def follow(workload: Manifest, name: str | None) -> Followed:
-    """Return the image of the container that serves, and how it is pulled."""
+def as_created(spec: Manifest, workload: Manifest) -> Manifest:
+    """Return a pod template's spec with what the workload's controller adds to its first pod."""
+    own, name = workload.get("spec") or {}, (workload.get("metadata") or {}).get("name")
+    claims = (each["metadata"]["name"] for each in own.get("volumeClaimTemplates") or ())
+    volumes = [
+        {"name": claim, "persistentVolumeClaim": {"claimName": f"{claim}-{name}-0"}}
+        for claim in claims
+    ]
+    group = own.get("leaderWorkerTemplate")
+    env = [{"name": "LWS_GROUP_SIZE", "value": str(group.get("size", 1))}] if group else []
+    containers = [each | {"env": [*env, *each.get("env", ())]} for each in spec["containers"]]
+    return spec | {"containers": containers, "volumes": [*spec.get("volumes", ()), *volumes]}
+
+
+def serving_image(workload: Manifest, name: str | None) -> str:
+    """Return the image of the container that serves, or of the one with this name."""
     pods = [template["spec"] for template in templates(workload).values()]
     every = [container for pod in pods for container in pod.get("containers", ())]
     if name:
         guesses = [[c for c in every if c["name"] == name]]
     else:
         named = [c for c in every if any(name in c.get("image", "") for name in EngineName)]
-        guesses = [every, list(filter(_has_gpu, every)), named]
+        guesses = [every, list(filter(has_gpu, every)), named]
     for containers in guesses:
         if len({c.get("image") for c in containers}) == 1 and containers[0].get("image"):
-            secrets = {s.get("name") for pod in pods for s in pod.get("imagePullSecrets", ())}
-            image, policy = containers[0]["image"], containers[0].get("imagePullPolicy")
-            return Followed(image, policy, tuple(sorted(filter(None, secrets))))
+            return str(containers[0]["image"])
     names = ", ".join(dict.fromkeys(container["name"] for container in every))
     if name and guesses[0]:
         raise MoetuneError(f"has no one image for its containers named {name}")
@@ -53,7 +68,7 @@ def follow(workload: Manifest, name: str | None) -> Followed:
 
 def owner_of(pod: Manifest) -> Workload | None:
     labels = pod["metadata"].get("labels", {})
-    if group := labels.get("leaderworkerset.sigs.k8s.io/name"):
+    if group := labels.get(f"{_LWS}/name"):
         return "LeaderWorkerSet", group
     for owner in pod["metadata"].get("ownerReferences", ()):
         if owner["kind"] in ("StatefulSet", "DaemonSet"):
@@ -63,6 +78,15 @@ def owner_of(pod: Manifest) -> Workload | None:
     return None
 
 
-def _has_gpu(container: Manifest) -> bool:
+def group_of(labels: Mapping[str, str]) -> Group | None:
+    if name := labels.get(f"{_LWS}/name"):
+        index = labels.get(f"{_LWS}/group-index", "")
+        return Group(("LeaderWorkerSet", name, index), labels.get(f"{_LWS}/worker-index") == "0")
+    if name := labels.get("ray.io/cluster"):
+        return Group(("RayCluster", name), labels.get("ray.io/node-type") == "head")
+    return None
+
+
+def has_gpu(container: Manifest) -> bool:
     resources = container.get("resources", {})
     return "claims" in resources or any(r in resources.get("limits", ()) for r in GPU_RESOURCES)

@@ -15,6 +15,8 @@ TASK_LABEL = f"{GROUP}/task"
 OUR_LABELS = (JOB_LABEL, DEVICE_LABEL, TASK_LABEL, OWNER_LABEL)
 ADDRESS_ANNOTATION = f"{GROUP}/address"
 FILES_ANNOTATION = f"{GROUP}/files"  # on a serving pod: the files that it mounts
+ARGS_ANNOTATION = f"{GROUP}/args"  # users set it, where a pod does not show its server's arguments
+MODEL_ANNOTATION = f"{GROUP}/model"  # users set it, to a hub name, where a pod has only a path
 RESTART_ANNOTATION = f"{GROUP}/restarted-for"  # on a workload's pod template
 
 GpuResource = Literal["nvidia.com/gpu", "amd.com/gpu"]

@@ -37,6 +37,7 @@ DeviceName = Annotated[str, Field(pattern=rf"^{_LABEL}$", max_length=63)]
 Url = Annotated[str, Field(pattern=r"^https?://[^\s$]+$", max_length=500)]
 _STEP = r"[^/.][^/]*|\.[^/.][^/]*"  # of a path: anything but . and ..
 Strings = Annotated[dict[str, str], Field(max_length=64)]
+Argument = Annotated[str, Field(max_length=4096)]
 
 
 def rules(*pairs: tuple[str, str]) -> ConfigDict:
@@ -53,6 +54,8 @@ class ConfigMapRef(Resource):
 class SecretRef(Resource):
     name: ObjectName
     key: Key = "token"
+    optional: bool | None = None
+    """Whether to go on without a token if the Secret or its key does not exist."""
 
 
 class CaRef(Resource):
@@ -88,7 +91,7 @@ class InlineShape(Layer):
 
 
 class Model(Resource):
-    """Where the model's shape comes from. No weights are needed."""
+    """Where the model's shape comes from. The default is the server's own model."""
 
     model_config = rules(
         (
@@ -131,10 +134,12 @@ class Engine(Resource):
     """Other names of the same image, as in a mirror."""
     pull_policy: Literal["Always", "IfNotPresent", "Never"] | None = None
     """The default is the workload's, or else that of Kubernetes."""
+    args: Annotated[tuple[Argument, ...], Field(max_length=128)] = ()
+    """The server's arguments, in place of those of a workload or its pods."""
 
 
 class WorkloadRef(Resource):
-    """A workload in this namespace whose image is tuned, and tuned again when it changes."""
+    """A workload in this namespace. What the job does not set is taken from it, as it changes."""
 
     kind: WorkloadKind = "Deployment"
     name: ObjectName
@@ -142,9 +147,24 @@ class WorkloadRef(Resource):
     """Needed only where it is not plain which one serves."""
 
 
+class LabelRequirement(Resource):
+    key: Annotated[str, Field(max_length=317)]
+    operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
+    values: Annotated[tuple[Annotated[str, Field(max_length=63)], ...], Field(max_length=64)] = ()
+
+
+class PodSelector(Resource):
+    """The pods with GPUs in this namespace that get the files without the job's label."""
+
+    match_labels: Annotated[
+        dict[str, Annotated[str, Field(max_length=63)]], Field(max_length=16)
+    ] = Field(default_factory=dict)
+    match_expressions: Annotated[tuple[LabelRequirement, ...], Field(max_length=16)] = ()
+
+
 class Rollout(Resource):
     policy: Literal["Never", "OnChange"] = "Never"
-    """OnChange restarts a labelled workload once when the files for its pods change."""
+    """OnChange restarts a workload of the job's pods once when the files for its pods change."""
 
 
 class Serving(Overrides):
@@ -269,6 +289,7 @@ class Pod(Resource):
     image_pull_secrets: Annotated[tuple[NameRef, ...], Field(max_length=16)] = ()
 
 
+_FOLLOWS = "has(self.workloadRef) || has(self.podSelector)"
 _BY_NAME: Any = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]}
 _FUSING = {engine.name for engine in engines_with(Feature.SHARED_EXPERT_FUSION)}
 _WITHOUT_EXTRAS = {
@@ -286,17 +307,21 @@ def _engine_is(names: set[str]) -> str:
 class Spec(Resource):
     model_config = rules(
         (
-            "!has(self.model.shape) || !has(self.serving) || "
+            "!has(self.model) || !has(self.model.shape) || !has(self.serving) || "
             "(self.serving.dtype == 'auto' && self.serving.quantization == 'auto')",
             "an inline shape has its own dtype, so serving.dtype and quantization must be auto",
         ),
         (
-            "has(self.workloadRef) != (has(self.engine) && has(self.engine.image))",
-            "give exactly one of engine.image and workloadRef",
+            f"{_FOLLOWS} || has(self.engine) && has(self.engine.image)",
+            "give workloadRef, podSelector or engine.image",
         ),
         (
-            "!(has(self.workloadRef) && has(self.engine) && has(self.engine.aliases))",
-            "aliases name one version, so they cannot go with workloadRef",
+            f"{_FOLLOWS} || has(self.model) || has(self.engine) && has(self.engine.args)",
+            "give workloadRef, podSelector, model or engine.args",
+        ),
+        (
+            "!has(self.engine) || !has(self.engine.aliases) || has(self.engine.image)",
+            "aliases name one version, so they need engine.image and cannot follow a workloadRef",
         ),
         (
             f"!{_engine_is(_WITHOUT_EXTRAS)} || "
@@ -304,20 +329,21 @@ class Spec(Resource):
             f"lora and tuning.compareBackends are for {titles_with(Feature.LORA)}",
         ),
         (
-            f"!has(self.serving) || !has(self.serving.fuseSharedExperts) || {_engine_is(_FUSING)} "
-            "&& !has(self.model.shape)",
+            f"!has(self.serving) || !has(self.serving.fuseSharedExperts) || "
+            f"({_engine_is(_FUSING)} || {_FOLLOWS}) && !(has(self.model) && has(self.model.shape))",
             f"serving.fuseSharedExperts is for {titles_with(Feature.SHARED_EXPERT_FUSION)}, "
             "and an inline shape has sharedExperts for it",
         ),
     )
 
-    model: Model
+    model: Model | None = None
     engine: Engine = Engine()
     workload_ref: WorkloadRef | None = None
+    pod_selector: PodSelector | None = None
     parallelism: Annotated[tuple[Parallelism, ...], Field(min_length=1, max_length=8)] = (
         Parallelism(),
     )
-    """Each way in which the model is served. Each needs a file of its own."""
+    """Each way in which the model is served. The default is the server's own."""
     serving: Serving = Serving()
     devices: (
         Annotated[
@@ -325,7 +351,7 @@ class Spec(Resource):
         ]
         | None
     ) = None
-    """The GPU types to tune on. The default is every type in the cluster."""
+    """The GPU types to tune on. The default is every type that the server can land on."""
     tuning: Tuning = Tuning()
     lora: Lora | None = None
     pod: Pod = Pod()

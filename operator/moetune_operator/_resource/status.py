@@ -6,9 +6,11 @@ from pydantic import Field
 
 from moetune._base.schema import Resource
 from moetune._formats.engines import EngineName
+from moetune._kernel.serving import Quantization
 from moetune_operator._resource.spec import Device
 
 Phase = Literal["Pending", "Blocked", "Running", "Succeeded", "Failed", "Suspended"]
+ServerState = Literal["Differs", "Ignored", "Stale", "Unknown", "Mounted", "Confirmed"]
 Truth = Literal["True", "False", "Unknown"]
 Time = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
 _BY_TYPE: Any = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
@@ -68,6 +70,8 @@ class DeviceStatus(Resource):
     address: str | None = None
     """Where the run is in the bucket."""
     speedup: Speedup | None = None
+    shapes_from: Literal["engine", "plan"] | None = None
+    """Who named the shapes, in a tuning that was given the server's arguments."""
     backend: str | None = None
     """The MoE backend that will serve."""
     recommended_flag: str | None = None
@@ -85,7 +89,7 @@ class LeftOut(Resource):
 
 
 class Pods(Resource):
-    """The labelled pods that are on a node."""
+    """The pods that are on a node, and that the job serves by their label or by selecting them."""
 
     labelled: int
     without_current_files: int
@@ -119,6 +123,33 @@ class MountedLora(Resource):
     """A pod needs one of these, since the cluster has other GPU types too."""
 
 
+class Layout(Resource):
+    """A way of serving the model that was tuned."""
+
+    gpus: int
+    """That share each MoE layer."""
+    expert: bool
+    quantizations: tuple[Quantization, ...]
+    """The values of --quantization that give its weights."""
+
+
+class ServerStatus(Resource):
+    """Those pods of one workload that are in the same state."""
+
+    workload: str
+    pods: int
+    state: ServerState
+    reason: str = ""
+
+
+class TunedFor(Resource):
+    """What was read from the server. Only flags and variables that bear on the MoE layer count."""
+
+    args: tuple[str, ...]
+    """One text for each way in which it is started."""
+    variables: dict[str, str] | None = None
+
+
 class Mount(Resource):
     """The files that the webhook gives to containers of these images."""
 
@@ -126,6 +157,8 @@ class Mount(Resource):
     files: tuple[MountedFile, ...]
     engine: EngineName = EngineName.VLLM
     lora: MountedLora | None = None
+    layouts: tuple[Layout, ...] = ()
+    """A pod whose flags show another layout gets no files."""
 
 
 class Status(Resource):
@@ -143,7 +176,12 @@ class Status(Resource):
     config_map: str | None = None
     files_changed: Time | None = None
     pods: Pods | None = None
+    servers: tuple[ServerStatus, ...] | None = None
+    """The state of the job's pods, the unhealthy first. At most 32 entries."""
+    tuned_for: TunedFor | None = None
     mounts: tuple[Mount, ...] = ()
+    withheld_from: tuple[str, ...] | None = None
+    """Digests of the servers that run another layer under a file's name, and so get no files."""
     devices: tuple[DeviceStatus, ...] = ()
     discovered: tuple[Device, ...] | None = None
     """The GPU types found, remembered so that a pool may scale to zero."""

@@ -33,6 +33,7 @@ class Settings(Resource):
     max_gpus: Annotated[int, Field(ge=1)] = 4
     patience_seconds: int = 300
     may_restart: bool = True
+    read_logs: bool = True
 
     tuner_image: str = f"moetune-tuner:{VERSION}"
     tuner_pull_policy: str = "IfNotPresent"

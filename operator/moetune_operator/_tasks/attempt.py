@@ -1,5 +1,6 @@
 """Reads how one Job is doing, from the Job, its pods and its report. The report is untrusted."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -10,7 +11,18 @@ from moetune._base.errors import MoetuneError
 from moetune._base.progress import Progress
 from moetune._base.schema import explain
 from moetune._records.result import Result
-from moetune._records.task import ERROR, OUTPUT, PROGRESS, SKIPPED, PlanWork, Task, TuneWork
+from moetune._records.server import MAX_PACKED
+from moetune._records.task import (
+    CAUSE,
+    ERROR,
+    MODEL_FILES,
+    OUTPUT,
+    PROGRESS,
+    SKIPPED,
+    PlanWork,
+    Task,
+    TuneWork,
+)
 from moetune_operator._resource.images import digest_of
 from moetune_operator._resource.names import Manifest
 from moetune_operator._runtime.actions import one_line
@@ -19,7 +31,8 @@ from moetune_operator._tasks.manifests import BAD_INPUT, NOTES_ANNOTATION, JobAn
 from moetune_operator._tasks.state import NOTHING_TO_TUNE, STARTING, SUCCEEDED, TaskState
 
 MAX_RESULT_KIB = 512
-_MAX_LORA_ENTRIES = 1024
+_MAX_LORA_ENTRIES, _MAX_ENGINE_SHAPES = 1024, 64
+_PACKED = re.compile(rf"[A-Za-z0-9+/=]{{0,{MAX_PACKED}}}")
 
 
 @dataclass(frozen=True)
@@ -114,7 +127,10 @@ def validate(output: str, work: TuneWork) -> Result:
         raise MoetuneError(f"it is dated {result.created.date()}; check the node's clock")
     if result.replay != (work.replay is not None):
         raise MoetuneError("it is a replay" if result.replay else "it hides that it is a replay")
-    if (tuple(part.shape for part in result.shapes), result.options) != (work.shapes, work.options):
+    shapes = tuple(part.shape for part in result.shapes)
+    may_differ = work.server and work.server.packed_files and result.is_from_engine
+    are_right = len(shapes) <= _MAX_ENGINE_SHAPES if may_differ else shapes == work.shapes
+    if not are_right or result.options != work.options:
         raise MoetuneError("it is not for the shapes and options that were asked")
     lora = [each for part in result.shapes for each in part.lora]
     # The files repeat every step for every shape and rank, so a small result could make huge ones.
@@ -136,7 +152,9 @@ def _outcome(batch_job: Manifest, pods: Sequence[Manifest], report: Mapping[str,
     try:
         work = _work_of(batch_job)
         if isinstance(work, PlanWork):
-            return replace(SUCCEEDED, output=output)
+            files, cause = report.get(MODEL_FILES, ""), report.get(CAUSE, "")[:64]
+            state = replace(SUCCEEDED, output=output, message=report.get(SKIPPED, ""), cause=cause)
+            return replace(state, model_files=files if _PACKED.fullmatch(files) else "")
         if not output and (why := report.get(SKIPPED)):
             return replace(SUCCEEDED, reason=NOTHING_TO_TUNE, message=why)
         statuses = live_pod(pods).get("status", {}).get("containerStatuses") or [{}]

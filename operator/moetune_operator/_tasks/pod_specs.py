@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from moetune._base.schema import digest
-from moetune._kernel.serving import Overrides
 from moetune._kernel.shape import Shape
+from moetune._records.server import ServerWork
 from moetune._records.task import PlanWork, Recordings, TuneWork
 from moetune_operator._kube.nodes import Node, resource_of, slices_among
 from moetune_operator._resource.images import is_listed, may_move
 from moetune_operator._resource.names import DEVICE_LABEL, Manifest
-from moetune_operator._resource.spec import Claim, Device, Hub, Pod, Spec
+from moetune_operator._resource.spec import Claim, Device, Hub, Model, Pod, Spec
 from moetune_operator._runtime.settings import Settings
 from moetune_operator._tasks.state import JobTemplate
 
@@ -33,49 +33,55 @@ def gpu_tolerations(spec: Spec, settings: Settings) -> list[Manifest]:
     return [*(each.manifest() for each in spec.pod.tolerations), *settings.tuner_tolerations]
 
 
-def plan_template(spec: Spec, settings: Settings) -> JobTemplate:
-    model, hub = spec.model, spec.model.hub or Hub()
+def plan_template(spec: Spec, settings: Settings, model: Model, work: PlanWork) -> JobTemplate:
+    """Return the Job that reads a model. `work` has all but the model's place."""
+    hub = model.hub or Hub()
     proxy = hub.proxy or settings.hub.proxy
     reach = {"HF_ENDPOINT": hub.endpoint or settings.hub.endpoint}
     reach |= {"HTTPS_PROXY": proxy, "HTTP_PROXY": proxy}
     container = _container(spec, settings.tuner_image, PAYLOAD, _PLAN_RESOURCES, reach)
     container["imagePullPolicy"] = settings.tuner_pull_policy
     pod = _pod(spec, settings, container)
-    overrides = Overrides(**spec.serving.model_dump(by_alias=False, exclude={"moe_backend"}))
+    place: dict[str, str | None]
     if source := model.config_map_ref:
         _mount(pod, "model", _MODEL, _config_map(source.name))
         origin = f"{source.key} in the ConfigMap {source.name}"
-        work = PlanWork(model=f"{_MODEL}/{source.key}", overrides=overrides, mounted_from=origin)
+        place = {"model": f"{_MODEL}/{source.key}", "mounted_from": origin}
     elif claim := model.claim:
         _mount(pod, "model", _MODEL, _claim(claim))
         pod["tolerations"] = gpu_tolerations(spec, settings)  # It may be a GPU node's own disk.
         folder = claim.path.strip("/")
         origin = f"{folder or 'model'} in the claim {claim.name}"
-        work = PlanWork(model=f"{_MODEL}/{folder}", overrides=overrides, mounted_from=origin)
+        place = {"model": f"{_MODEL}/{folder}", "mounted_from": origin}
     else:
         if authority := hub.ca_config_map_ref:
             _mount(pod, "ca", _CA, _config_map(authority.name))
-        work = PlanWork(
-            model=str(model.name),
-            revision=model.revision,
-            overrides=overrides,
-            authorities=settings.hub.ca_bundle,
-            authorities_file=f"{_CA}/{authority.key}" if authority else None,
-        )
+        place = {
+            "model": model.name,
+            "revision": model.revision,
+            "authorities": settings.hub.ca_bundle,
+            "authorities_file": f"{_CA}/{authority.key}" if authority else None,
+        }
     if token := model.token_secret_ref:
-        container["env"].append(
-            {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token.manifest()}}
-        )
+        reference = token.manifest()
+        container["env"].append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": reference}})
     labels = settings.tuner_labels | spec.pod.labels
-    return JobTemplate("plan", work, pod, labels, spec.pod.annotations)
+    return JobTemplate("plan", work.model_copy(update=place), pod, labels, spec.pod.annotations)
 
 
-def tune_work(spec: Spec, settings: Settings, device: Device, shapes: Sequence[Shape]) -> TuneWork:
+def tune_work(
+    spec: Spec,
+    settings: Settings,
+    device: Device,
+    shapes: Sequence[Shape],
+    server: ServerWork | None = None,
+) -> TuneWork:
     replay = Recordings(folder=_RECORDINGS, device=device.name)
     claim = _reused_claim(spec)
     return TuneWork(
         shapes=tuple(shapes),
         options=spec.options,
+        server=server,
         replay=replay if settings.replay_config_map else None,
         model_folder=claim and f"{_MODEL}/{claim.path.strip('/')}",
     )
@@ -116,7 +122,8 @@ def tune_template(
     # With only a limit, Kubernetes requests as much as that.
     storage = {} if limits.keys() & _TUNING_STORAGE.keys() else _TUNING_STORAGE
     resources = {"requests": storage | amounts.get("requests", {}), "limits": limits}
-    container = _container(spec, spec.engine.image, payload, resources, {})
+    variables = work.server.variables if work.server else {}
+    container = _container(spec, spec.engine.image, payload, resources, variables)
     pod = _pod(spec, settings, container)
     if shared:
         container["imagePullPolicy"] = "Always" if may_move(spec.engine.image) else "IfNotPresent"
@@ -197,7 +204,7 @@ def _pod(spec: Spec, settings: Settings, container: Manifest) -> Manifest:
 
 
 def _reused_claim(spec: Spec) -> Claim | None:
-    claim = spec.model.claim
+    claim = spec.model and spec.model.claim
     return claim if claim and claim.reuse_tuned else None
 
 

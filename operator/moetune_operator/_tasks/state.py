@@ -51,7 +51,10 @@ class TaskState:
     percent: int = 0
     batch_job: str | None = None
     note: str = ""  # a problem that does not stop the work
-    output: str = ""  # of a planning pod
+    # Of a planning pod: its layers, the model's packed configs, and why it found no layers.
+    output: str = ""
+    model_files: str = ""
+    cause: str = ""
     result: Result | None = None
     image_digest: str | None = None
     address: str | None = None

@@ -1,7 +1,7 @@
 import pytest
 
 from moetune import MoetuneError
-from moetune_operator._kube.workloads import Followed, follow, owner_of
+from moetune_operator._kube.workloads import owner_of, serving_image
 
 PROXY, VLLM = {"name": "proxy", "image": "envoy"}, {"name": "main", "image": "vllm/x:1"}
 OWN = {"name": "own", "image": "mine:1", "resources": {"limits": {"amd.com/gpu": 1}}}
@@ -21,17 +21,12 @@ def deployment(*containers, **pod):
     ],
 )
 def test_the_container_that_serves(containers, name, image):
-    assert follow(deployment(*containers), name).image == image
-
-
-def test_a_private_image_is_pulled_as_its_workload_pulls_it():
-    workload = deployment(VLLM | {"imagePullPolicy": "Always"}, imagePullSecrets=[{"name": "key"}])
-    assert follow(workload, None) == Followed("vllm/x:1", "Always", ("key",))
+    assert serving_image(deployment(*containers), name) == image
 
 
 def test_it_does_not_guess_between_two():
     with pytest.raises(MoetuneError, match="container to one of proxy, other"):
-        follow(deployment(PROXY, {"name": "other", "image": "x"}), None)
+        serving_image(deployment(PROXY, {"name": "other", "image": "x"}), None)
 
 
 @pytest.mark.parametrize(

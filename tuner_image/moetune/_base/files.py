@@ -5,6 +5,7 @@ import json
 import os
 import tempfile
 import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import chain
@@ -17,7 +18,7 @@ from moetune._base.errors import MoetuneError, summary
 
 MAX_MIB = 16
 MAX_BYTES = MAX_MIB * 2**20
-_MAX_YAML_BYTES = 2**18  # Its parser is slow.
+_MAX_YAML_KIB, _MAX_MANIFEST_KIB = 256, 2048  # Its parser is slow.
 _MAX_VALUES = 500_000
 _TOO_MANY = f"it has more than {_MAX_VALUES:,} strings, lists and objects"
 
@@ -42,13 +43,22 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_json_or_yaml(path: Path) -> Any:
+    first, *others = read_yaml_documents(path, _MAX_YAML_KIB) or [None]
+    if others:
+        raise MoetuneError(f"{path} holds several YAML documents.")
+    return first
+
+
+def read_yaml_documents(path: Path, max_kib: int = _MAX_MANIFEST_KIB) -> list[Any]:
+    """Read the one value of a JSON file, or each document of a YAML file."""
     data = _read_text(path)
     with suppress(ValueError, RecursionError):
-        return json.loads(data)  # YAML takes no tabs, which indent much JSON.
-    if len(data) > _MAX_YAML_BYTES:
-        raise MoetuneError(f"{path} is not valid JSON, and too large for YAML (256 KiB at most).")
+        return [json.loads(data)]  # YAML takes no tabs, which indent much JSON.
+    if len(data) > max_kib * 1024:
+        too_large = f"too large for YAML ({max_kib} KiB at most)"
+        raise MoetuneError(f"{path} is not valid JSON, and {too_large}.")
     try:
-        return _load_yaml(data)
+        return list(_load_yaml(data))
     except Exception as error:  # A tag such as !!bool raises whatever its constructor does.
         problem = getattr(error, "problem", None) or summary(error)
         mark = getattr(error, "problem_mark", None)
@@ -56,7 +66,7 @@ def read_json_or_yaml(path: Path) -> Any:
         raise MoetuneError(f"{path} is neither JSON nor YAML: {problem}{where}.") from None
 
 
-def _load_yaml(data: bytes) -> Any:
+def _load_yaml(data: bytes) -> Iterator[Any]:
     @cache
     def expanded_size(node: yaml.Node) -> int:
         """Count the values with every alias written out, which a small file can make billions."""
@@ -64,10 +74,11 @@ def _load_yaml(data: bytes) -> Any:
             return 1 + sum(map(expanded_size, chain.from_iterable(node.value)))
         return 1 + sum(map(expanded_size, node.value if isinstance(node.value, list) else ()))
 
-    loader = yaml.SafeLoader(data)
-    if (root := loader.get_single_node()) and expanded_size(root) > _MAX_VALUES:
-        raise ValueError(_TOO_MANY)
-    return root and loader.construct_document(root)
+    loader, size = yaml.SafeLoader(data), 0
+    while loader.check_node() and (root := loader.get_node()):
+        if (size := size + expanded_size(root)) > _MAX_VALUES:
+            raise ValueError(_TOO_MANY)
+        yield loader.construct_document(root)
 
 
 def _read_text(path: Path) -> bytes:

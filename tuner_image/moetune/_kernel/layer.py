@@ -59,7 +59,8 @@ class Weights(Resource):
     """For w4a16 and w8a16 that are not symmetric."""
     float16_inputs: bool = False
     """For quantised weights in a model that is served in float16."""
-    pads_to_blocks: bool = False
+    # Left out while it is unset, since a recording's digest covers its layer.
+    pads_to_blocks: bool = Field(default=False, exclude_if=lambda value: not value)
     """For weights that vLLM quantises in blocks as it loads them, and so pads to whole blocks."""
     quant_method: QuantMethod | None = None
     """The checkpoint's quant_method, where that decides the backend."""

@@ -45,7 +45,7 @@ def opening(result: Result) -> Iterator[str]:
         f"{describe(result.environment)}: {result.configs_tried} configs in {result.seconds:.0f} s"
         f"{alone * (options.routing is not Routing.BOTH)}"
     )
-    if result.planning and result.planning.source == "engine":
+    if result.is_from_engine:
         yield f"The shapes and backends are {result.engine.title}'s own answer for this server."
     yield from filter(None, [result.planning and result.planning.note, untested_version(result)])
     if Feature.LORA in result.engine.features and not options.lora:

@@ -169,6 +169,11 @@ class Result(Record):
         )
 
     @property
+    def is_from_engine(self) -> bool:
+        """Whether the engine itself named the shapes, and not `plan`."""
+        return self.planning is not None and self.planning.source == "engine"
+
+    @property
     def is_postdated(self) -> bool:
         """Whether it is dated in the future, and so would always seem the newest."""
         return self.created > datetime.now(UTC) + _CLOCK_SKEW

@@ -21,6 +21,7 @@ from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from moetune._base.errors import MoetuneError
 from moetune._kernel.served_layer import ServedLayer
 from moetune._worker.vllm.served_layers import BuiltLayer, served_layers
 
@@ -60,7 +61,12 @@ def _engine_config(folder: str, flags: Sequence[str]) -> Any:
         # vLLM would import itself again in another process, only to keep CUDA out of this one.
         patch.object(registry, "_run_in_subprocess", lambda function: function()),
     ):
-        return EngineArgs.from_cli_args(parsed).create_engine_config()
+        try:
+            return EngineArgs.from_cli_args(parsed).create_engine_config()
+        except ValueError as error:  # pydantic's first line only counts the errors.
+            lines = str(error).strip().splitlines() or [type(error).__name__]
+            cause = next((line for line in lines if "Value error, " in line), lines[0])
+            raise MoetuneError(cause.rpartition("Value error, ")[2][:200]) from None
 
 
 @contextmanager

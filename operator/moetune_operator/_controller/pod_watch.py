@@ -1,0 +1,72 @@
+"""Watches the cluster's pods, and passes on the few that may serve.
+
+Pods are not watched through kopf, which keeps state for each object and misses deletions. Most of
+a cluster's pods have no GPU and no label, and here each of those costs only its decoding.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+
+from moetune._base.cluster_names import OWNER_LABEL
+from moetune._base.errors import summary
+from moetune_operator._jobs.serving_pods import ServingPod
+from moetune_operator._kube.client import Api
+from moetune_operator._resource.names import Key, Manifest
+
+logger = logging.getLogger("moetune")
+_NOT_OURS = f"!{OWNER_LABEL}"
+_RETRY_SECONDS = 2
+Changes = Mapping[Key, ServingPod | None]
+
+
+class PodWatch:
+    def __init__(
+        self, api: Api, namespace: str, deliver: Callable[[Changes, str | None], None]
+    ) -> None:
+        """`deliver` is also given the namespace, if the changes are a whole list of its pods."""
+        self._api, self._namespace, self._deliver = api, namespace, deliver
+        self._version = ""
+        self._kept: set[Key] = set()
+
+    def list(self) -> None:
+        pods: dict[Key, ServingPod | None] = {}
+        for page in self._api.pages("Pod", self._namespace, _NOT_OURS):
+            pods |= {key: pod for key, pod in map(_read, page["items"]) if pod}
+            version = page["metadata"]["resourceVersion"]
+        self._version, self._kept = version, set(pods)
+        self._deliver(pods, self._namespace)
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def _run(self) -> None:
+        while True:
+            try:
+                self._watch() if self._version else self.list()
+            except Exception as error:  # The watch must outlive any outage of the API server.
+                logger.warning("Cannot watch pods: %s", summary(error))
+                time.sleep(_RETRY_SECONDS)
+
+    def _watch(self) -> None:
+        for event in self._api.watch("Pod", self._namespace, _NOT_OURS, self._version):
+            if event["type"] == "ERROR":  # The version is too old to go on from.
+                self._version = ""
+                return
+            self._version = event["object"]["metadata"]["resourceVersion"]
+            if event["type"] != "BOOKMARK":
+                key, pod = _read(event["object"])
+                pod = None if event["type"] == "DELETED" else pod
+                if pod or key in self._kept:
+                    (self._kept.add if pod else self._kept.remove)(key)
+                    self._deliver({key: pod}, None)
+
+
+def _read(body: Manifest) -> tuple[Key, ServingPod | None]:
+    key = body["metadata"]["namespace"], body["metadata"]["name"]
+    try:
+        return key, ServingPod.of(body) if ServingPod.may_serve(body) else None
+    except Exception:  # One tenant's pod must not hide all the others.
+        logger.exception("Cannot read the pod %s/%s", *key)
+        return key, None

@@ -1,0 +1,135 @@
+"""Has pods read the configs of a job's model and its servers' models, and finds their shapes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from pydantic import ValidationError
+
+from moetune._base.errors import MoetuneError, UnsureError
+from moetune._base.schema import explain
+from moetune._formats.engine import Feature
+from moetune._formats.engines import ENGINES
+from moetune._kernel.layer import Layer
+from moetune._kernel.serving import Overrides
+from moetune._kernel.shape import Shape
+from moetune._planning.server_args import ServerArgs
+from moetune._planning.sharding import shard
+from moetune._records.server import ServerWork
+from moetune._records.task import LAYERS, PlanWork
+from moetune_operator._jobs.target import Target
+from moetune_operator._jobs.task_requests import TaskRequests
+from moetune_operator._resource.job import TuningJob
+from moetune_operator._resource.spec import Model
+from moetune_operator._runtime.actions import one_line
+from moetune_operator._runtime.settings import Settings
+from moetune_operator._tasks import pod_specs
+from moetune_operator._tasks.state import TaskState
+
+_MAX_PLAN = 2**14  # characters of a planning pod's output, which is twice what 16 layers take
+_MAX_OTHER_MODELS = 4  # that are read for one job's pods
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    layers: Sequence[Layer]
+    files: str = ""  # the model's configs, packed
+    problem: str = ""  # why there are no layers
+    cause: str = ""  # the name of that error's class
+
+
+@dataclass(frozen=True)
+class JobPlan:
+    shapes: tuple[Shape, ...]  # With `server`, the engine may find others.
+    server: ServerWork | None = None
+
+
+class Plans:
+    def __init__(
+        self, job: TuningJob, target: Target, settings: Settings, requests: TaskRequests
+    ) -> None:
+        self._job, self._target, self._spec = job, target, target.spec
+        self._settings, self._requests = settings, requests
+        self._read: dict[str, ModelPlan | TaskState] = {}
+
+    def of_job(self) -> JobPlan | TaskState:
+        """Return what to tune, or a state that says why that is not known."""
+        spec, layouts = self._spec, self._target.layouts
+        assert spec.model is not None
+        overrides = Overrides(**spec.serving.model_dump(by_alias=False, exclude={"moe_backend"}))
+        plan = (
+            ModelPlan([spec.model.shape])
+            if spec.model.shape
+            else self._model(spec.model, overrides, layouts)
+        )
+        if isinstance(plan, TaskState):
+            return plan
+        # The job's own types need not be any that the engine has a flag for.
+        is_as_served = bool(layouts) and overrides == layouts[0].overrides()
+        will_ask = is_as_served and Feature.ASK in ENGINES[spec.engine.name].features
+        files, problem = plan.files if will_ask else "", plan.problem
+        shapes: tuple[Shape, ...] = ()
+        try:
+            shapes = tuple(
+                shard(plan.layers, spec.parallelism, spec.engine.name, lora=bool(spec.lora))
+            )
+            spec.options.check(shapes)
+        except UnsureError as error:
+            plan, problem = replace(plan, cause=UnsureError.__name__), str(error)
+        except MoetuneError as error:
+            return _failed(str(error))
+        if not shapes and not (files and plan.cause == UnsureError.__name__):
+            return _failed(problem or "The plan was refused: it has no layers.")
+        variables = dict(self._target.variables)
+        if not (files or variables or (is_as_served and not spec.model.shape)):
+            return JobPlan(shapes)
+        flags = tuple(each.words() for each in layouts) if files else ()
+        server = ServerWork(
+            flags=flags, variables=variables, packed_files=files, plan_error=problem
+        )
+        return JobPlan(shapes, server)
+
+    def of_server(self, model: Model, args: ServerArgs) -> ModelPlan | TaskState:
+        """Return the layers of the model that one of the job's pods runs."""
+        own = self._spec.model
+        if own and (str(own), own.revision) == (str(model), model.revision):
+            model = own
+        elif own and own.name and model.name:
+            model = model.model_copy(update={"hub": model.hub or own.hub})
+        return self._model(model, args.overrides(), [args])
+
+    def _model(
+        self, model: Model, overrides: Overrides, layouts: Sequence[ServerArgs]
+    ) -> ModelPlan | TaskState:
+        spec = self._spec
+        work = PlanWork(
+            model="",
+            overrides=overrides,
+            for_server=True,
+            draft=any(each.has_draft_layers for each in layouts),
+            config_overrides=layouts[0].config_overrides if layouts else {},
+        )
+        if (key := f"{model.manifest()} {work}") not in self._read:
+            if len(self._read) > _MAX_OTHER_MODELS:
+                return _failed("The job's pods run too many different models.")
+            # A ConfigMap or a branch may have changed, so each new tuning reads the model again.
+            fields = {"parallelism", "serving", "tuning", "retune", "pod"}
+            asked = spec.model_dump(include=fields, exclude_defaults=True), spec.engine.image
+            job_template = pod_specs.plan_template(spec, self._settings, model, work)
+            self._read[key] = _parsed(self._requests.ask((self._job.uid, key, asked), job_template))
+        return self._read[key]
+
+
+def _parsed(state: TaskState) -> ModelPlan | TaskState:
+    if state.phase in ("Pending", "Running"):
+        return replace(state, reason="Planning", message="Reading the model's config.")
+    if state.phase != "Succeeded":
+        return replace(state, reason="PlanFailed") if state.phase == "Failed" else state
+    try:
+        layers = LAYERS.validate_json(state.output[:_MAX_PLAN])
+    except ValidationError as error:
+        return _failed(f"The plan was refused: {explain(error)}.")
+    return ModelPlan(layers, state.model_files, state.message, state.cause)
+
+
+def _failed(message: str) -> TaskState:
+    return TaskState("Failed", "PlanFailed", one_line(message))

@@ -1,0 +1,198 @@
+"""Fills in what a job does not set from the server that it follows. It has no side effects."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic import ValidationError
+
+from moetune._base.errors import MoetuneError
+from moetune._base.schema import explain
+from moetune._formats.arguments import Role
+from moetune._formats.engine import Feature
+from moetune._formats.engines import ENGINES
+from moetune._kernel.serving import Overrides
+from moetune._planning.server_args import ServerArgs, find_launch
+from moetune_operator._injection.pod_facts import ContainerFacts, PodFacts
+from moetune_operator._jobs.serving_pods import ServingPod
+from moetune_operator._kube.nodes import Node
+from moetune_operator._kube.workloads import Workload, as_created, serving_image, templates
+from moetune_operator._resource.names import ARGS_ANNOTATION, MODEL_ANNOTATION, Manifest
+from moetune_operator._resource.spec import Spec
+from moetune_operator._resource.status import TunedFor
+from moetune_operator._servers.container import Server
+from moetune_operator._servers.placement import Placement
+
+_MAX_LAYOUTS = 8
+
+
+class UnknownServerError(MoetuneError):
+    """The server does not show enough of itself to be tuned."""
+
+
+@dataclass(frozen=True)
+class Followed:
+    """A server's pods, or its pod templates."""
+
+    pods: Sequence[PodFacts]
+    containers: Sequence[ContainerFacts]  # that serve. The first gives the model and the image.
+
+
+@dataclass(frozen=True)
+class Target:
+    """The spec to tune, with what the server adds to it."""
+
+    spec: Spec
+    pull_secrets: tuple[str, ...] = ()
+    new_digest: str | None = None
+    layouts: tuple[ServerArgs, ...] = ()  # for each of the spec's parallelisms, if they are known
+    variables: Mapping[str, str] = field(default_factory=dict)
+    placements: tuple[Placement, ...] = ()
+
+    @property
+    def tuned_for(self) -> TunedFor | None:
+        args = tuple(" ".join(each.words(with_model=True)) for each in self.layouts)
+        return TunedFor(args=args, variables=dict(self.variables) or None) if args else None
+
+
+def follow_workload(body: Manifest, container: str | None, pods: Sequence[ServingPod]) -> Followed:
+    """Read a workload's pod templates, the leader's first. Its `pods` add what their logs say."""
+    image = serving_image(body, container)
+    facts = [
+        PodFacts.of(as_created(each["spec"], body), each.get("metadata", {}).get("annotations"))
+        for each in templates(body).values()
+    ]
+    named = [c for pod in facts for c in pod.containers if container in (None, c.name)]
+    serving = [each for each in named if each.image == image] or [ContainerFacts("", image)]
+    own = max(serving, key=lambda each: each.server.is_launched)
+    workload: Workload = body["kind"], body["metadata"]["name"]
+    for pod in sorted(pods, key=lambda pod: pod.created, reverse=True):
+        same = any((c.image, c.server) == (image, own.server) for c in pod.facts.containers)
+        if pod.workload == workload and same and pod.log and pod.log.args:
+            return Followed(facts, [replace(own, server=own.server.filled_from(pod.log.args))])
+    return Followed(facts, [own])
+
+
+def follow_pods(pods: Sequence[ServingPod]) -> Followed:
+    """Read the commonest server among the pods, in each of its layouts."""
+    by_age = sorted(pods, key=lambda pod: (pod.created, pod.name))
+    servers = [pod for pod in by_age if pod.serving.server.args] or by_age
+    if not servers:
+        raise UnknownServerError("No pod with a GPU matches podSelector.")
+    tunable = [pod for pod in servers if not pod.serving.server.is_batched] or servers
+    readable = [pod for pod in tunable if pod.serving.model] or tunable
+    ((commonest, _),) = Counter(_kind(pod.serving) for pod in readable).most_common(1)
+    alike = [pod for pod in reversed(readable) if _kind(pod.serving) == commonest]
+    return Followed([pod.facts for pod in alike], [pod.serving for pod in alike])
+
+
+def _kind(container: ContainerFacts) -> object:
+    """Return a value that is equal for servers that one tuning can be for."""
+    args = container.server.args
+    flags = args and (args.engine, args.overrides(), args.moe_backend, args.adapters())
+    return str(container.model), flags, args and str(args.config_overrides)
+
+
+def resolve(
+    spec: Spec, followed: Followed | None, nodes: Sequence[Node], before: TunedFor | None
+) -> Target:
+    """Return the target. A field that the job sets wins over the server's."""
+    containers = list(followed.containers if followed else [ContainerFacts("", spec.engine.image)])
+    if words := list(spec.engine.args):
+        args = ServerArgs.parse(*(find_launch(words) or (spec.engine.name, words)))
+        args = args if args.model or not (own := containers[0].server.args) else _named(args, own)
+        server = Server(args, containers[0].server.variables, is_launched=True)
+        containers = [replace(containers[0], server=server)]
+    main, layouts = containers[0], _layouts(spec, containers, before)
+    if spec.model is None:
+        _check_known(spec, main, layouts)
+    changes = {"engine": _engine(spec, main), "model": spec.model or main.model}
+    changes |= _from_layouts(spec, layouts) if layouts else {}
+    changes |= {"pod": _pod(spec, followed, nodes)} if followed else {}
+    try:
+        resolved = Spec.model_validate(dict(spec) | changes)
+    except ValidationError as error:
+        raise UnknownServerError(f"The server cannot be tuned: {explain(error)}.") from None
+    if resolved.serving.moe_backend != "auto":
+        backend = {Role.MOE_BACKEND: resolved.serving.moe_backend}
+        layouts = [each.with_values(backend) for each in layouts]
+    pods = followed.pods if followed else ()
+    return Target(
+        resolved,
+        tuple(sorted({name for pod in pods for name in pod.pull_secrets})),
+        layouts=tuple(layouts),
+        variables=main.server.variables,
+        placements=tuple(pod.placement for pod in pods),
+    )
+
+
+def _named(args: ServerArgs, like: ServerArgs) -> ServerArgs:
+    return args.with_values({Role.MODEL: like.model}) if like.model else args
+
+
+def _layouts(
+    spec: Spec, containers: Sequence[ContainerFacts], before: TunedFor | None
+) -> list[ServerArgs]:
+    every = [args for each in containers if (args := each.server.args)]
+    if "parallelism" in spec.model_fields_set and containers[0].server.is_launched:
+        return [every[0].with_parallelism(each) for each in spec.parallelism]
+    by_words = {each.words(): each for each in every if each.parallelism()}
+    layouts = [by_words[words] for words in sorted(by_words)][:_MAX_LAYOUTS]
+    if layouts and before and spec.pod_selector and not spec.workload_ref:
+        # While a layout's pods are gone or being replaced, its files are kept.
+        earlier = [ServerArgs.parse(layouts[0].engine, text.split()) for text in before.args]
+        texts = {" ".join(each.words(with_model=True)) for each in layouts}
+        return earlier if texts < set(before.args) else layouts
+    return layouts
+
+
+def _check_known(spec: Spec, main: ContainerFacts, layouts: Sequence[ServerArgs]) -> None:
+    args = main.server.args
+    cure = f"Give its pods the annotation {ARGS_ANNOTATION}, or set spec.engine.args."
+    if not layouts and "parallelism" not in spec.model_fields_set:
+        known = args is not None and main.server.is_launched and args.is_complete
+        what = args.unknown()[0] if args and known and args.unknown() else "arguments"
+        raise UnknownServerError(f"The server's {what} cannot be told. {cure}")
+    if main.model is None:
+        where = (
+            f"is at {args.model}, which is on no claim" if args and args.model else "is not named"
+        )
+        raise UnknownServerError(
+            f"The server's model {where}. Give its pods the annotation {MODEL_ANNOTATION} with "
+            "its hub name, or set spec.model."
+        )
+
+
+def _engine(spec: Spec, main: ContainerFacts) -> Manifest:
+    own = spec.engine
+    engine = own.model_dump(exclude_defaults=True, exclude={"args"})
+    if main.server.args and (main.server.is_launched or spec.model is None):
+        engine["name"] = main.server.args.engine
+    return {"image": main.image, "pullPolicy": main.pull_policy} | engine
+
+
+def _from_layouts(spec: Spec, layouts: Sequence[ServerArgs]) -> dict[str, Any]:
+    first = layouts[0]
+    serving = {"moeBackend": first.moe_backend or "auto"}
+    # An inline shape has types of its own.
+    types = Overrides() if spec.model and spec.model.shape else first.overrides()
+    changes: dict[str, Any] = {
+        "parallelism": tuple(each.parallelism() for each in layouts),
+        "serving": serving | types.model_dump() | spec.serving.model_dump(exclude_defaults=True),
+    }
+    adapters = Feature.LORA in ENGINES[first.engine].features and first.adapters()
+    if adapters and not spec.lora:
+        changes["lora"] = {"maxLoras": adapters[0], "ranks": adapters[1:]}
+    return changes
+
+
+def _pod(spec: Spec, followed: Followed, nodes: Sequence[Node]) -> Manifest:
+    """Return the pod settings, with what the tuner needs to run on the server's nodes."""
+    placements = [pod.placement for pod in followed.pods]
+    usable = [node for node in nodes if node.resource and any(p.fits(node) for p in placements)]
+    taints = sorted({taint for node in usable for taint in node.taints if not taint.is_for_gpus})
+    own = [each.manifest() for each in spec.pod.tolerations]
+    needed = [taint._asdict() for taint in taints if not taint.is_tolerated(own)]
+    runtime = spec.pod.runtime_class_name or followed.pods[0].runtime_class
+    return spec.pod.manifest() | {"tolerations": [*own, *needed][:32], "runtimeClassName": runtime}

@@ -1,0 +1,105 @@
+"""Takes a few facts from the start of a server's log. Nothing else of the log is kept."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import Self
+
+from moetune._formats.arguments import Kind, Role
+from moetune._formats.engine import Engine
+from moetune._formats.engines import ENGINES
+from moetune._planning.server_args import ServerArgs
+
+MAX_BYTES = 2**20
+_MAX_LINE, _MAX_ARGUMENTS, _MAX_FILES = 2000, 2**15, 16
+_COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}m")
+_ROW = re.compile(r"\b(attention|linear|moe) +\| +[0-9]+ \| ([^|]{1,200}?) +\|")
+_PATH = re.compile(r"[-\w/.=,\[\] ]{1,300}", re.ASCII)
+_TOKEN = re.compile(r"""'[^']*'|"[^"]*"|[][(){},]|[^][(){},'"]+""")
+_PAIR = re.compile(r"""\s*['"]?(\w+)['"]?\s*[:=]\s*(.*)""", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class LogFacts:
+    args: ServerArgs | None = None
+    loaded: tuple[str, ...] = ()  # the paths of the config files that it read
+    missing: tuple[str, ...] = ()  # the names of those that it looked for in vain
+    backends: tuple[str, ...] | None = None  # of its MoE layers, if the log lists its layers
+    has_started: bool = False
+
+    @classmethod
+    def of(cls, log: str) -> Self:
+        lines = _COLOUR.sub("", log).split("\n")
+        started = re.compile("|".join(engine.log.started for engine in ENGINES.values()))
+        start = list(takewhile(lambda line: not started.search(line[:_MAX_LINE]), lines))
+        short = [line[:_MAX_LINE] for line in start]
+        facts = cls(has_started=len(start) < len(lines))
+        for engine in ENGINES.values():
+            missing = (paths.rpartition("/")[2] for paths in _captures(engine.log.missing, short))
+            facts = replace(
+                facts,
+                args=facts.args or _arguments(engine, start),
+                loaded=facts.loaded or _paths(_captures(engine.log.loaded, short)),
+                missing=facts.missing or _paths(missing),
+                backends=facts.backends if facts.backends is not None else _backends(engine, short),
+            )
+        return facts
+
+    @property
+    def wanted(self) -> list[str]:
+        """The names of all the main files that the server looked for."""
+        names = [*(path.rpartition("/")[2] for path in self.loaded), *self.missing]
+        return [name for name in names if not name.endswith("_down.json")]
+
+    @property
+    def is_final(self) -> bool:
+        """Whether a longer log would tell no more."""
+        return self.has_started or bool(self.wanted)
+
+
+def _captures(pattern: str, lines: list[str]) -> Iterator[str]:
+    search = re.compile(pattern).search
+    return (found[1].strip() for line in lines if (found := search(line)))
+
+
+def _paths(texts: Iterator[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(_PATH.fullmatch, texts)))[:_MAX_FILES]
+
+
+def _backends(engine: Engine, lines: list[str]) -> tuple[str, ...] | None:
+    if not (title := engine.log.backend_table) or not any(title in line for line in lines):
+        return None
+    rows = [row.groups() for line in lines if "|" in line and (row := _ROW.search(line))]
+    names = (re.sub(r"[^\w]", " ", text).split()[:1] for kind, text in rows if kind == "moe")
+    found = tuple(dict.fromkeys(name[0][:64] for name in names if name))[:4]
+    return found if rows else None
+
+
+def _arguments(engine: Engine, lines: list[str]) -> ServerArgs | None:
+    line = next((line for line in lines if engine.log.arguments in line[:_MAX_LINE]), "")
+    text = line.partition(engine.log.arguments)[2]
+    if len(text) > _MAX_ARGUMENTS or not (given := _fields(text)):
+        return None
+    words = []
+    for flag in engine.arguments.flags:
+        outer, _, key = flag.name.replace("-", "_").partition(".")
+        value = given.get(outer, "")
+        value = (_fields(value).get(key, "") if key else value).strip("'\"")
+        if flag.role is not Role.FILE and value not in ("", "None", "False", "[]", flag.default):
+            words.append(f"--{flag.name}" + ("" if flag.kind is Kind.SWITCH else f"={value}"))
+    return ServerArgs.parse(engine.name, words)
+
+
+def _fields(text: str) -> dict[str, str]:
+    """Split the repr of a dict or dataclass into its fields. It is no literal, having enums."""
+    depth, items = 0, [""]
+    for token in _TOKEN.findall(text):
+        depth -= token in ")]}"
+        if depth == 1 and token == ",":
+            items.append("")
+        elif depth > 0:
+            items[-1] += token
+        depth += token in "([{"
+    pairs = map(_PAIR.fullmatch, items if depth == 0 else ())
+    return {found[1]: found[2].strip() for found in pairs if found}
