@@ -1,4 +1,4 @@
-# Serves with the files of moetuningjob.yaml. Apply it, or restart it, once that job is Ready.
+# An ordinary vLLM server. moetuningjob.yaml tunes it.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -11,7 +11,6 @@ spec:
     metadata:
       labels:
         app: qwen3
-        moetune.dev/job: qwen3 # all that moetune needs
     spec:
       containers:
         - name: vllm

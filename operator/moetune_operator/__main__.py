@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from io import TextIOWrapper
 
 from moetune._base.errors import MoetuneError, printable
 
@@ -42,6 +43,8 @@ def main() -> None:
 
 
 def kubectl_plugin() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A manifest's names need not fit the locale.
     with _errors_as_messages("kubectl moetune"):
         import_module("moetune_operator._kubectl.commands").app(prog_name="kubectl moetune")
 

@@ -88,7 +88,9 @@ def test_a_reference_alone_tunes_the_real_shape_and_each_server_gets_its_state(
     surveyed = json.loads(plugin("survey", "--json").stdout)["servers"]
     assert {row["name"]: row["tp"] for row in surveyed}["Deployment/tp"] == 4
     ours = [user.items("mtj,jobs,configmaps,events"), user.bucket(), surveyed]
-    assert "hunter2" not in str(ours) + cluster.log("controller")
+    assert "hunter2" not in str(ours) + "".join(
+        map(Path.read_text, cluster.folder.glob("*controller*.log"))
+    )
 
 
 def test_a_selector_serves_unlabelled_gpu_pods_and_workers_follow_their_leader(
@@ -104,6 +106,9 @@ def test_a_selector_serves_unlabelled_gpu_pods_and_workers_follow_their_leader(
         }
         return pod
 
+    def gets_files(pod):
+        return "moetune.dev/files" in user.admit(pod)[0]["metadata"]["annotations"]
+
     user.apply(member("head", "head", "vllm serve /model -tp 2", gpu=False))
     user.apply(member("first", "worker", "ray start --block"))
     user.apply(tuning_job(model=None, engine=None, podSelector={"matchLabels": {"team": "a"}}))
@@ -111,11 +116,11 @@ def test_a_selector_serves_unlabelled_gpu_pods_and_workers_follow_their_leader(
     assert mounted(user.wait_until("Ready")) == [FILE]
 
     second = member("second", "worker", "ray start --block")
-    wait_for("the webhook", lambda: "annotations" in user.admit(second)[0]["metadata"])
+    wait_for("the webhook", lambda: gets_files(second))
     user.apply(second)
     user.wait(lambda status: states(status) == {"first": "Stale", "second": "Mounted"})
     second["metadata"] = {"name": "third", "labels": {"team": "b"}}
-    assert "annotations" not in user.admit(second)[0]["metadata"]
+    assert not gets_files(second)
 
     calls = cluster.plane.webhook_calls()
     user.admit(member("third", "worker", "ray start", gpu=False))

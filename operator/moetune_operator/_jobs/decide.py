@@ -29,7 +29,7 @@ from moetune_operator._jobs.run_records import Run, read_records
 from moetune_operator._jobs.run_selection import DeviceOutcome, RunSelection
 from moetune_operator._jobs.server_states import ServerStates
 from moetune_operator._jobs.serving_pods import running_digests
-from moetune_operator._jobs.status import summarise, timestamp
+from moetune_operator._jobs.status import summarise, timestamp, with_effective
 from moetune_operator._jobs.target import (
     Followed,
     Target,
@@ -137,7 +137,9 @@ class _Decider:
     def _as_before(self) -> Status:
         """Return the last status, for a tuned server whose pods are gone or have not yet logged."""
         update = {"pods": self._status.pods, "servers": self._status.servers}
-        return self._job.status.model_copy(update=update)
+        job = replace(self._job, status=self._job.status.model_copy(update=update))
+        own = (run for run in self._published if run.images[0] == self._status.image)
+        return with_effective(job, {run.device: run.result for run in own}, self._seen.now)
 
     def _target(self) -> tuple[Target, TaskState | None]:
         spec, before, blocker = self._spec, self._job.status, None
@@ -145,7 +147,8 @@ class _Decider:
         try:
             followed = self._followed()
             image = spec.engine.image or (followed.containers[0].image if followed else "")
-            target = resolve(spec, followed, list(self._seen.nodes.values()), before.tuned_for)
+            nodes = list(self._seen.nodes.values())
+            target = resolve(spec, followed, nodes, before.tuned_for, self._settings)
             self._update(model=str(target.spec.model), tuned_for=target.tuned_for)
         except MoetuneError as error:
             reason = (

@@ -112,10 +112,13 @@ class Plans:
             if len(self._read) > _MAX_OTHER_MODELS:
                 return _failed("The job's pods run too many different models.")
             # A ConfigMap or a branch may have changed, so each new tuning reads the model again.
-            fields = {"parallelism", "serving", "tuning", "retune", "pod"}
+            fields = {"model", "parallelism", "serving", "tuning", "retune"}
             asked = spec.model_dump(include=fields, exclude_defaults=True), spec.engine.image
+            pod = spec.pod.model_dump(exclude_defaults=True)
+            # Without a server, the identity is that of release 0.1, whose plans thus stay valid.
+            identity = self._job.uid, asked, pod, *([key] if layouts else [])
             job_template = pod_specs.plan_template(spec, self._settings, model, work)
-            self._read[key] = _parsed(self._requests.ask((self._job.uid, key, asked), job_template))
+            self._read[key] = _parsed(self._requests.ask(identity, job_template))
         return self._read[key]
 
 

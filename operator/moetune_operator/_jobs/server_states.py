@@ -124,10 +124,10 @@ class ServerStates:
             return None
         name = ENGINES[args.engine].file_name
         if any(name(other, "") == name(shape, "") for shape in tuned):
-            is_worker = pod.group and not pod.group.is_leader
-            self._withheld.append(
-                group_identity(pod.group) if pod.group and is_worker else pod.serving.identity
-            )
+            if pod.facts.serving.model:
+                self._withheld.append(pod.facts.serving.identity)
+            elif pod.group and not pod.group.is_leader:
+                self._withheld.append(group_identity(pod.group))
         return f"It runs {other}, but the tuning is for {(tuned or planned)[0]}."
 
 

@@ -76,6 +76,17 @@ def summarise(
     return job.status.model_copy(update=update)
 
 
+def with_effective(job: TuningJob, results: dict[str, Result], now: datetime) -> Status:
+    """Return the job's status with only the condition Effective, and its message, found anew."""
+    if not results:
+        return job.status
+    finding = _effective(results, job.status.servers or ())
+    new = _condition(job, "Effective", finding, now)
+    conditions = tuple(new if each.type == new.type else each for each in job.status.conditions)
+    update = {"conditions": conditions, "message": _headline(results, finding)}
+    return job.status.model_copy(update=update)
+
+
 def _ready(blocker: TaskState | None, outcomes: Sequence[DeviceOutcome]) -> _Finding:
     if blocker:
         return "False", blocker.reason, blocker.message

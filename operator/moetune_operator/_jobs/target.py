@@ -1,5 +1,6 @@
 """Fills in what a job does not set from the server that it follows. It has no side effects."""
 
+import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,8 +22,10 @@ from moetune_operator._kube.workloads import Workload, as_created, serving_image
 from moetune_operator._resource.names import ARGS_ANNOTATION, MODEL_ANNOTATION, Manifest
 from moetune_operator._resource.spec import Spec
 from moetune_operator._resource.status import TunedFor
+from moetune_operator._runtime.settings import Settings
 from moetune_operator._servers.container import Server
 from moetune_operator._servers.placement import Placement
+from moetune_operator._tasks.pod_specs import gpu_tolerations
 
 _MAX_LAYOUTS = 8
 
@@ -52,7 +55,7 @@ class Target:
 
     @property
     def tuned_for(self) -> TunedFor | None:
-        args = tuple(" ".join(each.words(with_model=True)) for each in self.layouts)
+        args = tuple(shlex.join(each.words(with_model=True)) for each in self.layouts)
         return TunedFor(args=args, variables=dict(self.variables) or None) if args else None
 
 
@@ -95,7 +98,11 @@ def _kind(container: ContainerFacts) -> object:
 
 
 def resolve(
-    spec: Spec, followed: Followed | None, nodes: Sequence[Node], before: TunedFor | None
+    spec: Spec,
+    followed: Followed | None,
+    nodes: Sequence[Node],
+    before: TunedFor | None,
+    settings: Settings,
 ) -> Target:
     """Return the target. A field that the job sets wins over the server's."""
     containers = list(followed.containers if followed else [ContainerFacts("", spec.engine.image)])
@@ -109,7 +116,7 @@ def resolve(
         _check_known(spec, main, layouts)
     changes = {"engine": _engine(spec, main), "model": spec.model or main.model}
     changes |= _from_layouts(spec, layouts) if layouts else {}
-    changes |= {"pod": _pod(spec, followed, nodes)} if followed else {}
+    changes |= {"pod": _pod(spec, followed, nodes, settings)} if followed else {}
     try:
         resolved = Spec.model_validate(dict(spec) | changes)
     except ValidationError as error:
@@ -141,8 +148,8 @@ def _layouts(
     layouts = [by_words[words] for words in sorted(by_words)][:_MAX_LAYOUTS]
     if layouts and before and spec.pod_selector and not spec.workload_ref:
         # While a layout's pods are gone or being replaced, its files are kept.
-        earlier = [ServerArgs.parse(layouts[0].engine, text.split()) for text in before.args]
-        texts = {" ".join(each.words(with_model=True)) for each in layouts}
+        earlier = [ServerArgs.parse(layouts[0].engine, shlex.split(text)) for text in before.args]
+        texts = {shlex.join(each.words(with_model=True)) for each in layouts}
         return earlier if texts < set(before.args) else layouts
     return layouts
 
@@ -187,12 +194,13 @@ def _from_layouts(spec: Spec, layouts: Sequence[ServerArgs]) -> dict[str, Any]:
     return changes
 
 
-def _pod(spec: Spec, followed: Followed, nodes: Sequence[Node]) -> Manifest:
+def _pod(spec: Spec, followed: Followed, nodes: Sequence[Node], settings: Settings) -> Manifest:
     """Return the pod settings, with what the tuner needs to run on the server's nodes."""
     placements = [pod.placement for pod in followed.pods]
     usable = [node for node in nodes if node.resource and any(p.fits(node) for p in placements)]
-    taints = sorted({taint for node in usable for taint in node.taints if not taint.is_for_gpus})
+    taints = sorted({taint for node in usable for taint in node.taints})
     own = [each.manifest() for each in spec.pod.tolerations]
-    needed = [taint._asdict() for taint in taints if not taint.is_tolerated(own)]
+    tolerated = gpu_tolerations(spec, settings)
+    needed = [taint._asdict() for taint in taints if not taint.is_tolerated(tolerated)]
     runtime = spec.pod.runtime_class_name or followed.pods[0].runtime_class
     return spec.pod.manifest() | {"tolerations": [*own, *needed][:32], "runtimeClassName": runtime}

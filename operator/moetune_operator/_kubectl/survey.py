@@ -48,9 +48,13 @@ def _in_object(body: Manifest) -> list[Row]:
     metadata = body.get("metadata") if isinstance(body.get("metadata"), dict) else None
     name = f"{body.get('kind', 'Object')}/{(metadata or {}).get('name', '')}".rstrip("/")
     try:
-        templates = [(path, _serving(each, body), each) for path, each in _templates(body, ())]
+        return _rows(name, body)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise MoetuneError(f"{name[:100]} has a pod template that is not valid: {error}.") from None
+
+
+def _rows(name: str, body: Manifest) -> list[Row]:
+    templates = [(path, _serving(each, body), each) for path, each in _templates(body, ())]
     leaders = [each for path, each, _ in templates if _role(path) == "leader"]
     rows = []
     for path, container, template in templates:

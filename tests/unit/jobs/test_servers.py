@@ -11,6 +11,7 @@ from moetune._kernel.setup import Backend
 from moetune._records.server import unpack
 from moetune_operator._injection.inject import inject
 from moetune_operator._kube.nodes import Node, Taint
+from moetune_operator._runtime.settings import Settings
 from tests.samples import DENSE, H100_FILE, IMAGE, QWEN, QWEN_FP8, SHAPE, server_log
 from tests.tenant import serving_pod, workload
 from tests.world import NVIDIA, PRODUCT, World
@@ -86,6 +87,18 @@ def test_it_follows_a_change_that_bears_on_the_layer_and_no_other():
     world.settle()
     world.read_models(MODELS)
     assert [shape.intermediate for shape in world.work.shapes] == [192]
+
+
+def test_equal_servers_share_one_run_across_namespaces():
+    def request(line):
+        settings = Settings(trusted_images=[IMAGE])
+        world = World(settings, workload=deployment(line), **FOLLOWS)
+        world.read_models(MODELS)
+        return world.job["metadata"]["name"].rpartition("-")[0]
+
+    assert request("acme/moe -tp 2").startswith("shared-")
+    assert request("acme/moe -tp 2") == request("acme/moe-chat --port 9 --tensor-parallel-size=2")
+    assert request("acme/moe -tp 2") != request("acme/moe -dp 2")
 
 
 def test_a_field_that_is_set_wins():

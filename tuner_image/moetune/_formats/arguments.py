@@ -5,6 +5,7 @@ Only these are ever copied from a server, so that its keys and tokens stay in it
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 
 
 class Role(Enum):
@@ -63,3 +64,17 @@ class Arguments:
     variables: tuple[str, ...]
     no_files_variable: str | None = None  # With this set to 1, the engine reads no config.
     all_to_all_implies_expert: bool = False
+
+    @cached_property
+    def by_role(self) -> dict[Role, tuple[Flag, ...]]:
+        return {role: tuple(flag for flag in self.flags if flag.role is role) for role in Role}
+
+    @cached_property
+    def by_spelling(self) -> dict[str, Flag]:
+        return {name: flag for flag in self.flags for name in (flag.name, *flag.aliases)}
+
+    @cached_property
+    def json_flags(self) -> dict[str, str]:
+        """The long name of each flag that takes JSON, by all its spellings."""
+        outer = (flag.name.partition(".")[0] for flag in self.flags if "." in flag.name)
+        return {name: name for name in outer} | dict(self.json_aliases)

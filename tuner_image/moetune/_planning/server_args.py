@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 from itertools import pairwise
 from typing import Any, Self
 
@@ -189,26 +188,13 @@ class ServerArgs:
         return keywords
 
 
-@cache
 def flags_of(engine: str, role: Role) -> tuple[Flag, ...]:
-    return tuple(flag for flag in ENGINES[engine].arguments.flags if flag.role is role)
-
-
-@cache
-def _spellings(engine: str) -> dict[str, Flag]:
-    flags = ENGINES[engine].arguments.flags
-    return {name: flag for flag in flags for name in (flag.name, *flag.aliases)}
-
-
-@cache
-def _json_flags(engine: str) -> dict[str, str]:
-    outer = (name.partition(".")[0] for name in _spellings(engine) if "." in name)
-    return {name: name for name in outer} | dict(ENGINES[engine].arguments.json_aliases)
+    return ENGINES[engine].arguments.by_role[role]
 
 
 def find_flag(engine: str, name: str) -> Flag | None:
     """Return the listed flag that a name means. Like argparse, it takes an abbreviation."""
-    spellings = _spellings(engine)
+    spellings = ENGINES[engine].arguments.by_spelling
     if name in spellings:
         return spellings[name]
     longer = {flag for each, flag in spellings.items() if each.startswith(name) and "." not in each}
@@ -255,7 +241,7 @@ class _Parser:
                 return attached
             return rest.pop()
 
-        if json_flag := _json_flags(self._engine).get(outer):
+        if json_flag := ENGINES[self._engine].arguments.json_flags.get(outer):
             self._json(json_flag, key if dot else None, value())
             return True
         flag = find_flag(self._engine, outer.removeprefix("no-").rstrip(UNSET))
@@ -279,7 +265,7 @@ class _Parser:
                 self._set(flag, UNKNOWN if key and "." in key else str(given[name]))
 
     def _keys_of(self, outer: str) -> Iterator[tuple[str, Flag]]:
-        for name, flag in _spellings(self._engine).items():
+        for name, flag in ENGINES[self._engine].arguments.by_spelling.items():
             if name.startswith(f"{outer}."):
                 yield name.partition(".")[2], flag
 
