@@ -59,11 +59,19 @@ def _tune(cluster: LocalCluster) -> None:
 
 
 def _serve(cluster: LocalCluster) -> None:
-    _say(
-        "kubectl apply -f examples/deployment.yaml, whose pods are labelled moetune.dev/job: qwen3"
-    )
-    cluster.kubectl("apply", "-f", ROOT / "examples" / "deployment.yaml")
-    (pod,) = wait_for("the pod", lambda: cluster.kubectl.items("pods", "-l", "app=qwen3"))
+    _say("Waiting for moetune to restart the server with its files")
+
+    def is_mounted() -> bool:
+        servers = cluster.kubectl.get("mtj", "qwen3")["status"].get("servers", ())
+        return [server["state"] for server in servers] == ["Mounted"]
+
+    wait_for("the restart", is_mounted)
+    _say("kubectl moetune status qwen3")
+    plugin = Path(sys.executable).with_name("kubectl-moetune")
+    print(cluster.kubectl.run(plugin, "status", "qwen3").stdout, end="")
+    _say("The files in the server's pod")
+    pods = cluster.kubectl.items("pods", "-l", "app=qwen3")
+    pod = next(each for each in pods if "deletionTimestamp" not in each["metadata"])
     container = pod["spec"]["containers"][0]
     path = next(v["value"] for v in container["env"] if v["name"] == FOLDER_VARIABLE)
     name = next(m["name"] for m in container["volumeMounts"] if m["mountPath"] == path)

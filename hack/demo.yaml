@@ -8,12 +8,33 @@ data:
     {"model_type": "qwen3_moe", "torch_dtype": "bfloat16", "hidden_size": 2048,
      "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
 ---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: qwen3
+spec:
+  selector:
+    matchLabels: {app: qwen3}
+  template:
+    metadata:
+      labels: {app: qwen3}
+    spec:
+      containers:
+        - name: vllm
+          image: vllm/vllm-openai:v0.36.0
+          args: [/model]
+          resources:
+            limits: {nvidia.com/gpu: 1}
+          volumeMounts:
+            - {name: model, mountPath: /model}
+      volumes:
+        - name: model
+          configMap: {name: qwen3-30b-a3b}
+---
 apiVersion: moetune.dev/v1alpha1
 kind: MoeTuningJob
 metadata:
   name: qwen3
 spec:
-  model:
-    configMapRef: {name: qwen3-30b-a3b}
-  engine:
-    image: vllm/vllm-openai:v0.36.0
+  workloadRef: {kind: Deployment, name: qwen3}
+  rollout: {policy: OnChange}

@@ -8,6 +8,7 @@ from hack.kubelet import project
 from hack.paths import ROOT
 from hack.processes import wait_for
 from moetune import Result
+from moetune_operator._kubectl.survey import in_manifests
 from tests.hub import TOKEN
 from tests.samples import (
     DENSE,
@@ -97,9 +98,9 @@ def test_the_tuners_own_message_reaches_the_status_without_retries(user):
 def test_the_examples_are_accepted_and_belong_together(user):
     done = user.kubectl("apply", "--dry-run=server", "-o", "json", "-f", ROOT / "examples")
     deployment, job = json.loads(done)["items"]
-    template = deployment["spec"]["template"]
-    assert template["metadata"]["labels"]["moetune.dev/job"] == job["metadata"]["name"]
-    assert template["spec"]["containers"][0]["image"] == job["spec"]["engine"]["image"]
+    assert job["spec"]["workloadRef"]["name"] == deployment["metadata"]["name"]
+    (server,) = in_manifests([deployment])
+    assert (server["tp"], server["unknown"]) == (4, [])
 
 
 def test_an_evicted_pods_successor_resumes_from_the_report(cluster, user):

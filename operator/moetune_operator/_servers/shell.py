@@ -27,7 +27,7 @@ from moetune_operator._servers.shell_words import (
 _BASH = Language(tree_sitter_bash.language())
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh")
 _MAX_VALUES, _MAX_COMBINATIONS = 8, 64
-_STEPS_PER_SYMBOL = 8  # The parser's time grows with the square of their number, on bad input.
+_STEPS_PER_SYMBOL = 10  # The parser's time grows with the square of their number, on bad input.
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class _Script:
 
     def _parse(self, text: str) -> Node:
         symbols = len(re.findall(r"[|<>()`]", text))
-        self._budget.spend(len(text) // 16 + _STEPS_PER_SYMBOL * symbols)
+        self._budget.spend(len(text) // 3 + _STEPS_PER_SYMBOL * symbols)
         root = Parser(_BASH).parse(text.replace("\r\n", "\n").encode(errors="replace")).root_node
         if root.has_error:
             raise TooComplexError
@@ -109,7 +109,7 @@ class _Script:
     def _run(self, node: Node, state: Variables | None) -> _Exits:
         if state is None:
             return _Exits(None, None)
-        self._budget.spend(1 + len(state.values) // 64)
+        self._budget.spend(2 + len(state.values) // 64)
         children = node.named_children
         match node.type:
             case "command" | "redirected_statement":
