@@ -29,7 +29,7 @@ class TooComplexError(Exception):
 class Budget:
     """The work that is left for one pod, so that no pod delays another's admission."""
 
-    steps: int = 10_000
+    steps: int = 20_000
     characters: int = 2**20
 
     def spend(self, steps: int = 1, characters: int = 0) -> None:
