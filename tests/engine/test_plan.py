@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from hack.paths import OLD_VLLMS
 from moetune._cli.server import from_server_args, read_server_args
 from moetune._kernel.shape import Shape
 from moetune._planning.layers import TESTED_FAMILIES
@@ -18,6 +19,7 @@ ROUTED = {"n_routed_experts": 64, "num_experts_per_tok": 6, "moe_intermediate_si
 ROUTED |= {"n_shared_experts": 1, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
 LOCAL = {"num_local_experts": 16, "num_experts_per_tok": 2, "intermediate_size": 3072}
 LATENT = {"q_lora_rank": 512, "kv_lora_rank": 512, "num_key_value_heads": 16}
+SIGMOID = {"rotary_dim": 64, "scoring_func": "sigmoid"}
 MTP = '--speculative-config \'{"method": "mtp", "num_speculative_tokens": 1}\''
 EP = "--enable-expert-parallel"
 
@@ -89,9 +91,10 @@ SERVERS = {
     "mixtral": (model("mixtral", "Mixtral", LOCAL), "-tp 2"),
     "phi": (model("phimoe", "PhiMoE", LOCAL), f"-tp 2 {EP}"),
     "llama4": (model("llama4_text", "Llama4", LOCAL, {"num_experts_per_tok": 1}), "-tp 4"),
-    "minimax": (model("minimax_m2", "MiniMaxM2", LOCAL, {"rotary_dim": 64}), "-dp 2"),
+    "minimax": (model("minimax_m2", "MiniMaxM2", LOCAL, SIGMOID), "-dp 2"),
     "deepseek-v2": (model("deepseek_v2", "DeepseekV2", ROUTED, LATENT), f"-dp 4 {EP}"),
     "deepseek-v3": (model("deepseek_v3", "DeepseekV3", ROUTED, LATENT), "-tp 8"),
+    "context": (model("deepseek_v2", "DeepseekV2", ROUTED, LATENT), "-pcp 2 -tp 2"),
     "glm": (model("glm4_moe", "Glm4Moe", ROUTED), "-tp 4"),
     "nemotron": (NEMOTRON | {"mlp_hidden_act": "relu2"}, "-tp 2"),
 }
@@ -145,6 +148,17 @@ def test_the_likely_backend_is_the_one_that_vllm_picks_on_hopper(planned, answer
 def test_a_layer_that_triton_cannot_serve_has_no_shape(answers):
     (layer,) = answers["marlin-only"]
     assert (layer["shape"], layer["backend"]["flag"]) == (None, None)
+
+
+@pytest.mark.parametrize("version", OLD_VLLMS)
+def test_older_versions_answer_too(in_vllm, planned, tmp_path, version):
+    names = "tp", "uneven-ep", "channel"
+    questions = {name: (SERVERS[name][0], planned[name].server.flags[0]) for name in names}
+    path = write_json(tmp_path / "some.json", questions)
+    answers, _ = in_vllm("ask_layers.py", path, version=version, VLLM_HOST_IP="127.0.0.1")
+    for name in names:
+        assert isinstance(answers[name], list), answers[name]
+        assert list(map(shape_of, answers[name])) == planned[name].shapes
 
 
 def test_a_dense_model_has_no_layer(answers):

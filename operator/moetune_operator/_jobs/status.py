@@ -134,7 +134,7 @@ def _effective(results: dict[str, Result], servers: Sequence[ServerStatus] = ())
         counts[server.state] += server.pods
     states = ", ".join(f"{count} {state}" for state, count in counts.items())
     later = "Labelled pods get the tuned files when they next start."
-    return "True", "Faster", f"The job's pods: {states}." if servers else later
+    return "True", "Faster", f"The tuned files are faster. Pods: {states}." if servers else later
 
 
 def _headline(results: dict[str, Result], effective: _Finding | None = None) -> str:

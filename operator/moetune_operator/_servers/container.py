@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from moetune._formats.arguments import Role
 from moetune._formats.engines import ENGINES, EngineName
-from moetune._planning.server_args import ServerArgs, find_launch, flags_of, is_known
+from moetune._planning.server_args import UNKNOWN_FLAGS, ServerArgs, find_launch, flags_of, is_known
 from moetune_operator._resource.names import ARGS_ANNOTATION, Manifest
 from moetune_operator._servers.shell import Command, Variables, commands_of
 from moetune_operator._servers.shell_words import Budget, TooComplexError, unknown
@@ -36,6 +36,7 @@ class Server:
     # Where the flags cannot be read in full, any mention of these in the container counts.
     mentions_lora: bool = False
     mentions_batched: bool = False
+    mentions_more_flags: bool = False  # in a file or variable, for a program that is not known
 
     @property
     def has_lora(self) -> bool:
@@ -44,7 +45,9 @@ class Server:
     @property
     def may_hide_lora(self) -> bool:
         """Whether it takes flags from a file or variable that cannot be read."""
-        return bool(self.is_launched and self.args and self.args.is_on(Role.LORA) is None)
+        if self.is_launched and self.args:
+            return self.args.is_on(Role.LORA) is None
+        return self.mentions_more_flags
 
     @property
     def is_batched(self) -> bool:
@@ -75,11 +78,12 @@ def read_server(container: Manifest, annotations: Mapping[str, str], budget: Bud
     except TooComplexError:
         env, server = {}, Server()
     if server.args is None and engine:
-        server = Server(ServerArgs(engine, is_complete=False), _listed(engine, env))
+        args = ServerArgs(engine, is_complete=False)
+        server = replace(server, args=args, variables=_listed(engine, env))
     if annotated := _annotated(annotations, server.args.engine if server.args else EngineName.VLLM):
         return Server(annotated, server.variables or _listed(annotated.engine, env), True)
-    args = server.args
-    if container.get("command") and args and args.is_complete and None not in args.values.values():
+    own = server.args
+    if container.get("command") and own and own.is_complete and None not in own.values.values():
         return server
     settings = (f"{each['name']}= {each.get('value', '')}" for each in container.get("env") or ())
     text = " ".join([*line, *settings])
@@ -119,7 +123,10 @@ def _from_command(
     servers = list(filter(None, map(_launched, commands)))
     if not servers and not container.get("command") and line:
         servers = [_of_entrypoint(each, container.get("image") or "") for each in commands]
-    return _agreed(servers)
+    every = {word.partition("=")[0] for command in commands for word in command.words}
+    has_more = "--config" in every or any(UNKNOWN_FLAGS in word for word in every)
+    has_more &= every.isdisjoint(("--no-enable-lora", "--no-enable_lora"))
+    return replace(_agreed(servers), mentions_more_flags=has_more)
 
 
 def _launched(command: Command) -> Server | None:

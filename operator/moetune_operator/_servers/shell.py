@@ -26,6 +26,8 @@ from moetune_operator._servers.shell_words import (
 
 _BASH = Language(tree_sitter_bash.language())
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh")
+# These files put tools on the path, and say nothing of a server.
+_SETS_UP_TOOLS = re.compile(r"/bin/activate$|^/etc/profile|bashrc$")
 _MAX_VALUES, _MAX_COMBINATIONS = 8, 64
 _STEPS_PER_SYMBOL = 10  # The parser's time grows with the square of their number, on bad input.
 
@@ -84,7 +86,8 @@ class _Script:
         if program == "eval":
             return self._run(self._parse(" ".join(words[1:])), variables)
         if program in ("source", "."):
-            variables = replace(variables, is_open=True)
+            is_set_up = _SETS_UP_TOOLS.search(" ".join(words[1:2])) is not None
+            variables = variables if is_set_up else replace(variables, is_open=True)
         elif program in ("read", "mapfile", "readarray"):
             for name in words[1:]:
                 variables = variables.with_value(name, (unknown(name),))
@@ -101,7 +104,9 @@ class _Script:
     def _parse(self, text: str) -> Node:
         symbols = len(re.findall(r"[|<>()`]", text))
         self._budget.spend(len(text) // 3 + _STEPS_PER_SYMBOL * symbols)
-        root = Parser(_BASH).parse(text.replace("\r\n", "\n").encode(errors="replace")).root_node
+        # The grammar does not know the idiom of a comment in backticks between continued lines.
+        plain = re.sub(r"`#[^`\n]{0,500}`", "", text.replace("\r\n", "\n"))
+        root = Parser(_BASH).parse(plain.encode(errors="replace")).root_node
         if root.has_error:
             raise TooComplexError
         return root

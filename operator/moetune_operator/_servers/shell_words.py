@@ -68,7 +68,9 @@ class Expander:
     def _expand(self, node: Node, *, quoted: bool) -> str:
         match node.type:
             case "word" | "number":
-                text = re.sub(r"\\(.)", r"\1", text_of(node))
+                # Only in a variable's default, as in ${A:-a b}, can it have spaces to split at.
+                split = text_of(node) if quoted else re.sub(r"(?<!\\)\s+", _BREAK, text_of(node))
+                text = re.sub(r"\\(.)", r"\1", split)
             case "raw_string":
                 text = text_of(node)[1:-1]
             case "string":
@@ -81,7 +83,7 @@ class Expander:
                 number = self._number(node)
                 text = UNKNOWN if number is None else str(number)
             case _:
-                text = UNKNOWN if node.is_named else text_of(node)
+                text = UNKNOWN if node.is_named or node.type == "$" else text_of(node)
         self._budget.spend(characters=len(text))
         return text
 
@@ -89,19 +91,23 @@ class Expander:
         source, at, parts = node.text or b"", 1, []
         inner = (child for child in node.named_children if child.type != "string_content")
         for child in inner:
-            parts.append(_unescape(source[at : child.start_byte - node.start_byte]))
             # The parser counts any space before an expansion as part of it.
-            parts.append(text_of(child).partition("$")[0] if "$" in text_of(child) else "")
+            space = max((child.text or b"").find(b"$"), 0)
+            parts.append(_unescape(source[at : child.start_byte + space - node.start_byte]))
             parts.append(self._expand(child, quoted=True))
             at = child.end_byte - node.start_byte
         return "".join(parts) + _unescape(source[at:-1])
 
     def _variable(self, node: Node, *, quoted: bool) -> str:
-        if (found := _EXPANSION.fullmatch(text_of(node).strip())) is None:
-            return unknown(text_of(node).strip("${} "))
+        source = "$" + text_of(node).partition("$")[2]
+        if (found := _EXPANSION.fullmatch(source)) is None:
+            return unknown(source.strip("${}"))
         name, every, operator, _ = found.groups("")
         value = self._look_up(name)
-        text = None if value is None else _BREAK.join(value if every or name in "@*" else value[:1])
+        between = " " if "*" in name + every else _BREAK
+        text = (
+            None if value is None else between.join(value if every or name in "@*" else value[:1])
+        )
         if text is not None and not quoted:
             text = re.sub(r"\s+", _BREAK, text)
         if not operator or operator.endswith("?"):
@@ -111,8 +117,7 @@ class Expander:
         is_set = bool(text) if operator.startswith(":") else text is not None
         if is_set != operator.endswith("+"):
             return text or ""
-        other = "".join(self._expand(each, quoted=quoted) for each in node.named_children[1:])
-        return other if quoted else re.sub(r"\s+", _BREAK, other)
+        return "".join(self._expand(each, quoted=quoted) for each in node.named_children[1:])
 
     def _number(self, node: Node) -> int | None:
         self._budget.spend()

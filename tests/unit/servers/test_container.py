@@ -1,12 +1,15 @@
 """Reading a server from its container. The forms of real stacks have model-labelled answers."""
 
 import json
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from moetune_operator._injection.pod_facts import PodFacts
 from moetune_operator._kubectl.survey import in_manifests
+from moetune_operator._servers.shell import Variables, commands_of
+from moetune_operator._servers.shell_words import Budget
 from tests.samples import IMAGE
 
 CASES = json.loads((Path(__file__).parents[2] / "cases" / "servers.json").read_text())
@@ -55,6 +58,11 @@ def test_the_forms_of_real_stacks(case):
         ("vllm serve m --port $(pick) --api-key $KEY -tp 4 --host $KEY", 4),
         ("vllm serve m $(more) -tp 4", 4),
         ("(TP=8); TP=2 true; vllm serve m -tp ${TP:-4}", 4),
+        ("vllm serve m \\\n  `# four GPUs` \\\n  -tp 4", 4),
+        ("cat <<EOF >notes\nvllm serve m -tp 8\nEOF\nvllm serve m -tp 4", 4),
+        ("source /etc/profile.d/a.sh; . /venv/bin/activate; vllm serve m -tp 4 $MORE_ARGS", 4),
+        (". /config/env.sh; vllm serve m -tp 4 $MORE_ARGS", None),
+        ('A="-tp 4"; eval "vllm serve m \\\n  ${A} \\\n  $MORE_ARGS \\\n  $@"', 4),
         ("vllm serve m -tp 4 $(more)", None),
         ("vllm serve m -tp 4 --enforce-eager $KEY", None),
         ("vllm serve m -tp $KEY", None),
@@ -75,6 +83,22 @@ def test_the_forms_of_real_stacks(case):
 def test_a_script_is_followed_as_far_as_it_can_be_known(text, tp):
     row = script(text, env={"N": "2", "KEY": SECRET})
     assert (row["tp"], "tp" in row["unknown"]) == (tp, tp is None)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        '"$*" "$@" $@',
+        '${E:-"p q"}$A ${A:+-x $B}',
+        '"${Z[@]}"x ${Z[*]}',
+        'a\\ b "c \\" $B" \'$A\' ""',
+    ],
+)
+def test_words_are_those_that_bash_makes(line):
+    text = f'A=a; B="b c"; E=; Z=(y "z z"); printf "%s\\n" {line}'
+    command = ["bash", "-c", text, "bash", "p", "q r"]
+    (found,) = commands_of(command, Variables.of({}, is_open=False), Budget())
+    assert list(found.words[2:]) == subprocess.check_output(command, text=True).splitlines()
 
 
 def test_with_env_from_an_unset_variable_may_hold_anything():

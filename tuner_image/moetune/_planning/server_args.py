@@ -30,7 +30,8 @@ _VALUES = {
 # Flags that are not listed, and are sure to take a value. After any other, a word may be a flag.
 TAKES_VALUE = re.compile(
     r"(?!(no|enable|disable|use|skip|trust)-)(.*-)?(host|port|key|token|name|addr|address|rank|"
-    r"size|local|len|seqs|tokens|utilization|dir|path|dtype|parser|template|config|nnodes|seed)"
+    r"size|local|len|seqs|tokens|utilization|dir|path|dtype|parser|template|config|nnodes|seed|"
+    r"space|gb|bytes|backend|policy|level|static|modules|kwargs|url|timeout|interval|per-prompt)"
 )
 _ALSO_CALLED = {
     "half": "float16",

@@ -14,6 +14,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models import registry
@@ -94,6 +95,9 @@ def _as_first_rank(config: Any) -> Iterator[None]:
             parallel.tensor_parallel_size, 1, parallel.prefill_context_parallel_size
         )
         stack.enter_context(set_default_torch_dtype(config.model_config.dtype))
+        # Older versions log the experts' numbers, which a tensor on the meta device does not have.
+        no_map = patch.object(ExpertMapManager, "get_compressed_map_string", str, create=True)
+        stack.enter_context(no_map)
         stack.enter_context(torch.device("meta"))
         yield
 
