@@ -105,7 +105,7 @@ class _Decider:
             blocker = self._publish(outcomes, devices, clean_up=blocker is None) or blocker
         rollout = Rollout(self._seen, self._action_plan, self._status, devices.tuned, self._runs)
         # Also without a status, since the requests for the servers' models must stand.
-        self._check_servers(rollout, plans, None if isinstance(plan, TaskState) else plan)
+        self._check_servers(rollout, plans, None if isinstance(plan, TaskState) else plan, outcomes)
         if not (is_ready_to_publish and requests.is_answered):
             return Decision(actions, requests.all, None)
         if self._spec.rollout.policy == "OnChange" and not (self._spec.suspend or blocker):
@@ -120,10 +120,17 @@ class _Decider:
     def _update(self, **fields: object) -> None:
         self._status = self._status.model_copy(update=fields)
 
-    def _check_servers(self, rollout: Rollout, plans: Plans, plan: JobPlan | None) -> None:
+    def _check_servers(
+        self,
+        rollout: Rollout,
+        plans: Plans,
+        plan: JobPlan | None,
+        outcomes: Sequence[DeviceOutcome],
+    ) -> None:
+        current = {outcome.saved.run.id for outcome in outcomes if outcome.saved}
         runs_for = partial(rollout.runs_for, self._published)
         states = ServerStates(
-            self._job.name, self._status, plans, plan, runs_for, rollout.lacks_files
+            self._job.name, self._status, plans, plan, current, runs_for, rollout.lacks_files
         )
         servers = states.of(rollout.pods)
         self._update(pods=rollout.count(), servers=servers, withheld_from=states.withheld_from)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import get_args
 
@@ -35,10 +35,15 @@ class ServerStates:
         status: Status,
         plans: Plans,
         plan: JobPlan | None,
+        current: Collection[str],
         runs_for: Callable[[ServingPod], Sequence[Run]],
         lacks_files: Callable[[ServingPod], bool],
     ) -> None:
-        """`runs_for` gives the served runs of a pod's image, those of its own GPU type first."""
+        """`current` names the runs that were made for `plan`, and not for an earlier spec.
+
+        `runs_for` gives the served runs of a pod's image, those of its own GPU type first.
+        """
+        self._current = current
         self._job, self._status, self._plans, self._plan = job, status, plans, plan
         self._runs_for, self._lacks_files = runs_for, lacks_files
         self._withheld = list(status.withheld_from or ())
@@ -69,10 +74,11 @@ class ServerStates:
 
     def _state(self, pod: ServingPod) -> tuple[ServerState, str]:
         container, log = pod.serving, pod.log or LogFacts()
-        results = [run.result for run in self._runs_for(pod)]
-        tuned = [part.shape for result in results for part in result.shapes]
+        runs = self._runs_for(pod)
+        results = [run.result for run in runs]
+        was_asked = any(run.result.is_from_engine and run.id in self._current for run in runs)
         model = self._model_of(container)
-        if why := self._differs(pod, model, tuned, results) or _differs_by_log(log, results):
+        if why := self._differs(pod, model, results, was_asked) or _differs_by_log(log, results):
             return "Differs", why
         mount = mount_for(container.image, self._status)
         reads_lora_files = container.server.has_lora and mount and mount.lora
@@ -84,7 +90,7 @@ class ServerStates:
             return "Stale", f"It gets no files: {why}" if why else _RESTART
         if any(path.startswith(f"{MOUNT_ROOT}/") for path in log.loaded) and pod.files:
             return "Confirmed", ""
-        if why := _unknown(container, model, results):
+        if why := _unknown(container, model, results, was_asked):
             return "Unknown", why
         return "Mounted", "" if pod.files else "Nothing beat the engine's own choice."
 
@@ -98,9 +104,10 @@ class ServerStates:
         self,
         pod: ServingPod,
         model: ModelPlan | TaskState | None,
-        tuned: Sequence[Shape],
         results: Sequence[Result],
+        was_asked: bool,
     ) -> str | None:
+        tuned = [part.shape for result in results for part in result.shapes]
         args = pod.serving.server.args
         if isinstance(model, ModelPlan) and model.cause == DenseModelError.__name__:
             return f"Its model {pod.serving.model} is dense, and has no MoE layer."
@@ -118,7 +125,6 @@ class ServerStates:
         except MoetuneError:
             return None
         # Where the engine overruled the job's plan, a server with the same plan is still the same.
-        was_asked = _is_asked(results)
         known = {*map(_timed, tuned), *map(_timed, planned if was_asked or not tuned else ())}
         if (other := next((shape for shape in own if _timed(shape) not in known), None)) is None:
             return None
@@ -160,7 +166,9 @@ def _ignores(
         return "It uses vLLM's batched kernel, which moetune does not tune."
     if log.wanted:
         return None
-    if log.backends and not any("triton" in name.lower() for name in log.backends):
+    # A backend that hands some batches to Triton looks for the file before the server has started.
+    reads = r"triton(wna16)?(experts)?$" if log.has_started else r".*triton"
+    if log.backends and not any(re.match(reads, name.lower()) for name in log.backends):
         return f"Its log names the MoE backend {log.backends[0]}, which reads no file."
     if isinstance(model, ModelPlan) and model.cause == NothingToTuneError.__name__:
         return model.problem
@@ -183,7 +191,10 @@ def _ignores(
 
 
 def _unknown(
-    container: ContainerFacts, model: ModelPlan | TaskState | None, results: Sequence[Result]
+    container: ContainerFacts,
+    model: ModelPlan | TaskState | None,
+    results: Sequence[Result],
+    was_asked: bool,
 ) -> str | None:
     args = container.server.args
     if args is None or args.unknown() or args.moe_backend is None:
@@ -194,7 +205,7 @@ def _unknown(
             "Its model's config cannot be found. "
             f"Give its pods the annotation {MODEL_ANNOTATION} with the model's hub name."
         )
-    if isinstance(model, TaskState) or not (model.layers or _is_asked(results)):
+    if isinstance(model, TaskState) or not (model.layers or was_asked):
         why = model.message if isinstance(model, TaskState) else model.problem
         return f"The layers of its model {container.model} are not known: {why}"
     for result in results[:1] if args.moe_backend == "auto" else ():
@@ -204,7 +215,3 @@ def _unknown(
         backends = (part.backend for part in result.shapes)
         return next(filter(None, (backend_warning(each, result.engine) for each in backends)), None)
     return None
-
-
-def _is_asked(results: Sequence[Result]) -> bool:
-    return any(each.is_from_engine for each in results)

@@ -12,7 +12,7 @@ from moetune._records.server import unpack
 from moetune_operator._injection.inject import inject
 from moetune_operator._kube.nodes import Node, Taint
 from moetune_operator._runtime.settings import Settings
-from tests.samples import DENSE, H100_FILE, IMAGE, QWEN, QWEN_FP8, SHAPE, server_log
+from tests.samples import DENSE, FAST, H100_FILE, IMAGE, QWEN, QWEN_FP8, SHAPE, server_log
 from tests.tenant import serving_pod, workload
 from tests.world import NVIDIA, PRODUCT, World
 
@@ -224,6 +224,8 @@ INVARIANT = {"env": [{"name": "VLLM_BATCH_INVARIANT", "value": "1"}]}
         ("/mnt/models", {"log": server_log(OTHER_FILE)}, "Differs", f"looks for {OTHER_FILE}"),
         ("acme/moe --moe-backend cutlass", {}, "Ignored", "--moe-backend=cutlass, which reads no"),
         ("acme/moe", {"log": server_log(moe="FlashInferExperts")}, "Ignored", "FlashInferExperts"),
+        ("acme/moe", {"log": server_log(moe="TritonOrCutlassExperts")}, "Ignored", "OrCutlass"),
+        ("acme/moe", {"log": server_log()}, "Mounted", ""),
         ("acme/moe", INVARIANT, "Ignored", "VLLM_BATCH_INVARIANT=1"),
         ("acme/moe --all2all-backend deepep_low_latency", {}, "Ignored", "batched kernel"),
         ("acme/fp4", {}, "Ignored", "mxfp4, whose kernels read no config"),
@@ -241,6 +243,16 @@ def test_the_state_of_a_server(line, more, state, why):
     (server,) = world.status.servers
     assert (server.workload, server.state, why in server.reason) == ("Pod/a", state, True), server
     assert world.condition("Effective")[0] == str(state not in ("Differs", "Ignored"))
+
+
+def test_a_server_differs_from_the_files_of_its_last_model_until_its_own_are_tuned():
+    world = following("acme/moe")
+    world.succeed([SHAPE])
+    world.workload = deployment("acme/wide")
+    start(world, "acme/wide")
+    assert world.status.servers[0].state == "Differs"
+    world.succeed([replace(SHAPE, hidden=4096)], winner=FAST._replace(stages=5))
+    assert (world.status.servers[0].state, world.status.withheld_from) == ("Stale", None)
 
 
 def test_a_default_backend_that_reads_no_file_counts_only_for_servers_that_use_it():
