@@ -158,3 +158,14 @@ def test_only_who_may_run_pods_may_write_a_job(cluster, user, role, writes):
     )
     assert may(cluster, account, "list", "mtj", "-n", user.namespace)
     assert may(cluster, account, "create", "mtj", "-n", user.namespace) == writes
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_reading_logs_and_admitting_unlabelled_pods_can_be_turned_off(cluster, is_on):
+    values = {"servers": {"readLogs": is_on}, "webhook": {"unlabelledGpuPods": is_on}}
+    objects = render(cluster, values)
+    controller = objects["Deployment", "m-moetune"]["spec"]["template"]["spec"]["containers"][0]
+    assert Settings.model_validate_json(controller["env"][0]["value"]).read_logs == is_on
+    assert ("pods/log" in json.dumps(objects["ClusterRole", "m-moetune"])) == is_on
+    webhooks = objects["MutatingWebhookConfiguration", "m-moetune-webhook"]["webhooks"]
+    assert len(webhooks) == 1 + is_on
