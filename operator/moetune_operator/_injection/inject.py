@@ -171,7 +171,7 @@ def _other_layers(container: ContainerFacts, mount: Mount, status: Status) -> st
     """Return how a server is known to differ. It might read a file that was not timed for it."""
     if why := mismatch(container.server.args, mount.layouts):
         return f"{why}."
-    if container.identity in (status.withheld_from or ()):
+    if status.withheld_from and container.identity in status.withheld_from:
         return "its model has another MoE layer than was tuned, under the same file's name."
     return None
 

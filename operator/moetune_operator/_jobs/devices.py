@@ -26,8 +26,7 @@ class Devices:
             return None
         message = (
             "No GPU node was found that the server can use, with a resource such as "
-            f"{GPU_RESOURCES[0]} and a "
-            f"label such as {GPU_LABELS[0]}. Add one, or set spec.devices."
+            f"{GPU_RESOURCES[0]} and a label such as {GPU_LABELS[0]}. Add one, or set spec.devices."
         )
         if self.left_out:
             message = f"{self.left_out[0].name} is left out: {self.left_out[0].reason}."
@@ -59,9 +58,8 @@ def choose_devices(
 
     declared = list(filter(is_reachable, settings.gpu_types))
     found, left_out = discover(reachable, gpu_tolerations(spec, settings), declared)
-    if not (
-        found or declared
-    ):  # The server's own pool may be empty, and yet named by its selector.
+    if not (found or declared):
+        # The server's own pool may be empty, and yet named by its selector.
         pools = (Node(each.node_labels, GPU_RESOURCES[0]) for each in target.placements)
         found = [
             device for device in discover(pools)[0] if not any(n.matches(device) for n in nodes)

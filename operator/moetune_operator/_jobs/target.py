@@ -14,7 +14,7 @@ from moetune._formats.arguments import Role
 from moetune._formats.engine import Feature
 from moetune._formats.engines import ENGINES
 from moetune._kernel.serving import Overrides
-from moetune._planning.server_args import ServerArgs, find_launch
+from moetune._planning.server_args import ServerArgs
 from moetune_operator._injection.pod_facts import ContainerFacts, PodFacts
 from moetune_operator._jobs.serving_pods import ServingPod
 from moetune_operator._kube.nodes import Node
@@ -106,8 +106,8 @@ def resolve(
 ) -> Target:
     """Return the target. A field that the job sets wins over the server's."""
     containers = list(followed.containers if followed else [ContainerFacts("", spec.engine.image)])
-    if words := list(spec.engine.args):
-        args = ServerArgs.parse(*(find_launch(words) or (spec.engine.name, words)))
+    if spec.engine.args:
+        args = ServerArgs.of_command(spec.engine.args, spec.engine.name)
         args = args if args.model or not (own := containers[0].server.args) else _named(args, own)
         server = Server(args, containers[0].server.variables, is_launched=True)
         containers = [replace(containers[0], server=server)]

@@ -1,13 +1,19 @@
 """Reads from a container how its server is started, as far as a pod's spec shows that."""
 
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from moetune._formats.arguments import Role
 from moetune._formats.engines import ENGINES, EngineName
-from moetune._planning.server_args import UNKNOWN_FLAGS, ServerArgs, find_launch, flags_of, is_known
+from moetune._planning.server_args import (
+    UNKNOWN_FLAGS,
+    ServerArgs,
+    find_launch,
+    flags_of,
+    is_known,
+    split_command,
+)
 from moetune_operator._resource.names import ARGS_ANNOTATION, Manifest
 from moetune_operator._servers.shell import Command, Variables, commands_of
 from moetune_operator._servers.shell_words import Budget, TooComplexError, unknown
@@ -177,12 +183,12 @@ def _annotated(annotations: Mapping[str, str], engine: str) -> ServerArgs | None
     if not text.strip():
         return None
     try:
-        words = shlex.split(text[:_MAX_ANNOTATION].replace("\\\n", " "))
+        words = split_command(text[:_MAX_ANNOTATION])
     except ValueError:
         words = []
     if not words or len(text) > _MAX_ANNOTATION:
         return ServerArgs(engine, is_complete=False)
-    return ServerArgs.parse(*(find_launch(words) or (engine, words)))
+    return ServerArgs.of_command(words, engine)
 
 
 def _texts(command: Command, engine: str) -> dict[str, str]:

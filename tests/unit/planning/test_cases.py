@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from moetune import MoetuneError, plan
 from moetune._cli.app import app
+from moetune._tuning import verify_server
 from tests.samples import BLOCK_FP8, H100, QWEN, QWEN_FP8, write_json
 
 CASES = json.loads((Path(__file__).parents[2] / "cases" / "plans.json").read_text())
@@ -55,6 +56,17 @@ def test_it_says_whether_the_gpu_is_likely_to_read_the_file(run):
     assert "likely to read this file on: A100, L4, L40S, MI300X." in run(QWEN)
     (shape,) = json.loads(run(QWEN_FP8, "--device-name", "NVIDIA A100", "--json"))["shapes"]
     assert (shape["backend"], shape["reads_file"]) == ("Marlin", False)
+
+
+def test_verify_gives_the_servers_flags_to_the_engine(monkeypatch):
+    calls = []
+    monkeypatch.setattr(verify_server, "verify", lambda *args: calls.append(args[:3]) or [])
+    line = "vllm serve acme/moe -tp 2 -ep --eplb-config.num_redundant_experts 8 --api-key secret"
+    command = ["verify", "--configs", "tuned", "--server-args", line]
+    CliRunner().invoke(app, command, catch_exceptions=False)
+    flags = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+    flags["eplb_config"] = {"num_redundant_experts": 8}
+    assert calls == [("acme/moe", Path("tuned"), flags)]
 
 
 def test_it_says_when_it_is_unsure(run):

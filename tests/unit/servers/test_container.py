@@ -133,6 +133,12 @@ def test_annotations_tell_what_the_container_does_not():
     assert (row["engine"], row["model"], row["tp"], row["unknown"]) == ("vllm", "acme/moe", 8, [])
 
 
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_the_annotation_may_have_continued_lines(ending):
+    row = survey({"moetune.dev/args": f"vllm serve \\{ending}acme/moe \\{ending}-tp 8"})
+    assert (row["model"], row["tp"]) == ("acme/moe", 8)
+
+
 def test_only_the_engines_own_image_is_known_to_take_its_arguments_as_they_are():
     args = ["--model", "acme/moe", "--tensor-parallel-size", 2]
     assert (survey(image=IMAGE, args=args)["tp"], survey(args=args)["tp"]) == (2, None)

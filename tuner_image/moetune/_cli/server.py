@@ -1,6 +1,5 @@
 """Turns a command's options, or a server's own arguments, into the shapes to tune."""
 
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -11,7 +10,7 @@ from moetune._formats.engines import ENGINES, EngineName
 from moetune._kernel.shape import Shape
 from moetune._planning.layers import read_model
 from moetune._planning.plan import Choices, estimate
-from moetune._planning.server_args import ServerArgs, find_launch
+from moetune._planning.server_args import ServerArgs, split_command
 from moetune._planning.sharding import shard
 from moetune._planning.source import describe
 from moetune._records.server import ServerWork, pack
@@ -39,10 +38,9 @@ def read_server_args(
         option = clashes[0].replace("_", "-")
         raise MoetuneError(f"--server-args takes the place of --{option}. Give one of them.")
     try:
-        words = shlex.split(text.replace("\\\r\n", " ").replace("\\\n", " "))
+        args = ServerArgs.of_command(split_command(text), engine)
     except ValueError as error:
         raise MoetuneError(f"--server-args is no command line: {error}.") from None
-    args = ServerArgs.parse(*(find_launch(words) or (engine, words)))
     if not args.is_complete:
         raise MoetuneError("--server-args cannot read a --config file. Give that file's flags.")
     if unknown := [*args.unknown(), *args.unknown(*_ALSO_NEEDED)]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -58,6 +59,11 @@ class ServerArgs:
         parser = _Parser(engine)
         parser.read(words)
         return cls(engine, parser.values, parser.is_complete)
+
+    @classmethod
+    def of_command(cls, words: Sequence[str], engine: str) -> Self:
+        """Read a server's whole command, or else only the arguments of this engine."""
+        return cls.parse(*(find_launch(words) or (engine, words)))
 
     def get(self, role: Role) -> str | None:
         """Return the value of a role's flag, or else its default, which may be empty."""
@@ -200,6 +206,11 @@ def find_flag(engine: str, name: str) -> Flag | None:
         return spellings[name]
     longer = {flag for each, flag in spellings.items() if each.startswith(name) and "." not in each}
     return longer.pop() if len(longer) == 1 and len(name) > len("enable-") else None
+
+
+def split_command(text: str) -> list[str]:
+    """Split a pasted command, whose lines may be continued. An open quote is a ValueError."""
+    return shlex.split(re.sub(r"\\\r?\n", " ", text))
 
 
 def is_known(word: str) -> bool:
