@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+import threading
 from pathlib import Path
 
 from moetune._store.bucket import Bucket
@@ -27,10 +28,14 @@ def die_if_new(*step):
 
 def die_after_each_write():
     call, create = Api._call, Bucket.create
+    # Or else one thread's death could come between another's write and its note of that.
+    one_at_a_time = threading.Lock()
 
     def calling(self, verb, path, body=None, **options):
-        answer = call(self, verb, path, body, **options)
-        if verb != "get" and "/leases" not in path:
+        if verb == "get" or "/leases" in path:
+            return call(self, verb, path, body, **options)
+        with one_at_a_time:
+            answer = call(self, verb, path, body, **options)
             name, message = (
                 body.get("metadata", {}).get("name"),
                 body.get("status", {}).get("message"),
@@ -39,8 +44,9 @@ def die_after_each_write():
         return answer
 
     def creating(self, key, text):
-        create(self, key, text)
-        die_if_new("upload", key)
+        with one_at_a_time:
+            create(self, key, text)
+            die_if_new("upload", key)
 
     Api._call, Bucket.create = calling, creating
     leader_lease.new_identity = lambda: "the same"  # so that no fork waits for the Lease to expire
