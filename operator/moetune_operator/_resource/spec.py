@@ -223,7 +223,7 @@ class Tuning(Resource):
     tokens: Tokens | None = None
     """Token counts to tune. The default is 20 from 1 to 16,384. Others stay as they were."""
     effort: Effort = Effort.STANDARD
-    """How many configs to try: 48, 144, or all."""
+    """How many configs to try: 48, up to 90, or all."""
     search_space: SearchSpace | None = None
     candidate: Annotated[str, Field(max_length=16_384), AfterValidator(_is_candidate)] | None = None
     """The text of an existing config file, as a candidate to beat."""

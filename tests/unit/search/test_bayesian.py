@@ -7,12 +7,11 @@ from benchmarks.search_quality import ReplayBenchmarker, disturbed, losses
 from hack.paths import RECORDINGS
 from moetune import MoetuneError
 from moetune._kernel.benchmark import Failure
-from moetune._kernel.config import Config
 from moetune._records.options import Options
 from moetune._search.space import candidates
 from moetune._tuning.replay import read_recording
 from moetune._tuning.shape import SearchHooks, tune_shape
-from tests.benchmarkers import Replayed, Simulated, always, distance, tune
+from tests.benchmarkers import Replayed, Simulated, tune
 from tests.samples import FAST, H100_RECORDING, SHAPE
 
 
@@ -21,14 +20,14 @@ def search(recording, **options):
     return benchmarker, tune_shape(benchmarker, recording.shape, Options(**options), SearchHooks())
 
 
-@pytest.mark.parametrize("noise", [0, 0.005])
+@pytest.mark.parametrize(("noise", "mean", "worst"), [(0, 1.007, 1.035), (0.005, 1.015, 1.05)])
 @pytest.mark.parametrize("path", sorted(RECORDINGS.glob("*.gz")), ids=lambda path: path.name)
-def test_150_configs_come_close_to_the_whole_grid(path, noise):
+def test_90_configs_come_close_to_the_whole_grid(path, noise, mean, worst):
     recording = disturbed(read_recording(path), noise, seed=1)
     benchmarker, result = search(recording)
-    assert result.configs_tried == len(benchmarker.asked) <= 150
-    assert geometric_mean(losses(recording, result)) <= 1.015
-    assert max(losses(recording, result)) <= 1.05
+    assert result.configs_tried == len(benchmarker.asked) <= 90
+    assert geometric_mean(losses(recording, result)) <= mean
+    assert max(losses(recording, result)) <= worst
 
 
 def test_a_config_is_compiled_for_other_token_counts_only_where_that_may_pay():
@@ -108,14 +107,8 @@ def test_the_space_has_lower_tiles_only_where_the_engine_uses_them_itself():
     assert (lowest(FAST), lowest(FAST, FAST._replace(block_m=8))) == (16, 8)
 
 
-def test_the_best_config_of_one_token_count_is_tried_at_the_others():
-    """At 4 tokens the times slope towards it. At 64 they slope away, and it alone stands out."""
-    gem, decoy = Config(16, 32, 32, 1, 2, 5), Config(16, 256, 128, 64, 8, 2)
-
-    def time(config, call):
-        return (
-            90 if config == gem else 100 + 5 * distance(config, gem if call.tokens == 4 else decoy)
-        )
-
-    benchmarker = Simulated(time, baseline=always(FAST), specializations={4: 0, 64: 1})
-    assert [row.after for row in tune(benchmarker, tokens=[4, 64]).rows] == [gem.settings()] * 2
+def test_the_search_ends_early_where_nothing_more_is_gained():
+    flat = tune(Simulated(lambda config, call: 100), tokens=[64])
+    arrival = {}  # Each config is a little faster than all before it.
+    falling = Simulated(lambda config, call: 1000 - arrival.setdefault(config, len(arrival)))
+    assert flat.configs_tried < 80 < tune(falling, tokens=[64]).configs_tried <= 90

@@ -37,9 +37,9 @@ NO_WINS = {
     "luck": lambda call: 100,
     "slight": lambda call: 99.3,
     "not-again": lambda call: 103 if call.held_out else 80,
-    "unsteady": lambda call: 102 if call.repetition % 3 == 2 else 90,
+    "unsteady": lambda call: 102 if call.sample % 3 == 2 else 90,
     "slow-under-skew": lambda call: 103 if call.skewed else 70,
-    "slow-on-some-samples": lambda call: 70 if call.skewed else 103 if call.sample > 8 else 95,
+    "slow-on-half": lambda call: 70 if call.skewed else 103 if call.sample % 2 else 95,
     "fails": lambda call: None,
     "fails-later": lambda call: None if call.held_out else 80,
 }
@@ -114,10 +114,15 @@ def test_a_winner_that_crashes_beside_its_count_serves_only_that_count():
     assert steps == ((1, SLOW), (64, FAST), (65, SLOW))
 
 
-@pytest.mark.parametrize(("slow", "end"), [({4}, 97), ({4, 8}, 65)])
-def test_at_an_edge_one_slow_repetition_is_noise_and_two_are_not(slow, end):
-    _, steps = select(candidate(lambda c: 103 if c.tokens > 64 and c.repetition in slow else 80))
+@pytest.mark.parametrize(("one_in", "end"), [(8, 97), (3, 65)])
+def test_at_an_edge_a_few_slow_samples_are_noise_and_a_third_are_not(one_in, end):
+    _, steps = select(candidate(lambda c: 900 if c.tokens > 64 and c.sample % one_in == 0 else 80))
     assert steps == ((1, SLOW), (49, FAST), (end, SLOW))
+
+
+def test_a_failure_on_a_later_sample_is_a_loss():
+    selection, _ = select(candidate(lambda call: {3: 110, 12: None}.get(call.sample, 80)))
+    assert selection.winner is None
 
 
 def test_samples_that_differ_in_their_work_are_neither_noise_nor_gain():

@@ -70,7 +70,7 @@ def test_a_killed_search_resumes_and_times_nothing_twice(tmp_path):
     saved = Checkpoint.read(checkpoint_store)
     result = tune(second, SearchHooks(resume=lambda tokens: saved.timings("key", tokens)))
     assert not set(first.requests) & set(second.requests)
-    assert result.configs_tried <= 144
+    assert result.configs_tried <= 90
     assert max(losses(RECORDING, result)) <= 1.05
     assert not saved.timings("another fingerprint", (8,)).tried
     checkpoint_store.write("damaged")

@@ -45,7 +45,8 @@ MoeBackend = Annotated[
     str, typer.Option(help="The server's --moe-backend, or SGLang's --moe-runner-backend.")
 ]
 EffortOption = Annotated[
-    Effort, typer.Option(case_sensitive=False, help="How many configs to try: 48, 144, or all.")
+    Effort,
+    typer.Option(case_sensitive=False, help="How many configs to try: 48, up to 90, or all."),
 ]
 StoreOption = Annotated[
     str | None, typer.Option(help="A folder or s3://bucket/prefix, to keep and reuse results.")

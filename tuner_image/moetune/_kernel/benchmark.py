@@ -8,7 +8,6 @@ from typing import Any, Protocol
 from moetune._kernel.config import Config
 from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
 
-HELD_OUT_REPETITIONS = 10
 ROUTING_SAMPLES = 64  # that a timer keeps of each routing, for held-out benchmarks
 
 

@@ -9,6 +9,7 @@ other.
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
+from statistics import geometric_mean
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from moetune._search.timings import SearchTimings, Trial
 
 _BATCH, _AT_ONCE = 12, 2
 _BUILDS_PER_SPECIALIZATION = 0.15  # as a fraction of the budget, for each but the first
+_PATIENCE, _MIN_PROGRESS = 4, 1.001  # The search ends once so many batches have gained less.
 
 
 def opening_configs(space: Sequence[Config]) -> list[Config]:
@@ -88,11 +90,18 @@ class Search:
         builds = int(
             budget * (1 + _BUILDS_PER_SPECIALIZATION * (len({*self._specialization.values()}) - 1))
         )
+        best_us = []  # the mean of the best times, before each batch
         # A batch may spend nothing, by timing compiled configs at further token counts.
         for _ in range(builds // _BATCH + 4):
             # A posterior needs at least one timing.
             while len(self._pending) == _AT_ONCE or not all(self._timings.times.values()):
                 self._pending.collect()
+            best_us.append(geometric_mean(min(t.values()) for t in self._timings.times.values()))
+            has_stalled = len(best_us) > _PATIENCE and (
+                best_us[-1 - _PATIENCE] < best_us[-1] * _MIN_PROGRESS
+            )
+            if has_stalled and self._size > budget:
+                break
             self._close_done()
             batch = self._next_in_order() if self._size <= budget else self._propose(budget, builds)
             if not batch:

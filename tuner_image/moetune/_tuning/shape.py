@@ -24,7 +24,7 @@ from moetune._search.space import candidates
 from moetune._search.timings import SearchTimings
 from moetune._tuning.lora import tune_lora
 
-_BUDGETS = {Effort.QUICK: 48, Effort.STANDARD: 144}
+_BUDGETS = {Effort.QUICK: 48, Effort.STANDARD: 90}
 _SEARCH_FRACTION = 0.75  # of a time limit. The rest is for validation.
 _TOO_NOISY = 0.02
 # Left out of a fingerprint while they are unset, so that runs from before them are still found.

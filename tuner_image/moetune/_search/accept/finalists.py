@@ -11,7 +11,7 @@ from statistics import median
 
 from moetune._kernel.benchmark import Benchmarker, BenchmarkRequest, Failure, Outcome, Timing
 from moetune._kernel.config import Config, ConfigByTokens, nearest_key_range
-from moetune._search.accept.paired import MIN_SPEEDUP, NO_WORSE, is_non_inferior, typical
+from moetune._search.accept.paired import MIN_SPEEDUP, NO_WORSE, speedups_by_routing, typical
 from moetune._search.accept.token_range import AcceptedRange, RangeCandidate, validate_ranges
 from moetune._search.timings import SearchTimings
 
@@ -135,7 +135,7 @@ def _ahead(old: Timing | Failure, outcome: Outcome, routings: slice) -> list[Con
         config: typical(Timing(new.by_routing[routings]))
         for config, new in outcome.items()
         if isinstance(new, Timing)
-        and is_non_inferior((old, new))
+        and min(map(median, speedups_by_routing((old, new)))) >= NO_WORSE
         and typical(new) < typical(old) * NO_WORSE
     }
     return sorted(times, key=times.__getitem__)

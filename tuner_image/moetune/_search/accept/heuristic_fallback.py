@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from moetune._kernel.benchmark import Benchmarker, BenchmarkRequest
 from moetune._kernel.config import ConfigByTokens, nearest_key_range
-from moetune._search.accept.paired import MIN_SPEEDUP, paired_timing, time_ratio
+from moetune._search.accept.paired import MIN_SPEEDUP, median_speedup, paired_timing
 from moetune._search.accept.token_range import RangeCandidate, validate_ranges
 
 _SCREENING_REPETITIONS = 3
@@ -58,13 +58,15 @@ def with_heuristic(
     requests = [
         BenchmarkRequest((tuned.at(n), heuristic.at(n)), n, _SCREENING_REPETITIONS) for n in counts
     ]
-    ratios = map(time_ratio, map(paired_timing, benchmarker.run(requests)))
-    screened = dict(zip(counts, ratios, strict=True))
-    best = {each: min(each.probes, key=screened.__getitem__) for each in differing}
+    screened = {
+        count: median_speedup(paired[0].repetitions, paired[1].repetitions) if paired else 1
+        for count, paired in zip(counts, map(paired_timing, benchmarker.run(requests)), strict=True)
+    }
+    best = {each: max(each.probes, key=screened.__getitem__) for each in differing}
     candidates = [
         RangeCandidate(heuristic.at(count), count, *token_range)
         for token_range, count in best.items()
-        if screened[count] * MIN_SPEEDUP <= 1
+        if screened[count] >= MIN_SPEEDUP
     ]
     by_tokens, time_ratios = tuned, {}
     for (config, tokens, first, last), ratio in validate_ranges(benchmarker, tuned, candidates):

@@ -1,12 +1,16 @@
-"""Decides from interleaved timings whether a candidate is faster than the baseline, or no slower.
+"""Decides with one sequential paired test whether a candidate may replace the baseline.
 
-Both are timed on the same routing samples, repetition by repetition, so that the drift of a GPU's
-clock cancels.
+Both are timed on the same held-out routing samples, interleaved, so that the drift of a GPU's clock
+cancels. The test is Wald's sequential probability ratio test on the signs of the differences. It
+assumes no distribution, so a stalled repetition counts as one loss and no more.
+
+If a candidate's true median speed-up under some routing is at most `NO_WORSE`, it passes with a
+probability of at most `ERROR_RATE`. The same holds for one that must be faster, and is not.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from statistics import mean, median, stdev
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from statistics import median
 
 from moetune._kernel.benchmark import (
     ROUTING_SAMPLES,
@@ -15,15 +19,58 @@ from moetune._kernel.benchmark import (
     Outcome,
     Timing,
 )
+from moetune._kernel.config import Config
 
-MIN_SPEEDUP = 1.01
+ERROR_RATE = 0.01
 NO_WORSE = 0.995
-_CLEAR_LOSS = 0.98
-_DEVIATIONS = 5  # After nine normal samples, the next falls below this bound 1 time in 1,400.
-_MAX_MARGIN = 0.01
-_SUSPECTS, _REPEATS = 6, 6
+MIN_SPEEDUP = 1.01  # A smaller gain is not worth a change, however sure it is.
+_WIN_RATE = 0.9  # of a good candidate. The test's other hypothesis is a half.
+_FUTILE = 0.02  # the likelihood ratio at which the test gives up
+_FIRST_SAMPLES = 8  # the fewest that can pass. Each further round doubles the total.
 
 PairedTiming = tuple[Timing, Timing]  # of the baseline and of the candidate
+
+
+@dataclass
+class PairedTest:
+    baseline: Config
+    candidate: Config
+    tokens: int
+    must_be_faster: bool = False
+    passed: bool | None = None  # None until it is decided
+    speedups: list[float] = field(default_factory=list)  # by sample, over all routings
+    _by_routing: dict[int, list[float]] = field(default_factory=dict)
+
+    @property
+    def request(self) -> BenchmarkRequest:
+        """The next round. Its first sample is timed twice, to warm up."""
+        done = len(self.speedups)
+        samples = range(done + 1, max(2 * done, _FIRST_SAMPLES) + 1)
+        configs, repetitions = (self.baseline, self.candidate), 1 + len(samples)
+        return BenchmarkRequest(configs, self.tokens, repetitions, True, (samples[0], *samples))
+
+    def add(self, outcome: Outcome) -> None:
+        if (paired := paired_timing(outcome)) is None:
+            self.passed = False
+            return
+        self.speedups += _speedups(paired[0].repetitions, paired[1].repetitions)
+        for routing, speedups in enumerate(speedups_by_routing(paired)):
+            self._by_routing.setdefault(routing, []).extend(speedups)
+        ratios = [_likelihood_ratio(each, NO_WORSE) for each in self._by_routing.values()]
+        ratios += [_likelihood_ratio(self.speedups, 1)] if self.must_be_faster else []
+        if min(ratios) >= 1 / ERROR_RATE:
+            self.passed = not self.must_be_faster or median(self.speedups) >= MIN_SPEEDUP
+        elif min(ratios) <= _FUTILE or len(self.speedups) >= ROUTING_SAMPLES:
+            self.passed = False
+
+
+def run_tests(benchmarker: Benchmarker, tests: Iterable[PairedTest]) -> None:
+    """Time more samples for each test, until all are decided."""
+    undecided = list(tests)
+    while undecided := [test for test in undecided if test.passed is None]:
+        outcomes = benchmarker.run([test.request for test in undecided])
+        for test, outcome in zip(undecided, outcomes, strict=True):
+            test.add(outcome)
 
 
 def paired_timing(outcome: Outcome) -> PairedTiming | None:
@@ -41,100 +88,15 @@ def median_speedup(old: Sequence[float], new: Sequence[float]) -> float:
     return median(_speedups(old, new))
 
 
-def time_ratio(paired: PairedTiming | None) -> float:
-    """Return the candidate's time over the baseline's."""
-    return 1 / median_speedup(paired[0].repetitions, paired[1].repetitions) if paired else 1
-
-
-def is_non_inferior(paired: PairedTiming | None) -> bool:
-    """Return whether the candidate is no slower under any routing.
-
-    A median could hide losses on nearly half of the samples, so only one clear loss is allowed,
-    which may be timing noise.
-    """
-    return paired is not None and all(
-        median(speedups) >= NO_WORSE and sum(each < _CLEAR_LOSS for each in speedups) <= 1
-        for speedups in _speedups_by_routing(paired)
-    )
-
-
-def is_faster(paired: PairedTiming) -> bool:
-    """Apply a sign test: the candidate must be ahead in all repetitions but one.
-
-    By chance that happens 1 time in 50. It must also gain `MIN_SPEEDUP`, and be non-inferior.
-    """
-    speedups = _speedups(paired[0].repetitions, paired[1].repetitions)
-    clear = median(speedups) >= MIN_SPEEDUP
-    return clear and sum(speedup <= 1 for speedup in speedups) <= 1 and is_non_inferior(paired)
-
-
-def slower_on_a_sample(
-    benchmarker: Benchmarker, timed: Mapping[BenchmarkRequest, PairedTiming]
-) -> set[BenchmarkRequest]:
-    """Return the held-out benchmarks whose candidate loses on some routing sample, or fails.
-
-    The experts that a batch reaches decide how many waves of blocks the GPU needs, so a gain can
-    turn into a loss on one sample in twenty. A short benchmark seldom meets that sample, but its
-    repetitions vary widely. Such a candidate is timed on all the other samples too.
-    """
-    doubtful = [request for request, paired in timed.items() if _varies_widely(paired)]
-    longer = [_on(each, range(each.repetitions + 1, ROUTING_SAMPLES + 1)) for each in doubtful]
-    slower, suspects, thresholds = set(), {}, {}
-    for request, more, outcome in zip(doubtful, longer, benchmarker.run(longer), strict=True):
-        if not (paired := paired_timing(outcome)):
-            slower.add(request)
-            continue
-        limits = thresholds[request] = list(map(_loss_threshold, _speedups_by_routing(paired)))
-        if slow := _slow(request, timed[request], limits) | _slow(more, paired, limits):
-            suspects[request] = sorted(slow, key=slow.__getitem__)[:_SUSPECTS]
-    # One slow repetition may be timing noise. A slow sample is slow again.
-    repeats = [_on(request, sorted(samples * _REPEATS)) for request, samples in suspects.items()]
-    again = zip(suspects, map(paired_timing, benchmarker.run(repeats)), strict=True)
-    return slower | {
-        request for request, paired in again if not paired or _is_slow(paired, thresholds[request])
-    }
+def speedups_by_routing(paired: PairedTiming) -> list[list[float]]:
+    return list(map(_speedups, paired[0].by_routing, paired[1].by_routing))
 
 
 def _speedups(old: Sequence[float], new: Sequence[float]) -> list[float]:
     return [before / after for before, after in zip(old[1:], new[1:], strict=True)]
 
 
-def _speedups_by_routing(paired: PairedTiming) -> list[list[float]]:
-    return list(map(_speedups, paired[0].by_routing, paired[1].by_routing))
-
-
-def _varies_widely(paired: PairedTiming) -> bool:
-    lower_bounds = (mean(s) - _DEVIATIONS * stdev(s) for s in _speedups_by_routing(paired))
-    return min(lower_bounds) < _CLEAR_LOSS
-
-
-def _on(request: BenchmarkRequest, samples: Sequence[int]) -> BenchmarkRequest:
-    """Return the request for these samples, with one more repetition to warm up."""
-    return replace(request, repetitions=1 + len(samples), samples=(samples[0], *samples))
-
-
-def _loss_threshold(speedups: Sequence[float]) -> float:
-    """Return the lowest speed-up to accept. It has a margin, as an unseen sample can be worse."""
-    return _CLEAR_LOSS + min(stdev(speedups), _MAX_MARGIN)
-
-
-def _slow(
-    request: BenchmarkRequest, paired: PairedTiming, thresholds: Sequence[float]
-) -> dict[int, float]:
-    """Return the samples that fall below the threshold under some routing, each with its gap."""
-    gaps = map(min, zip(*_gaps(paired, thresholds), strict=True))
-    samples = request.sample_by_repetition[1:]
-    return {sample: gap for sample, gap in zip(samples, gaps, strict=True) if gap < 0}
-
-
-def _is_slow(repeated: PairedTiming, thresholds: Sequence[float]) -> bool:
-    return any(
-        median(gaps[start : start + _REPEATS]) < 0
-        for gaps in _gaps(repeated, thresholds)
-        for start in range(0, len(gaps), _REPEATS)
-    )
-
-
-def _gaps(paired: PairedTiming, thresholds: Sequence[float]) -> list[list[float]]:
-    by_routing = zip(_speedups_by_routing(paired), thresholds, strict=True)
-    return [[speedup - threshold for speedup in each] for each, threshold in by_routing]
+def _likelihood_ratio(speedups: Sequence[float], bound: float) -> float:
+    """Return how much likelier the samples are from a good candidate than from one at the bound."""
+    wins = sum(speedup > bound for speedup in speedups)
+    return (2 * _WIN_RATE) ** wins * (2 - 2 * _WIN_RATE) ** (len(speedups) - wins)

@@ -8,7 +8,6 @@ from moetune._kernel.setup import KernelInfo
 from moetune._kernel.shape import Shape
 from moetune._records.options import Effort, Options
 from moetune._search.refine.compiler_options import CompilerOptions
-from moetune._search.refine.cross_seeding import CrossSeeding
 from moetune._search.refine.down_projection import DependentDown, IndependentDown
 from moetune._search.refine.optional_keys import OptionalKeys
 from moetune._search.refine.small_tiles import SmallTiles
@@ -32,7 +31,7 @@ def refinements_for(
     rooflines, down = kernel_info.rooflines, kernel_info.down
     # A user's own space says nothing of smaller tiles, further keys or the down projection.
     may_leave_space = options.search_space is None
-    chosen: list[Refinement] = [CrossSeeding(space, rooflines)]
+    chosen: list[Refinement] = []
     if kernel_info.min_block_m and may_leave_space and options.effort is not Effort.QUICK:
         chosen.append(SmallTiles(shape, space, kernel_info.min_block_m, rooflines))
     chosen.append(OptionalKeys(kernel_info.optional_keys))
