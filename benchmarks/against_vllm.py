@@ -14,35 +14,17 @@ import os
 import random
 import runpy
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.memory import MemoryWatch
+from benchmarks.whole_command import time_ours
 from moetune import Result, Shape, plan
 
 # Its default. moetune also tunes 8,192 and 16,384 tokens, which counts against moetune.
 _THEIR_TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
-
-
-def time_ours(model: str, cores: int, out: Path) -> dict[str, Any]:
-    cpus = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
-    command = [sys.executable, "-m", "moetune", "tune", model, f"--out={out}"]
-    memory, started = MemoryWatch(), time.monotonic()
-    subprocess.run(["taskset", "-c", cpus, *command], check=True)
-    seconds = time.monotonic() - started
-    result = Result.read(out / "result.json")
-    return {
-        "cores": cpus.count(",") + 1,
-        "seconds": round(seconds, 1),
-        "memory_gib": memory.peak_gib(),
-        "configs_tried": result.configs_tried,
-        "speedup": round(result.speedup, 3),
-    }
 
 
 def time_theirs(script: Path, shape: Shape, strata: int, cache: Path) -> dict[str, Any]:
@@ -108,7 +90,10 @@ def main() -> None:
     if shape.dtype != "bfloat16":
         parser.error("the model must have bf16 weights")
     with tempfile.TemporaryDirectory() as folder:
-        ours = [time_ours(args.model, cores, Path(folder, "out")) for cores in args.cores]
+        ours = [
+            time_ours([args.model, "--moe-backend=triton"], cores, Path(folder, "out"))
+            for cores in args.cores
+        ]
         environment = Result.read(Path(folder, "out", "result.json")).environment
         theirs = time_theirs(args.script, shape, args.strata, Path(folder, "cache"))
     for run in ours:

@@ -29,6 +29,13 @@ SHAPES = {
 ALONE = "qwen3-skew-1.5-alone"  # with --routing skewed
 SKEWS = {"qwen3-skew-1": 1.0, "qwen3-skew-1.5": 1.5, ALONE: 1.5}
 SHAPES |= dict.fromkeys(SKEWS, SHAPES["qwen3"])
+SERVERS = {
+    "qwen3": SHAPES["qwen3"],
+    "qwen3-next-tp4": _shape(512, 128, 2048, 10, 4),
+    "qwen3-235b-fp8-tp8": _fp8(_shape(128, 192, 4096, 8, 8), 64),
+    "qwen3.5-35b-fp8": _fp8(_shape(256, 512, 2048, 8), 128),
+    "glm-air-fp8-tp4": replace(SHAPES["glm-air-fp8-tp4"], quant_method="compressed-tensors"),
+}
 SGLANG_SHAPES = {
     "kimi-vl": SHAPES["kimi-vl"],
     "kimi-vl-ep4": replace(SHAPES["kimi-vl"], remote_experts=48, ranks=4),

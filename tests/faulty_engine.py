@@ -3,13 +3,16 @@
 import os
 import signal
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from moetune._base.errors import MoetuneError, NothingToTuneOnGpuError
 from moetune._kernel.benchmark import Timing
 from moetune._kernel.config import Config, ConfigByTokens
 from moetune._kernel.protocol import Kernel
-from moetune._kernel.setup import Environment, KernelInfo
+from moetune._kernel.setup import Backend, Environment, KernelInfo
+
+CUTLASS = Backend(name="VLLM_CUTLASS", reads_files=False, flag="--moe-backend triton")
 
 GOOD, NO_COMPILE, COMPILER_DIES, COMPILER_HANGS, RAISES, DIES, HANGS, KILLED = (
     Config(16, 16, 16, group, 4, 2) for group in range(1, 9)
@@ -84,6 +87,16 @@ class BackendTimer(Timer):
         stall, self.stall = self.stall, 0
         cuda = {"cuda_permute": 10 + stall, "cuda_unpermute": 5 + stall}
         return {n: cuda | {"triton_permute": n, "triton_unpermute": 9} for n in self.tokens}
+
+
+class DefaultTimer(BackendTimer):
+    """The server's own backend is not Triton."""
+
+    def load(self, spec):
+        return replace(super().load(spec), backend=CUTLASS)
+
+    def flag_of(self, backend):
+        return {CUTLASS.name: "cutlass"}[backend]
 
 
 class WithoutFp8(Timer):

@@ -3,7 +3,10 @@
 import json
 import re
 from datetime import UTC, datetime
+from itertools import product
 from pathlib import Path
+
+from prometheus_client import CollectorRegistry, Histogram, generate_latest
 
 from hack.paths import RECORDINGS
 from moetune import __version__
@@ -12,11 +15,13 @@ from moetune._kernel.config import Config
 from moetune._kernel.lora_config import LoraConfig, Tile
 from moetune._kernel.setup import Backend, Environment
 from moetune._kernel.shape import Shape
-from moetune._records.backend_comparison import BackendComparison
+from moetune._records.backend_comparison import BackendComparison, DefaultBackend
 from moetune._records.lora_result import LoraResult, LoraRow
 from moetune._records.options import Options
 from moetune._records.result import Result, Row, ShapeResult
 from moetune._records.task import Task
+from moetune._records.traffic import METRIC
+from moetune._records.verification import Step, Verification
 
 QWEN = {
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -45,6 +50,7 @@ H200_RECORDING = RECORDINGS / "qwen3-30b-a3b-bf16-h200.json.gz"
 SLOW, FAST = Config(16, 64, 128, 1, 4, 4), Config(16, 128, 128, 1, 4, 3)
 PLAIN_LORA = LoraConfig(64, (Tile(16, 32, 8, 4, 3), Tile(64, 16, 8, 4, 3)) * 2)
 SGLANG = {"name": "sglang", "image": "lmsysorg/sglang:v1.0.1"}
+CUTLASS = Backend(name="VLLM_CUTLASS", reads_files=False, flag="--moe-backend triton")
 TRITON = Backend(name="TRITON", reads_files=True)
 
 
@@ -109,6 +115,50 @@ def result(
         configs_tried=2,
         shapes=parts,
     )
+
+
+def against(*default, others=None, shapes=(SHAPE,), options=None, **how):
+    """A made-up result with rows at 8 and 4,096 tokens, at each 1.25 times as fast as untuned.
+
+    `default` and the values of `others` are a backend's time over tuned Triton's at those counts.
+    """
+    whole = result(shapes, backend=CUTLASS if default else TRITON, options=options, **how)
+    (row,), tuned = whole.shapes[0].rows, {8: 80, 4096: 800}
+    rows = (row, row.model_copy(update={"tokens": 4096, "before_us": 1000, "after_us": 800}))
+    ratios = dict(zip(tuned, default, strict=False))
+    timed = DefaultBackend(backend=CUTLASS.name, name="cutlass", time_ratios=ratios)
+    times = {
+        name: {n: tuned[n] * ratio for n, ratio in zip(tuned, each, strict=True)}
+        for name, each in ({"triton": (1, 1)} | (others or {})).items()
+    }
+    standings = BackendComparison(times=times, not_run={}, permutes={}) if others else None
+    update = {"rows": rows, "default": timed if default else None, "standings": standings}
+    parts = tuple(part.model_copy(update=update) for part in whole.shapes)
+    return whole.model_copy(update={"shapes": parts})
+
+
+def verified(tuned, backend, flags=(), *, speedup=1.2, **more):
+    """The result with one more verification, in which every step has this speed-up."""
+    verdict = "faster" if speedup > 1 else "slower" if speedup < 1 else "within noise"
+    steps = [
+        Step(phase=phase, size=size, before_ms=10 * speedup, after_ms=10, verdict=verdict)
+        for phase, size in (("decode", 16), ("prefill", 4096))
+    ]
+    fields = {"flags": flags, "backend": backend, "steps": steps, "output_error": 0.1} | more
+    return tuned.model_copy(
+        update={"verifications": (*tuned.verifications, Verification(**fields))}
+    )
+
+
+def metrics_page(steps, engines=1):
+    """A server's /metrics page, as prometheus_client writes it. `steps` are counts by tokens."""
+    registry, buckets = CollectorRegistry(), [1, *(2**n for n in range(3, 15))]
+    labels = ["model_name", "engine"]
+    histogram = Histogram(METRIC, "Tokens.", labels, buckets=buckets, registry=registry)
+    for engine, (tokens, count) in product(range(engines), steps.items()):
+        for _ in range(count):
+            histogram.labels('a "model",le="3"}', engine).observe(tokens)
+    return generate_latest(registry).decode()
 
 
 def work_of(pod):

@@ -1,6 +1,8 @@
 """Plain torch in place of the few CUDA ops that lie between vLLM's Triton kernels."""
 
+import sys
 from importlib import import_module
+from unittest.mock import MagicMock
 
 import torch
 from interpreted import sort_by_expert
@@ -63,3 +65,22 @@ def install():
     lora.get_max_shared_memory_bytes = lambda index: 232_448
     lora.async_tensor_h2d = torch.tensor
     import_module("vllm.lora.punica_wrapper.punica_gpu").fused_moe_lora = lora._fused_moe_lora
+
+
+def install_for_models():
+    """Also replace what a whole model needs beside its experts."""
+
+    def top_k(weights, ids, rows, logits, renormalize=False, *args, **kwargs):
+        best = logits.float().softmax(-1).topk(ids.shape[1])
+        weights.copy_(best.values / best.values.sum(-1, keepdim=True))
+        ids.copy_(best.indices)
+
+    ops.topk_softmax = top_k
+    type(current_platform).dispatch_key = "CPU"  # of the operators that vLLM registers from now on
+    ops.vocab_parallel_embedding = lambda ids, weight, *shard: weight[ids]
+    torch.accelerator.max_memory_allocated = lambda *args: 0
+    torch.cuda.Stream = torch.cuda.Event = MagicMock()
+    sys.modules["vllm.model_executor.layers.fused_moe.router.bf16x3_router_gemm_sm90"] = MagicMock()
+    attention = "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
+    type(current_platform).get_attn_backend_cls = classmethod(lambda *_, **__: attention)
+    import_module("vllm.model_executor.layers.attention").Attention.forward = lambda _, q, *kv: q

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import replace
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
 import cpu_ops
 import hopper
@@ -14,7 +14,7 @@ from moetune._kernel.config import Config, ConfigByTokens
 from moetune._kernel.setup import BenchmarkSpec
 from moetune._kernel.shape import Shape
 from moetune._worker.gpu.workload import Traffic
-from moetune._worker.vllm.backends import layer, permute
+from moetune._worker.vllm.backends import autotuner, layer, permute
 from moetune._worker.vllm.timer import VllmTimer
 
 SHAPE = Shape(experts=2, top_k=2, hidden=128, intermediate=128, dtype="float16")
@@ -48,6 +48,14 @@ def triton_permutes(shape):
     return attempt(lambda: len(permute.Permuters(shape, batch, torch.float8_e4m3fn).triton()))
 
 
+def flashinfer_that_fails(sizes, successes):
+    """Stand in for its autotuner, which cannot be imported without CUDA."""
+    tuner = MagicMock()
+    tuner.stats.failed_profiling_count = {"fused_moe": set(range(sizes)), "gemm": {0}}
+    tuner.stats.tuned_op_successful_configs = {"fused_moe": successes}
+    return patch.object(autotuner, "_autotuner", lambda: tuner)
+
+
 hopper.pretend()
 cpu_ops.install()
 timer = VllmTimer(interpreted.gpu())
@@ -57,6 +65,13 @@ with patch.object(layer, "_copy", lambda target, values, halves: target.fill_(1)
 answers["not run"] = {
     name: attempt(timer.time_backend, name, None, 2) for name in timer.other_backends()
 }
+answers["flag"] = attempt(timer.flag_of, "MARLIN")
+with flashinfer_that_fails(sizes=2, successes=0):
+    answers["autotuner"] = [time_backend({})]
+with flashinfer_that_fails(sizes=2, successes=2):
+    answers["autotuner"].append(time_backend({}))
+timer.load(BenchmarkSpec(replace(SHAPE, **KINDS["fp8 channel"]), (2,)))
+answers["flag"] = [answers["flag"], attempt(timer.flag_of, "VLLM_CUTLASS")]
 answers["permutes"] = [triton_permutes(replace(SHAPE, remote_experts=n)) for n in (0, 2)]
 with patch.object(permute.in_triton, "deepgemm_unpermute_and_reduce"):
     answers["permutes"].append(triton_permutes(SHAPE))

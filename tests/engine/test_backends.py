@@ -25,5 +25,16 @@ def test_each_backend_that_cannot_run_has_its_reason(answers):
     assert not answers["not run"].keys() & {"auto", "triton"}
 
 
+def test_a_backend_whose_autotuner_found_no_tactic_is_not_timed(answers):
+    assert answers["autotuner"] == ["its autotuner failed on every tactic of fused_moe", {"2": 1}]
+
+
+def test_the_servers_own_backend_is_found_by_its_flag(answers):
+    assert answers["flag"] == [
+        "no value of --moe-backend selects it for one layer by itself",
+        "cutlass",
+    ]
+
+
 def test_the_permute_kernels_are_checked_there_and_back(answers):
     assert answers["permutes"] == [2, 2, "the Triton kernels' output is off by inf%"]

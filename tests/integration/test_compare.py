@@ -12,9 +12,11 @@ from moetune._kernel.protocol import WorkerFactory, Workers
 from moetune._output.html import render_report
 from moetune._records.options import Options
 from moetune._records.search_space import SearchSpace
+from moetune._records.server import ServerWork
 from moetune._tuning import run as tuning
 from tests import faulty_engine
 from tests.samples import FAST, SHAPE
+from tests.whole_engine import WORKERS
 
 CONTEXT = tuning.RunContext(
     Workers(WorkerFactory(faulty_engine.__name__, "BackendTimer"), None, needs_gpu=False)
@@ -69,3 +71,19 @@ def test_an_earlier_tuning_is_compared_only_on_its_own_engine(compared):
 def test_a_tuning_is_reused_without_its_comparison(compared):
     again = tuning.run([SHAPE], OPTIONS, replace(CONTEXT, earlier=[compared]))
     assert (again.shapes[0].reused, again.advice) == (True, None)
+
+
+def test_every_tuning_times_the_servers_own_backend_once_within_its_limit(monkeypatch, capsys):
+    monkeypatch.setenv("MOETUNE_ENGINE_ENV_PYTHONPATH", str(ROOT))
+    options, context = OPTIONS.model_copy(update={"tokens": None}), tuning.RunContext(WORKERS)
+    server = ServerWork(token_limit=64)
+    done = tuning.run([SHAPE], options, context, server)
+    assert (done.options, done.shapes[0].rows[-1].tokens) == (options, 64)
+    _finish(done, None, as_json=False)
+    assert (
+        "VLLM_CUTLASS: 1.25x in the MoE layer, with --moe-backend=triton" in capsys.readouterr().out
+    )
+
+    monkeypatch.setattr(tuning, "open_benchmarker", None)
+    again = tuning.run([SHAPE], options, replace(context, earlier=[done]), server)
+    assert (again.shapes[0].reused, again.shapes[0].default) == (True, done.shapes[0].default)

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from moetune import MoetuneError
-from moetune._cli.option_files import read_search_space
-from tests.samples import FAST
+from moetune._cli.option_files import read_search_space, read_traffic
+from tests.samples import FAST, metrics_page
 
 
 @pytest.mark.parametrize(
@@ -66,3 +66,30 @@ def test_odd_and_oversized_files_are_refused(tmp_path, text, message):
 def test_yaml_anchors_work(tmp_path):
     (tmp_path / "space").write_text(f"- &a {FAST.settings()}\n- {{<<: *a, num_warps: 8}}")
     assert read_search_space(tmp_path / "space").configs[1] == FAST._replace(warps=8).settings()
+
+
+@pytest.mark.parametrize("form", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")])
+def test_a_saved_metrics_page_gives_the_traffic(tmp_path, form):
+    page = metrics_page({1: 3, 100: 2})
+    buckets = "".join(line for line in page.splitlines(keepends=True) if "_bucket" in line)
+    (path := tmp_path / "metrics").write_bytes(form(buckets).encode())
+    traffic = read_traffic(str(path), 2)
+    assert ({n: c for n, c in traffic.steps.items() if c}, traffic.ranks) == ({1: 3, 128: 2}, 2)
+    assert read_traffic("Decode", 1).kind == "decode"
+
+
+@pytest.mark.parametrize(
+    ("page", "message"),
+    [
+        (None, "--traffic takes mixed, decode, prefill or a file"),
+        ("<html>", "it has no vllm:iteration_tokens_total"),
+        (metrics_page({1: 1}).replace("} 1.0", "} NaN"), "a bucket that is no number"),
+        (metrics_page({1: 1}).replace("} 1.0", "} 0.0"), "has not yet run a step"),
+    ],
+    ids=["absent", "other", "nan", "idle"],
+)
+def test_a_useless_metrics_page_is_refused(tmp_path, page, message):
+    if page:
+        (tmp_path / "metrics").write_text(page)
+    with pytest.raises(MoetuneError, match=message):
+        read_traffic(str(tmp_path / "metrics"), 1)

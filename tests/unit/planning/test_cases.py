@@ -58,15 +58,18 @@ def test_it_says_whether_the_gpu_is_likely_to_read_the_file(run):
     assert (shape["backend"], shape["reads_file"]) == ("Marlin", False)
 
 
-def test_verify_gives_the_servers_flags_to_the_engine(monkeypatch):
-    calls = []
-    monkeypatch.setattr(verify_server, "verify", lambda *args: calls.append(args[:3]) or [])
-    line = "vllm serve acme/moe -tp 2 -ep --eplb-config.num_redundant_experts 8 --api-key secret"
-    command = ["verify", "--configs", "tuned", "--server-args", line]
-    CliRunner().invoke(app, command, catch_exceptions=False)
+def test_verify_gives_the_servers_flags_to_the_engine(monkeypatch, tmp_path):
+    calls, nothing = [], verify_server.Outcome(comparisons=(), scope={}, output_error=0.6)
+    monkeypatch.setattr(verify_server, "verify", lambda *args: calls.append(args[:2]) or nothing)
+    model = write_json(tmp_path / "config.json", QWEN)
+    line = f"vllm serve {model} -tp 2 -ep --eplb-config.num_redundant_experts 8 --api-key secret"
+    done = CliRunner().invoke(app, ["verify", "--configs", "tuned", "--server-args", line])
     flags = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
     flags["eplb_config"] = {"num_redundant_experts": 8}
-    assert calls == [("acme/moe", Path("tuned"), flags)]
+    ((server, setup),) = calls
+    assert (server.args.keywords(), server.files["config.json"]) == (flags, QWEN)
+    assert setup == verify_server.Setup(Path("tuned"))
+    assert "gives other outputs with the tuned files" in str(done.exception)
 
 
 def test_it_says_when_it_is_unsure(run):

@@ -110,7 +110,9 @@ def test_the_table_shows_what_the_variable_alone_costs(tuning, capsys):
     print_result(tuning)
     shown = capsys.readouterr().out
     assert "for --max-loras 8 --max-lora-rank 16 only" in shown
-    assert shown.splitlines()[-1].split() == ["512", "100.0", "120.0", "100.0", "100.0", "1.000x"]
+    assert ["512", "100.0", "120.0", "100.0", "100.0", "1.000x"] in map(
+        str.split, shown.splitlines()
+    )
     print_result(result())
     assert "Not for a server with --enable-lora" in capsys.readouterr().out
 

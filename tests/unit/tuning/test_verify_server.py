@@ -1,6 +1,5 @@
-"""The comparison around the engine, with this module standing in for the engine's process."""
+"""The comparison around the engine, with a stand-in for the engine's process."""
 
-import os
 import random
 from collections import Counter
 
@@ -8,47 +7,41 @@ import pytest
 
 from hack.paths import ROOT
 from moetune import MoetuneError
-from moetune._kernel.protocol import WorkerFactory
-from moetune._tuning.verify_server import Comparison, Latency, verify
-from tests.samples import H100_FILE, QWEN, result, write_json
+from moetune._cli.results import _setup
+from moetune._output.html import render_report
+from moetune._planning.server_args import ServerArgs
+from moetune._records.gain import gain_of
+from moetune._records.options import Options
+from moetune._records.server import ServerWork, pack
+from moetune._tuning.fewer_layers import with_layers
+from moetune._tuning.latency import Comparison, Latency
+from moetune._tuning.prove import prove
+from moetune._tuning.verify_server import Server, Setup, _error, verify
+from tests.samples import QWEN, against, result
+from tests.whole_engine import WORKERS
 
 
-class Server:
-    def start(self, model, arguments, batches, prompts):
-        assert os.listdir(model) == ["config.json"]  # noqa: PTH208
-        self.folder = arguments["moe_backend"] == "triton" and os.getenv("VLLM_TUNED_CONFIG_FOLDER")
-        if self.folder:
-            print(f"Using configuration from {self.folder}/{H100_FILE} for MoE layer.", flush=True)
-
-    def decode(self, batch):
-        return {"wall": [ms * (0.8 if self.folder else 1) for ms in (9.9, 10, 10.1)], "GPU": []}
-
-    def prefill(self, tokens):
-        times = {"wall": (40, 50, 60), "GPU": (29.99, 30, 30.01)}
-        return {c: [ms * (0.99 if self.folder else 1) for ms in each] for c, each in times.items()}
+@pytest.fixture(autouse=True)
+def _variables(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("VLLM_TUNED_CONFIG_FOLDER", "/the/users/own")
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.setenv("VLLM_TUNED_CONFIG_FOLDER", "/the/users/own")
-    model = str(write_json(tmp_path / "model.json", QWEN))
+def run(tmp_path):
     result().write(tmp_path / "tuned")
-    server = WorkerFactory("tests.unit.tuning.test_verify_server", "Server")
-    return lambda backend, folder="tuned": verify(
-        model,
-        tmp_path / folder,
-        {"moe_backend": backend},
-        [16],
-        [512],
-        2,
-        lambda step: None,
-        server,
-    )
+
+    def run(own="auto", backend=None, folder="tuned", config=QWEN, runs=1):
+        args = ServerArgs.parse("vllm", ["--moe-backend", own, "-tp", "4"])
+        setup = Setup(folder and tmp_path / folder, backend)
+        server = Server({"config.json": config}, args)
+        return verify(server, setup, [16], [512], runs, lambda step: None, WORKERS)
+
+    return run
 
 
 def test_only_a_gain_beyond_the_spread_is_called_one(run):
-    decode, prefill, on_gpu = run("triton")
+    decode, prefill, on_gpu = run("triton", runs=2).comparisons
     assert (decode.speedup, decode.verdict) == (1.25, "faster")
     assert decode.without.run_medians_ms == (10, 10)
     assert (prefill.clock, prefill.verdict) == ("wall", "within noise")
@@ -74,6 +67,70 @@ def test_files_that_were_not_loaded_give_no_figures(run):
         run("auto")
     with pytest.raises(MoetuneError, match="holds no config files"):
         run("triton", folder=".")
+
+
+def test_our_flag_is_on_one_side_only_and_what_is_left_out_is_said(run):
+    outcome = run(backend="triton", config=QWEN | {"num_hidden_layers": 94})
+    assert (outcome.comparisons[0].speedup, outcome.output_error) == (1.25, 0.05)
+    assert str(outcome.scope) == (
+        "One rank of 4 ran, without communication, so a real server gains less. "
+        "55 of the model's 94 layers ran, since no more fit."
+    )
+
+
+@pytest.mark.parametrize(("backend", "error"), [("wrong", 1), ("nan", 1000)])
+def test_wrong_outputs_in_any_step_are_found(run, backend, error):
+    assert run(backend=backend, folder=None).output_error == error
+
+
+@pytest.mark.parametrize("logits", [[], [3, 4]])
+def test_logits_that_do_not_depend_on_the_experts_prove_nothing(logits):
+    assert _error({1: logits}, {1: logits}, {1: logits}) is None
+
+
+def test_fewer_layers_keep_the_lists_that_describe_them_in_step():
+    text = {"num_hidden_layers": 3, "layer_types": ["a", "b", "a"], "mrope_section": [1, 2, 3]}
+    config = {"text_config": text, "vision_config": {"num_hidden_layers": 3}}
+    assert with_layers({"config.json": config}, 2)["config.json"] == config | {
+        "text_config": text | {"num_hidden_layers": 2, "layer_types": ["a", "b"]}
+    }
+
+
+@pytest.mark.parametrize(
+    ("tuned", "traffic", "pinned", "expected"),
+    [
+        (result(), None, False, "the tuned files"),
+        (against(2, 0.25), "decode", False, "--moe-backend=triton and the tuned files"),
+        (against(2, 0.25), "prefill", False, "--moe-backend=triton and the tuned files"),
+        (against(2, 0.25), "decode", True, "the tuned files"),
+        (against(others={"cutlass": (2, 0.5)}), "prefill", False, "--moe-backend=cutlass"),
+        (against(others={"cutlass": (2, 0.5)}), "decode", False, "the tuned files"),
+    ],
+)
+def test_the_command_tries_the_winner_or_else_the_files(tmp_path, tuned, traffic, pinned, expected):
+    tuned.write(tmp_path)
+    assert str(_setup(tmp_path, traffic, is_pinned=pinned)) == expected
+
+
+def test_a_tuning_proves_the_winner_of_each_kind_of_traffic():
+    tuned = against(2, 1, others={"absent": (3, 0.5)}, options=Options(verify=True))
+    server = ServerWork(
+        flags=[["--tensor-parallel-size=2"]], packed_files=pack({"config.json": QWEN})
+    )
+    proven = prove(tuned, server, WORKERS, lambda step: None)
+    triton, absent = proven.verifications
+    assert (triton.backend, triton.doubt(proven.traffic)) == ("triton", None)
+    assert [step.verdict for step in triton.steps] == ["faster"] * 5
+    assert absent.doubt(proven.traffic).endswith("timed: vLLM did not start: no such kernel")
+    assert gain_of(proven).step == pytest.approx((1.25**3 / 0.99**2) ** 0.2)
+    page = render_report(proven)
+    assert "<td>decode 16</td><td>10.000</td><td>8.000</td><td>1.250x</td>" in page
+    assert "One rank of 2 ran, without communication" in page
+
+
+def test_without_the_models_config_nothing_is_proven():
+    (only,) = prove(result(), None, WORKERS, lambda step: None).verifications
+    assert "needs the model's config" in only.doubt(result().traffic)
 
 
 def test_a_loss_is_called_one():

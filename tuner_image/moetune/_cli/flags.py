@@ -48,6 +48,10 @@ EffortOption = Annotated[
     Effort,
     typer.Option(case_sensitive=False, help="How many configs to try: 48, up to 90, or all."),
 ]
+TrafficOption = Annotated[
+    str | None,
+    typer.Option(help="What to weigh gains by: mixed, decode, prefill, or a saved /metrics page."),
+]
 StoreOption = Annotated[
     str | None, typer.Option(help="A folder or s3://bucket/prefix, to keep and reuse results.")
 ]

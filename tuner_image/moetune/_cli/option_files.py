@@ -6,11 +6,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from moetune._base.errors import MoetuneError
-from moetune._base.files import read_json_or_yaml
+from moetune._base.files import read_bytes, read_json_or_yaml
 from moetune._base.schema import explain
 from moetune._kernel.config import Settings
 from moetune._records.candidate import candidate_of
 from moetune._records.search_space import SearchSpace
+from moetune._records.traffic import PRESETS, Traffic, steps_in
 
 
 def read_search_space(path: Path) -> SearchSpace:
@@ -34,6 +35,21 @@ def read_candidate(path: Path) -> dict[int, Settings]:
         return candidate_of(read_json_or_yaml(path))
     except ValueError as error:
         raise MoetuneError(f"{path} is no config file: {error}.") from None
+
+
+def read_traffic(text: str, data_ranks: int) -> Traffic:
+    """Read --traffic, which is a kind of traffic or the path of a server's saved /metrics page."""
+    if kind := next((each for each in PRESETS if each == text.strip().lower()), None):
+        return Traffic(kind=kind, ranks=data_ranks)
+    if not Path(text).exists():
+        raise MoetuneError(f"--traffic takes {', '.join(PRESETS)} or a file, not {text[:200]!r}.")
+    try:
+        steps = steps_in(read_bytes(Path(text)).decode("utf-8-sig", errors="replace"))
+    except ValueError as error:
+        raise MoetuneError(f"{text} is no /metrics page of vLLM in UTF-8: {error}.") from None
+    if not any(steps.values()):
+        raise MoetuneError(f"{text} is from a server that has not yet run a step.")
+    return Traffic.observed(steps, data_ranks)
 
 
 def read_engine_args(path: Path) -> dict[str, Any]:

@@ -6,37 +6,50 @@ from typing import Annotated
 
 import typer
 
-from moetune._base.errors import MoetuneError, printable
-from moetune._base.files import prepare_folder, write_text
+from moetune._base.errors import EngineError, MoetuneError, printable
 from moetune._cli import flags
-from moetune._cli.option_files import read_engine_args
+from moetune._cli.option_files import read_engine_args, read_traffic
 from moetune._cli.server import read_server_args
 from moetune._export import run
 from moetune._export.sources import find_results
 from moetune._export.targets import Target
+from moetune._formats.arguments import Role
 from moetune._formats.engines import EngineName
 from moetune._output import console
-from moetune._output.html import render_report
-from moetune._records.result import Result, result_path
+from moetune._output.html import write_report
+from moetune._planning.server_args import ServerArgs
+from moetune._planning.source import describe
+from moetune._records.backend_comparison import TRITON
+from moetune._records.gain import gain_of
+from moetune._records.result import RESULT_FILE, Result, result_path
+from moetune._records.verification import MAX_OUTPUT_ERROR
 from moetune._tuning import verify_server
+
+_MAX_REPORTED = 16
 
 
 def report(
-    result: Annotated[Path, typer.Argument(help="A result.json, or the folder that holds it.")],
+    result: Annotated[
+        str, typer.Argument(help="A result.json, the folder that holds it, or an s3:// address.")
+    ],
     out: Annotated[
-        Path | None, typer.Option(help="The page. Default: report.html beside the result.")
+        Path | None, typer.Option(help="The page. Default: report.html, beside a local result.")
     ] = None,
 ) -> None:
     """Write one HTML page: time against tokens, before, after and at the roofline."""
-    path = result_path(result)
-    page = out or path.parent / "report.html"
-    text = render_report(Result.read(path))
-    if page.is_dir():
-        raise MoetuneError(f"--out names the page, but {page} is a folder.")
-    if page.exists() and (page.samefile(path) or page.suffix.lower() == ".json"):
-        raise MoetuneError(f"The page would replace {page}. Give --out another name.")
-    prepare_folder(page.parent)
-    write_text(page, text)
+    if "://" in result:
+        results, page = find_results(result.removesuffix(RESULT_FILE)), out or Path("report.html")
+        if len(results) > _MAX_REPORTED:
+            raise MoetuneError(
+                f"{result} holds {len(results)} runs, and a page takes {_MAX_REPORTED}. "
+                "Give the address of one, as a job's status has it."
+            )
+    else:
+        path = result_path(Path(result))
+        results, page = [Result.read(path)], out or path.parent / "report.html"
+        if page.exists() and page.samefile(path):
+            raise MoetuneError(f"The page would replace {page}. Give --out another name.")
+    write_report(results, page)
     print(printable(str(page)))
 
 
@@ -44,39 +57,61 @@ def verify(
     configs: Annotated[Path, typer.Option(help="The folder that `tune` wrote.")],
     model: flags.Model = None,
     tp: flags.Tp = 1,
+    dp: flags.Dp = 1,
+    ep: flags.Ep = False,
     moe_backend: Annotated[str, typer.Option(help="The server's --moe-backend.")] = "auto",
     server_args: flags.ServerArgsOption = None,
     decode: Annotated[str, typer.Option(help="Batch sizes to decode at.")] = "1,16,128",
     prefill: Annotated[str, typer.Option(help="Prompt lengths to prefill.")] = "512,4096",
+    traffic: flags.TrafficOption = None,
+    layers: Annotated[
+        int | None, typer.Option(min=1, help="How many layers to run. Default: all that fit.")
+    ] = None,
     runs: Annotated[int, typer.Option(min=1, help="Engine starts for each side.")] = 2,
     engine_args: Annotated[
         Path | None, typer.Option(help="JSON or YAML: more arguments for vLLM's LLM class.")
     ] = None,
     as_json: flags.AsJson = False,
 ) -> None:
-    """Time the whole engine on random weights, with and without the files."""
-    arguments = {"tensor_parallel_size": tp, "moe_backend": moe_backend.lower()}
+    """Time the whole engine on random weights: as it is, and with the fastest set-up."""
+    given = {Role.TENSOR: tp, Role.DATA: dp, Role.EXPERT: ep, Role.MOE_BACKEND: moe_backend.lower()}
+    args = ServerArgs(EngineName.VLLM).with_values(given)
     if server_args is not None:
-        replaced = {"tp": tp != 1, "moe_backend": moe_backend != "auto"}
+        replaced = {"tp": tp != 1, "dp": dp != 1, "ep": ep, "moe_backend": moe_backend != "auto"}
         args = read_server_args(server_args, model, EngineName.VLLM, replaced)
         if args.engine != EngineName.VLLM:
             raise MoetuneError("moetune verify is for vLLM.")
-        model, arguments = args.model, args.keywords()
+        model = args.model
     if model is None:
         raise MoetuneError("Name the model to verify.")
-    arguments |= read_engine_args(engine_args) if engine_args else {}
-    batches, prompts = (
-        flags.parse_counts("--decode", decode),
-        flags.parse_counts("--prefill", prefill),
-    )
+    more = read_engine_args(engine_args) if engine_args else {}
+    steps = flags.parse_counts("--decode", decode), flags.parse_counts("--prefill", prefill)
+    is_pinned = more.get("moe_backend", args.moe_backend) != "auto"
+    setup = _setup(configs, traffic, is_pinned=is_pinned)
+    description = describe(model, args.get(Role.REVISION) or None)
+    # A model that needs its own code, as --engine-args may allow, is only whole under its name.
+    name = model if more.get("trust_remote_code") and not Path(model).is_file() else None
+    server = verify_server.Server(description.files, args, more, name, layers)
     with console.showing_progress(replay=False) as listener:
-        comparisons = verify_server.verify(
-            model, configs, arguments, batches, prompts, runs, listener
-        )
+        outcome = verify_server.verify(server, setup, *steps, runs, listener)
     if as_json:
-        print(json.dumps({"comparisons": [each.model_dump() for each in comparisons]}, indent=2))
+        print(json.dumps({"backend": setup.backend} | outcome.model_dump(), indent=2))
     else:
-        console.print_verification(comparisons)
+        console.print_verification(outcome, str(setup))
+    if (outcome.output_error or 0) > MAX_OUTPUT_ERROR:
+        raise EngineError(f"The engine gives other outputs with {setup}. Do not use that.")
+
+
+def _setup(configs: Path, traffic: str | None, *, is_pinned: bool) -> verify_server.Setup:
+    """Return the fastest set-up of a tuning. If that is the server as it is, return the files."""
+    if is_pinned or not (configs / RESULT_FILE).is_file():
+        return verify_server.Setup(configs)
+    result = Result.read(configs / RESULT_FILE)
+    gain = gain_of(result.under(read_traffic(traffic, result.traffic.ranks)) if traffic else result)
+    if gain and gain.backend not in (None, TRITON):
+        return verify_server.Setup(None, gain.backend)
+    needs_flag = any(part.backend and part.backend.flag for part in result.shapes)
+    return verify_server.Setup(configs, TRITON if needs_flag else None)
 
 
 def export(

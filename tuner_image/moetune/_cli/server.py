@@ -28,6 +28,7 @@ class Target:
     doubts: tuple[str, ...] = ()
     moe_backend: str = "auto"
     server: ServerWork | None = None
+    data_ranks: int = 1
 
 
 def read_server_args(
@@ -51,7 +52,8 @@ def read_server_args(
 
 
 def from_options(model: str, engine: EngineName, choices: Choices, *, lora: bool) -> Target:
-    return Target(model, engine, *estimate(model, engine, choices, lora=lora))
+    shapes, doubts = estimate(model, engine, choices, lora=lora)
+    return Target(model, engine, shapes, doubts, data_ranks=choices.dp)
 
 
 def from_server_args(args: ServerArgs, *, lora: bool, will_ask: bool) -> Target:
@@ -71,5 +73,11 @@ def from_server_args(args: ServerArgs, *, lora: bool, will_ask: bool) -> Target:
             raise
         plan_error = str(error)
     files = pack(description.files)
-    server = ServerWork(flags=(args.words(),), packed_files=files, plan_error=plan_error)
-    return Target(model, engine, shapes, doubts, args.moe_backend or "auto", server)
+    server = ServerWork(
+        flags=(args.words(),),
+        packed_files=files,
+        plan_error=plan_error,
+        token_limit=args.token_limit,
+    )
+    backend = args.moe_backend or "auto"
+    return Target(model, engine, shapes, doubts, backend, server, parallelism.data)

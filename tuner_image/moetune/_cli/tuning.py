@@ -11,16 +11,17 @@ import typer
 from moetune._base.errors import MoetuneError
 from moetune._base.files import prepare_folder
 from moetune._cli import flags
-from moetune._cli.option_files import read_candidate, read_search_space
+from moetune._cli.option_files import read_candidate, read_search_space, read_traffic
 from moetune._cli.plan_output import print_plan
 from moetune._cli.server import Target, from_options, from_server_args, read_server_args
 from moetune._export.sources import kept_with_model
 from moetune._formats.engines import EngineName
 from moetune._kernel.serving import Quantization, ServedDtype
 from moetune._kernel.setup import Routing
-from moetune._output import console
+from moetune._output import console, text
 from moetune._planning.plan import Choices
 from moetune._planning.server_args import ServerArgs
+from moetune._records.gain import gain_of
 from moetune._records.options import MAX_LORA_SIZE, Effort, Options
 from moetune._records.result import Result, result_path
 from moetune._store.runs import open_store
@@ -76,6 +77,7 @@ def tune(
     fuse_shared_experts: flags.Fuse = None,
     server_args: flags.ServerArgsOption = None,
     tokens: flags.Tokens = None,
+    traffic: flags.TrafficOption = None,
     moe_backend: flags.MoeBackend = "auto",
     max_loras: Annotated[
         str | None, typer.Option(help="Also tune LoRA, for servers with these --max-loras.")
@@ -156,7 +158,7 @@ def tune(
         target = from_options(model, engine, choices, lora=lora is not None)
     else:
         raise MoetuneError("Name a model to tune, or a recording with --replay.")
-    _run(target, options, context, out, store, as_json=False)
+    _run(target, options, context, out, store, traffic, as_json=False)
 
 
 def compare(
@@ -177,6 +179,7 @@ def compare(
     quantization: flags.QuantizationOption = Quantization.AUTO,
     server_args: flags.ServerArgsOption = None,
     tokens: flags.Tokens = None,
+    traffic: flags.TrafficOption = None,
     effort: flags.EffortOption = Effort.STANDARD,
     store: flags.StoreOption = None,
     ray_address: flags.RayAddress = None,
@@ -199,13 +202,14 @@ def compare(
         options = tuning.options_of(
             tokens=counts, effort=effort, compare_backends=True, engine=target.engine
         )
-        _run(target, options, context, out, store, as_json=as_json)
+        _run(target, options, context, out, store, traffic, as_json=as_json)
         return
     if configs is None:
         raise MoetuneError("Name a model to tune and compare, or a tuning with --configs.")
     if model or args or tokens or store or choices != Choices() or effort is not Effort.STANDARD:
         raise MoetuneError("--configs takes no model or tuning options: its result.json has them.")
     tuned = Result.read(result_path(configs))
+    tuned = tuned.under(read_traffic(traffic, tuned.traffic.ranks)) if traffic else tuned
     if out:
         prepare_folder(out)
     with console.showing_progress(replay=False) as listener:
@@ -219,6 +223,7 @@ def _run(
     context: "RunContext",
     out: Path | None,
     store: str | None,
+    traffic: str | None,
     *,
     as_json: bool,
 ) -> None:
@@ -226,6 +231,7 @@ def _run(
     from moetune._tuning import run as tuning
 
     options.check(target.shapes)
+    weights = read_traffic(traffic or "mixed", target.data_ranks)
     if out:
         prepare_folder(out)
     if target.model:
@@ -234,7 +240,7 @@ def _run(
     checkpoint_store = checkpoint.CheckpointFile(out) if out else None
     with console.showing_progress(replay=context.workers is not None) as listener:
         context = replace(context, listener=listener, store=kept, checkpoint_store=checkpoint_store)
-        result = tuning.run(target.shapes, options, context, target.server)
+        result = tuning.run(target.shapes, options, context, target.server).under(weights)
     _finish(result, out, as_json=as_json)
     if checkpoint_store:
         checkpoint_store.remove()
@@ -245,7 +251,7 @@ def _run(
 def _finish(result: Result, out: Path | None, *, as_json: bool) -> None:
     if out:
         result.write(out)
-    if not (as_json and (advice := result.advice)):
+    if not as_json:
         console.print_result(result)
         return
     shapes = [
@@ -254,10 +260,15 @@ def _finish(result: Result, out: Path | None, *, as_json: bool) -> None:
         for shape_result in result.shapes
         if shape_result.standings
     ]
-    recommended = {"backend": advice.backend, "flag": advice.flag, "speedup": advice.speedup}
+    advice, gain = result.advice, gain_of(result)
+    recommended = advice and {
+        name: getattr(advice, name) for name in ("backend", "flag", "speedup")
+    }
     whole = {
         "environment": asdict(result.environment),
         "recommended": recommended,
+        "gain": gain and {name: getattr(gain, name) for name in ("layer", "over", "needs")},
+        "summary": " ".join(text.closing(result)),
         "shapes": shapes,
     }
     print(json.dumps(whole, indent=2))
@@ -269,15 +280,15 @@ def _check_extra() -> None:
 
 
 def _server_args(
-    text: str | None,
+    words: str | None,
     model: str | None,
     engine: EngineName,
     choices: Choices,
     replaced: dict[str, bool] | None = None,
 ) -> ServerArgs | None:
-    if text is None:
+    if words is None:
         return None
     given = {
         name: value != Choices._field_defaults[name] for name, value in choices._asdict().items()
     }
-    return read_server_args(text, model, engine, given | (replaced or {}))
+    return read_server_args(words, model, engine, given | (replaced or {}))

@@ -31,6 +31,8 @@ class Role(Enum):
     MAX_LORAS = auto()
     LORA_RANK = auto()
     EXPERT_LORA_RANK = auto()
+    TOKEN_LIMIT = auto()  # of one step
+    PORT = auto()
     CONFIG = auto()  # Replaces a field of the model's config.
     OTHER = auto()  # Only the engine itself knows what it changes.
     FILE = auto()  # Names a file with more flags.

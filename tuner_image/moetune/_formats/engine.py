@@ -19,6 +19,7 @@ class Feature(Enum):
 
     LORA = auto()
     COMPARE = auto()  # Time the engine's other MoE backends.
+    VERIFY = auto()  # Time the whole engine.
     PORTABLE = auto()  # Write only keys that its older versions take too.
     REPLAY = auto()
     ASK = auto()  # Ask the engine itself for a server's layers.
@@ -87,6 +88,10 @@ class Engine:
     kernel_sources: tuple[str, ...]  # in its package: the files that a timing depends on
     timeout_seconds: float = 60  # for one benchmark or one compilation
     install_hint: str = ""  # another way to get it than its image
+
+    def backend_flag(self, backend: str) -> str:
+        """Return the argument that pins a MoE backend."""
+        return f"{self.triton_flag.split()[0]}={backend}"
 
     def is_tested(self, version: str) -> bool:
         return ".".join(version.split(".")[:2]) in self.tested_versions

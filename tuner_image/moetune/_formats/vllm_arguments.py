@@ -42,6 +42,8 @@ ARGUMENTS = Arguments(
         Flag("max-loras", Role.MAX_LORAS, Kind.NUMBER, "1"),
         Flag("max-lora-rank", Role.LORA_RANK, Kind.NUMBER, "16"),
         Flag("max-expert-lora-rank", Role.EXPERT_LORA_RANK, Kind.NUMBER),
+        Flag("max-num-batched-tokens", Role.TOKEN_LIMIT, Kind.NUMBER),
+        Flag("port", Role.PORT, Kind.NUMBER, "8000"),
         *(Flag(f"hf-overrides.{key}", Role.CONFIG, Kind.NUMBER) for key in _CONFIG_SIZES),
         *(Flag(f"hf-overrides.{key}", Role.CONFIG, Kind.OPAQUE) for key in _CONFIG_SECTIONS),
         Flag("hf-config-path", Role.CONFIG, Kind.OPAQUE),

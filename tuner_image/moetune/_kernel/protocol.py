@@ -53,6 +53,7 @@ class Workers:
     # A worker that only tells the environment, and starts much faster than the timer.
     probe: WorkerFactory | None = None
     asker: WorkerFactory | None = None  # tells a server's layers
+    server: WorkerFactory | None = None  # runs the whole engine
     # The seconds after which one benchmark or one compilation counts as hung.
     timeout_seconds: float = 60
 

@@ -15,6 +15,8 @@ from moetune._kernel.parameters import KEYS, Vendor, compiler_options
 from moetune._kernel.shape import Shape
 
 BaselineSource = Literal["bundled file", "heuristic"]
+# Starts the reason of a backend that ran, but below its best, so that its times would mislead.
+AUTOTUNER_FAILED = "its autotuner failed"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,9 @@ from moetune._base.progress import Listener, Progress
 from moetune._kernel.shape import Shape
 from moetune._output import text
 from moetune._records.result import Result
-from moetune._tuning.verify_server import Comparison, Latency
+from moetune._records.verification import MAX_OUTPUT_ERROR
+from moetune._tuning.latency import Comparison, Latency
+from moetune._tuning.verify_server import Outcome
 
 
 class _Console(Console):
@@ -82,11 +84,14 @@ def print_result(result: Result) -> None:
             console.print("\n" * bool(index) + "\n".join(section.lines))
             if section.rows:
                 console.print(_table(section))
-    if closing := text.closing(result):
-        console.print("", *closing, sep="\n", style="bold")
+    for section in text.verification_sections(result):
+        console.print("", *section.lines, sep="\n")
+        if section.rows:
+            console.print(_table(section))
+    console.print("", *text.closing(result), sep="\n", style="bold")
 
 
-def print_verification(comparisons: Sequence[Comparison]) -> None:
+def print_verification(outcome: Outcome, change: str) -> None:
     def times(side: Latency) -> str:
         return f"{side.median_ms:.3f} ({side.quartiles_ms[0]:.2f}-{side.quartiles_ms[1]:.2f})"
 
@@ -95,10 +100,19 @@ def print_verification(comparisons: Sequence[Comparison]) -> None:
         return step, times(c.without), times(c.tuned), f"{c.speedup:.3f}x", c.verdict
 
     console = _console()
-    console.print("vLLM loaded the files. Milliseconds for one step: median (quartiles).")
+    console.print(f"The server as it is, and with {change}. {outcome.scope}".strip())
+    console.print("Milliseconds for one step: median (quartiles).")
     console.print("Wall is the whole step, and GPU the model's pass in it.")
-    columns, rows = ("step", "without", "with", "speed-up", "verdict"), list(map(row, comparisons))
+    columns = ("step", "without", "with", "speed-up", "verdict")
+    rows = list(map(row, outcome.comparisons))
     console.print(_table(text.Section((), columns, rows, ends_in_text=True)))
+    if (error := outcome.output_error) is None:
+        console.print("The outputs could not be compared: the experts do not show in the logits.")
+    else:
+        console.print(
+            f"The logits differ by {error:.0%} of what the experts add to them. "
+            f"The limit is {MAX_OUTPUT_ERROR:.0%}."
+        )
 
 
 def _table(section: text.Section) -> Table:

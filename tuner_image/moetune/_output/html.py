@@ -1,10 +1,21 @@
-"""Renders a result as one HTML page, with no script and nothing to fetch."""
+"""Renders results as one HTML page, with no script and nothing to fetch."""
 
 import math
 from collections.abc import Callable, Sequence
 from html import escape
+from pathlib import Path
 
-from moetune._output.text import REPLAY_NOTICE, Section, closing, notes, opening, sections
+from moetune._base.errors import MoetuneError
+from moetune._base.files import prepare_folder, write_text
+from moetune._output.text import (
+    REPLAY_NOTICE,
+    Section,
+    closing,
+    notes,
+    opening,
+    sections,
+    verification_sections,
+)
 from moetune._records.result import Result, ShapeResult
 
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 560, 340, 56, 44, 14
@@ -19,22 +30,36 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums } td, th {
 th { border-bottom: 1px solid #99a } tr > :last-child { text-align: left }
 """  # noqa: E501
 _KEY = (
-    "Before is what the engine does without the file. The roofline is the time to read the "
+    "Before is what the Triton backend does without the file. The roofline is the time to read the "
     "experts' weights or do the arithmetic, whichever is longer. "
     "A config is its tile, group, warps and stages."
 )
 _Series = dict[str, list[tuple[int, float]]]
 
 
-def render_report(result: Result) -> str:
-    notice = _paragraph(REPLAY_NOTICE, warning=True) if result.replay else ""
-    head = "".join(map(_paragraph, [*opening(result), *closing(result)]))
-    body = "".join(_shape(result, shape_result) for shape_result in result.shapes)
+def write_report(results: Sequence[Result], page: Path) -> None:
+    if page.is_dir():
+        raise MoetuneError(f"--out names the page, but {page} is a folder.")
+    if page.exists() and page.suffix.lower() == ".json":
+        raise MoetuneError(f"The page would replace {page}. Give --out another name.")
+    prepare_folder(page.parent)
+    write_text(page, render_report(*results))
+
+
+def render_report(*results: Result) -> str:
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>moetune report</title>'
         f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style>'
-        f"<h1>moetune report</h1>{notice}{head}{body}{_paragraph(_KEY)}</html>\n"
+        f"<h1>moetune report</h1>{'<hr>'.join(map(_run, results))}{_paragraph(_KEY)}</html>\n"
     )
+
+
+def _run(result: Result) -> str:
+    notice = _paragraph(REPLAY_NOTICE, warning=True) if result.replay else ""
+    gain, *advice = closing(result)
+    head = f"<p><b>{escape(gain)}</b></p>" + "".join(map(_paragraph, [*advice, *opening(result)]))
+    head += "".join(map(_section, verification_sections(result)))
+    return notice + head + "".join(_shape(result, shape_result) for shape_result in result.shapes)
 
 
 def _shape(result: Result, shape_result: ShapeResult) -> str:
@@ -66,7 +91,7 @@ def _shape(result: Result, shape_result: ShapeResult) -> str:
                 float,
             ),
             f"</div>{_table(main)}",
-            *("<br>" + "".join(map(_paragraph, each.lines)) + _table(each) for each in others),
+            *map(_section, others),
         ]
     )
 
@@ -105,6 +130,10 @@ def _plot(
         f'<figure><figcaption>{title}{legend}</figcaption><svg role="img" aria-label="{title}" '
         f'viewBox="0 0 {_WIDTH} {_HEIGHT}">{"".join(marks)}</svg></figure>'
     )
+
+
+def _section(section: Section) -> str:
+    return "<br>" + "".join(map(_paragraph, section.lines)) + _table(section)
 
 
 def _table(section: Section) -> str:

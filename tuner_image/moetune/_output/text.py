@@ -8,7 +8,8 @@ from moetune._formats.engine import Feature
 from moetune._formats.engines import describe
 from moetune._kernel.config import Config
 from moetune._kernel.setup import Routing
-from moetune._records.backend_comparison import BackendComparison, leads, leads_text
+from moetune._records.backend_comparison import BackendComparison, DefaultBackend, leads, leads_text
+from moetune._records.gain import gain_of, headline, recommendation
 from moetune._records.lora_result import LoraResult
 from moetune._records.result import (
     Result,
@@ -26,7 +27,7 @@ _NOT_FOR_LORA = (
 )
 _FLAG_CAVEAT = (
     "One GPU's timing leaves out communication, and a pinned backend can refuse other layers of "
-    "the model. Try the flag on a server first."
+    "the model. Try the flag with moetune verify first."
 )
 
 
@@ -53,7 +54,33 @@ def opening(result: Result) -> Iterator[str]:
 
 
 def closing(result: Result) -> list[str]:
-    return [str(advice), _FLAG_CAVEAT] if (advice := result.advice) else []
+    """Return the gain over the server as it is, and the advice that goes with it."""
+    gain, lines = gain_of(result), [headline(result)]
+    lines += filter(None, [recommendation(result)])
+    is_unproven = gain and gain.backend and not gain.verifications
+    return [*lines, _FLAG_CAVEAT] if is_unproven else lines
+
+
+def verification_sections(result: Result) -> Iterator[Section]:
+    for each in result.verifications:
+        change = result.engine.backend_flag(each.backend) if each.backend else "the tuned files"
+        server = " ".join(each.flags) or "no flags"
+        doubt = each.doubt(result.traffic)
+        verdict = (
+            f"Not proven: {doubt}." if doubt else "Proven: it is faster, with the same outputs."
+        )
+        lines = [f"The whole engine ({server}), as it is and with {change}. {verdict}"]
+        rows = [
+            (
+                f"{step.phase} {step.size}",
+                *(f"{ms:.3f}" for ms in (step.before_ms, step.after_ms)),
+                f"{step.before_ms / step.after_ms:.3f}x",
+                step.verdict,
+            )
+            for step in each.steps
+        ]
+        columns = ("step", "before (ms)", "after (ms)", "speed-up", "verdict")
+        yield Section([*lines, *filter(None, [str(each.scope)])], columns, rows, ends_in_text=True)
 
 
 def notes(result: Result, shape_result: ShapeResult) -> Iterator[tuple[str, bool]]:
@@ -73,6 +100,8 @@ def notes(result: Result, shape_result: ShapeResult) -> Iterator[tuple[str, bool
 def sections(result: Result, shape_result: ShapeResult) -> Iterator[Section]:
     yield _experts(result, shape_result)
     yield from map(_lora, shape_result.lora)
+    if shape_result.default and shape_result.default.time_ratios:
+        yield _default(shape_result, shape_result.default)
     if shape_result.standings:
         yield _backends(shape_result.standings)
         yield _permutes(shape_result.standings)
@@ -93,7 +122,7 @@ def _experts(result: Result, shape_result: ShapeResult) -> Section:
     lines = [f"Nothing repeatably beat {baseline}, so the file holds its choices."]
     if any(row.won for row in shape_result.rows):
         lines = [
-            f"Speed-up of the MoE layer over {baseline}: {mean_speedup(shape_result.rows):.3f}x "
+            f"Speed-up of the Triton layer over {baseline}: {mean_speedup(shape_result.rows):.3f}x "
             f"on geometric mean, {max(row.speedup for row in shape_result.rows):.3f}x at best."
         ]
     elif shape_result.won_between:
@@ -131,6 +160,18 @@ def _lora(lora: LoraResult) -> Section:
         for row in lora.rows
     ]
     return Section([line], ("tokens", *columns), rows)
+
+
+def _default(shape_result: ShapeResult, default: DefaultBackend) -> Section:
+    rows = [
+        (str(row.tokens), _us(row.after_us * ratio), _us(row.after_us), f"{ratio:.3f}x")
+        for row in shape_result.rows
+        if (ratio := default.time_ratios.get(row.tokens))
+    ]
+    columns = ("tokens", f"{default.backend} (us)", "tuned Triton (us)", "speed-up")
+    return Section(
+        [f"Tuned Triton beside the server's own backend, {default.backend}."], columns, rows
+    )
 
 
 def _backends(comparison: BackendComparison) -> Section:

@@ -39,6 +39,7 @@ _ALSO_CALLED = {
     "experts_int8": "int8_w8a16",
     "int8_per_channel_weight_only": "int8_w8a16",
 }
+_NOT_OF_A_LAYER = (Role.MODEL, Role.REVISION, Role.TOKEN_LIMIT)
 _PARALLELISM = (
     *(Role.TENSOR, Role.DATA, Role.PREFILL_CONTEXT, Role.EXPERT, Role.EXPERT_SIZE),
     *(Role.BALANCING, Role.REDUNDANT_EXPERTS),
@@ -108,6 +109,12 @@ class ServerArgs:
         given = {f.name: self.values.get(f.name) for f in flags_of(self.engine, Role.CONFIG)}
         return {name.partition(".")[2]: int(value) for name, value in given.items() if value}
 
+    @property
+    def token_limit(self) -> int | None:
+        """The most tokens that a MoE layer gets at once, if a flag limits that."""
+        limit, ranks = self.number(Role.TOKEN_LIMIT, 0), self.number(Role.DATA)
+        return limit * ranks if limit and ranks else None
+
     def unknown(self, *roles: Role) -> list[str]:
         """Return the flags of these roles whose values cannot be told, or of all that matter."""
         asked = roles or (*_PARALLELISM, Role.DTYPE, Role.QUANTIZATION, Role.CONFIG)
@@ -176,12 +183,16 @@ class ServerArgs:
         return self.with_values(dict(zip(_PARALLELISM, values, strict=True)))
 
     def words(self, *, with_model: bool = False) -> tuple[str, ...]:
-        """Return the known flags in one spelling and order, so that equal servers are equal."""
+        """Return the known flags in one spelling and order, so that equal servers are equal.
+
+        Those that do not shape a layer, such as the model's name, come only `with_model`.
+        """
+        left_out = (Role.PORT, *(() if with_model else _NOT_OF_A_LAYER))
         return tuple(
             f"--{flag.name}" + ("" if flag.kind in (Kind.SWITCH, Kind.PRESENCE) else f"={value}")
             for flag in ENGINES[self.engine].arguments.flags
             if (value := self.values.get(flag.name)) and value != flag.default
-            if with_model or flag.role not in (Role.MODEL, Role.REVISION)
+            if flag.role not in left_out
         )
 
     def keywords(self) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def describe(model: str, revision: str | None = None) -> Description:
         return _from_disk(path)
     if model.startswith(("/", ".", "~")) or model.lower().endswith(".json"):
         raise MoetuneError(f"There is no file or folder {model}.")
-    return _from_hub(model, revision)
+    return from_hub(model, revision)
 
 
 def _from_disk(config: Path) -> Description:
@@ -62,7 +62,7 @@ def _find(folder: Path, name: str) -> Path | None:
     return next((path for path in sorted(folder.glob("*")) if path.name.lower() == name), None)
 
 
-def _from_hub(model: str, revision: str | None) -> Description:
+def from_hub(model: str, revision: str | None) -> Description:
     config = _download(model, CONFIG, revision)
     if config is None:
         raise MoetuneError(f"The model {model} has no {CONFIG} on the Hugging Face hub.")

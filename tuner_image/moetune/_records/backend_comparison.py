@@ -3,20 +3,37 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
-from typing import Annotated, Self
+from typing import Annotated, Self, TypeVar
 
 from pydantic import Field, model_validator
 
 from moetune._base.schema import Record
+from moetune._kernel.setup import AUTOTUNER_FAILED
 from moetune._records.config_checks import Count, Microseconds
 from moetune._records.options import BackendName
+from moetune._records.traffic import Traffic
 
 TRITON = "triton"
 MAX_REASON = 400
-_MIN_SPEEDUP = 1.02  # on the mean
+_MIN_SPEEDUP = 1.02  # on the mean, to be worth a change of backend
 _MIN_LEAD, _NOTICEABLE_US = 1.01, 1  # A GPU's events resolve half a microsecond.
-_Reason = Annotated[str, Field(max_length=MAX_REASON)]
+Reason = Annotated[str, Field(max_length=MAX_REASON)]
 _Times = Annotated[dict[Count, Microseconds], Field(min_length=1, max_length=64)]
+
+
+_Name = TypeVar("_Name")
+
+
+class DefaultBackend(Record):
+    """How the server's own backend, which is not Triton, compares with tuned Triton."""
+
+    backend: Reason  # the engine's name for it
+    name: BackendName | None = None  # its --moe-backend
+    # By token count: its time over tuned Triton's.
+    time_ratios: dict[Count, Annotated[float, Field(ge=1e-4, le=1e4)]] = Field(
+        default_factory=dict, max_length=64
+    )
+    problem: Reason = ""  # why it has no times
 
 
 class Permutes(Record):
@@ -31,9 +48,9 @@ class Permutes(Record):
 class BackendComparison(Record):
     # By --moe-backend, and then by token count. Triton's are with the tuned files.
     times: Annotated[dict[BackendName, _Times], Field(max_length=64)]
-    not_run: Annotated[dict[BackendName, _Reason], Field(max_length=64)]
+    not_run: Annotated[dict[BackendName, Reason], Field(max_length=64)]
     permutes: Annotated[dict[Count, Permutes], Field(max_length=64)]
-    permutes_not_run: _Reason | None = None
+    permutes_not_run: Reason | None = None
 
     @model_validator(mode="after")
     def _can_be_compared(self) -> Self:
@@ -48,11 +65,16 @@ class BackendComparison(Record):
         """The token counts at which the fastest backend changes, each with the new one."""
         return leads(self.times)
 
+    @property
+    def below_their_best(self) -> list[str]:
+        """The backends that might be the fastest, had their autotuner worked."""
+        return [name for name, why in self.not_run.items() if why.startswith(AUTOTUNER_FAILED)]
+
 
 @dataclass(frozen=True)
 class Advice:
     backend: str
-    speedup: float  # over tuned Triton, on the geometric mean
+    speedup: float  # over tuned Triton, weighted by the traffic
     runner_up: tuple[str, float] | None  # with its own such speed-up
 
     @property
@@ -69,19 +91,32 @@ class Advice:
         return f"Recommended: {self.flag} ({why})."
 
 
-def advise(shapes: Sequence[BackendComparison]) -> Advice:
-    """Recommend a backend. One flag serves all layers, so it must have run on every shape."""
+def advise(
+    shapes: Sequence[BackendComparison], traffic: Traffic | None = None, own: str | None = None
+) -> Advice | None:
+    """Recommend a backend, unless one could not show its best. `own` is the server's.
+
+    One flag serves all layers, so the backend must have run on every shape.
+    """
+    if any(each.below_their_best for each in shapes):
+        return None
+    gain = (traffic or Traffic()).gain
     speedups = {
-        name: geometric_mean(
-            us / each.times[name][count]
-            for each in shapes
-            for count, us in each.times[TRITON].items()
-        )
+        name: geometric_mean(gain(each.times[TRITON], each.times[name]) for each in shapes)
         for name in shapes[0].times
-        if name != TRITON and all(name in each.times for each in shapes)
+        if all(name in each.times for each in shapes)
     }
-    best = max(speedups.items(), key=lambda item: item[1], default=None)
-    return Advice(*best, None) if best and best[1] >= _MIN_SPEEDUP else Advice(TRITON, 1, best)
+    best = choose(speedups, own if own and own in speedups else TRITON)
+    if best != TRITON:
+        return Advice(best, speedups[best], None)
+    others = (item for item in speedups.items() if item[0] != TRITON)
+    return Advice(TRITON, 1, max(others, key=lambda item: item[1], default=None))
+
+
+def choose(speedups: Mapping[_Name, float], current: _Name) -> _Name:
+    """Return the fastest, or `current` if that is about as fast."""
+    best = max(speedups, key=speedups.__getitem__)
+    return best if speedups[best] >= speedups[current] * _MIN_SPEEDUP else current
 
 
 def leads(times: Mapping[str, Mapping[int, float]]) -> dict[int, str]:

@@ -11,6 +11,7 @@ from moetune._base.errors import MoetuneError
 from moetune._base.schema import Record
 from moetune._formats.engine import Feature
 from moetune._formats.engines import ENGINES, EngineName, titles_with
+from moetune._kernel.config import nearest_key_range
 from moetune._kernel.lora_config import Adapters
 from moetune._kernel.setup import Routing
 from moetune._kernel.shape import Shape
@@ -73,10 +74,20 @@ class Options(Record):
     engine: EngineName = EngineName.VLLM
     lora: Lora | None = None
     compare_backends: bool = False
+    # Also time the whole engine. Left out while it is off, as results of release 0.1 have it.
+    verify: bool = Field(default=False, exclude_if=lambda value: not value)
     # An existing file's content, to beat.
     candidate: (
         Annotated[dict[Count, Launchable], Field(min_length=1, max_length=MAX_ENTRIES)] | None
     ) = None
+
+    def up_to(self, token_limit: int | None) -> "Options":
+        """Return the options without the default token counts that serve only larger batches."""
+        if self.tokens or not token_limit:
+            return self
+        keys = list(DEFAULT_TOKENS)
+        tokens = tuple(n for n in keys if nearest_key_range(n, keys)[0] <= token_limit)
+        return self if tokens == DEFAULT_TOKENS else self.model_copy(update={"tokens": tokens})
 
     def check(self, shapes: Sequence[Shape]) -> None:
         self._check_engine(shapes)
@@ -94,6 +105,7 @@ class Options(Record):
             (Feature.SHARED_EXPERT_FUSION, fused, "These shapes were planned"),
             (Feature.LORA, self.lora, "Tuning LoRA is"),
             (Feature.COMPARE, self.compare_backends, "Comparing backends is"),
+            (Feature.VERIFY, self.verify, "Timing the whole engine is"),
             (Feature.PORTABLE, self.portable, "--portable is"),
         ):
             if asked and feature not in engine.features:

@@ -19,12 +19,14 @@ from moetune._kernel.config import Config, ConfigByTokens, Settings
 from moetune._kernel.parameters import KEYS
 from moetune._kernel.setup import Backend, BaselineSource, Environment
 from moetune._kernel.shape import Shape
-from moetune._records.backend_comparison import Advice, BackendComparison, advise
+from moetune._records.backend_comparison import Advice, BackendComparison, DefaultBackend, advise
 from moetune._records.config_checks import Count, Launchable, LaunchableDown, Microseconds
 from moetune._records.lora_result import LoraResult
 from moetune._records.options import DEFAULT_TOKENS, Options
 from moetune._records.run_name import run_name
 from moetune._records.server import Planning
+from moetune._records.traffic import Traffic
+from moetune._records.verification import MAX_VERIFICATIONS, Verification
 
 RESULT_FILE = "result.json"
 _CLOCK_SKEW = timedelta(days=1)
@@ -84,6 +86,12 @@ class ShapeResult(Record):
     down_configs: dict[Count, LaunchableDown] = Field(default_factory=dict, max_length=1024)
     lora: Annotated[tuple[LoraResult, ...], Field(max_length=16)] = ()
     standings: BackendComparison | None = None
+    default: DefaultBackend | None = Field(default=None, exclude_if=lambda value: value is None)
+
+    @property
+    def is_read(self) -> bool:
+        """Whether the server's own backend is Triton, which always reads the files."""
+        return self.backend is None or bool(self.backend.reads_files)
 
     @property
     def schedule(self) -> ConfigByTokens:
@@ -126,8 +134,12 @@ class Result(Record):
     options: Options
     configs_tried: int
     shapes: Annotated[tuple[ShapeResult, ...], Field(min_length=1)]
-    # Left out while it is unset, so that an earlier version of moetune still reads the result.
+    # Left out while they are unset, so that an earlier version of moetune still reads the result.
     planning: Planning | None = Field(default=None, exclude_if=lambda value: value is None)
+    traffic: Traffic = Field(default=Traffic(), exclude_if=lambda value: value == Traffic())
+    verifications: tuple[Verification, ...] = Field(
+        default=(), max_length=MAX_VERIFICATIONS, exclude_if=lambda value: not value
+    )
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -189,7 +201,12 @@ class Result(Record):
         standings = [
             shape_result.standings for shape_result in self.shapes if shape_result.standings
         ]
-        return advise(standings) if standings else None
+        own = next((each.default.name for each in self.shapes if each.default), None)
+        return advise(standings, self.traffic, own) if standings else None
+
+    def under(self, traffic: Traffic) -> Self:
+        """Return the result with other traffic. Its timings and files hold for any."""
+        return self.model_copy(update={"traffic": traffic})
 
     @classmethod
     def read(cls, path: Path | str) -> Self:

@@ -22,6 +22,7 @@ class ServerWork(Record):
     variables: dict[str, str] = Field(default_factory=dict)
     packed_files: str = ""  # the model's configs. Without them, the engine is not asked.
     plan_error: str = ""  # why `plan` has found no shapes, if it has not
+    token_limit: int | None = None  # No MoE layer of theirs gets more tokens at once.
 
 
 class Planning(Record):

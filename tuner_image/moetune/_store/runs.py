@@ -50,6 +50,7 @@ class Store:
         for shape_result in result.shapes:
             if not shape_result.reused:
                 alone = {"shapes": (shape_result,), "configs_tried": shape_result.configs_tried}
+                alone |= {"verifications": ()}  # They are of all shapes together.
                 self.put(_prefix(shape_result.fingerprint), result.model_copy(update=alone))
 
     def find(self, fingerprint: str, *, replay: bool) -> ShapeResult | None:

@@ -17,7 +17,6 @@ from moetune._base.progress import Listener, Progress
 from moetune._base.schema import explain
 from moetune._base.version import VERSION
 from moetune._formats.engines import ENGINES, describe
-from moetune._kernel.benchmark import BackendBenchmarker
 from moetune._kernel.protocol import Workers
 from moetune._kernel.setup import Environment
 from moetune._kernel.shape import Shape
@@ -30,7 +29,8 @@ from moetune._search.timings import SearchTimings
 from moetune._store.runs import Store, open_store
 from moetune._tuning.ask_engine import Answer, Question
 from moetune._tuning.checkpoint import Checkpoint, CheckpointStore
-from moetune._tuning.compare_backends import compare_shape
+from moetune._tuning.compare_backends import lacks_default, with_backends
+from moetune._tuning.prove import prove
 from moetune._tuning.shape import SearchHooks, fingerprint, tune_shape
 
 
@@ -105,10 +105,15 @@ def run(
         raise MoetuneError("There is no shape to tune.")
     options.check(shapes)
     if server is None:
-        return _Run(lambda: Answer(shapes), options, context).result()
-    asker = (context.workers or WORKERS[options.engine]).asker
-    with closing(Question(ENGINES[options.engine], server, asker)) as question:
-        return _Run(partial(question.answer, shapes), options, context).result()
+        result = _Run(lambda: Answer(shapes), options, context).result()
+    else:
+        asker = (context.workers or WORKERS[options.engine]).asker
+        with closing(Question(ENGINES[options.engine], server, asker)) as question:
+            ask = partial(question.answer, shapes)
+            result = _Run(ask, options, context, server.token_limit).result()
+    if not options.verify:
+        return result
+    return prove(result, server, context.workers or WORKERS[options.engine], context.listener)
 
 
 def compare(tuned: Result, context: RunContext) -> Result:
@@ -131,8 +136,7 @@ def compare(tuned: Result, context: RunContext) -> Result:
             report = partial(
                 _report, context.listener, shape_result.shape, index / len(tuned.shapes)
             )
-            comparison = compare_shape(benchmarker, shape_result, options, report)
-            shape_results.append(shape_result.model_copy(update={"standings": comparison}))
+            shape_results.append(with_backends(benchmarker, shape_result, options, report))
     return tuned.model_copy(update={"options": options, "shapes": tuple(shape_results)})
 
 
@@ -141,7 +145,14 @@ def _report(listener: Listener, shape: Shape, fraction: float, text: str) -> Non
 
 
 class _Run:
-    def __init__(self, ask: Callable[[], Answer], options: Options, context: RunContext) -> None:
+    def __init__(
+        self,
+        ask: Callable[[], Answer],
+        options: Options,
+        context: RunContext,
+        token_limit: int | None = None,
+    ) -> None:
+        self._token_limit = token_limit
         self._ask, self._options, self._context = ask, options, context
         self._workers = context.workers or WORKERS[options.engine]
         self._started = time.monotonic()
@@ -164,7 +175,7 @@ class _Run:
         ask_first = (context.store or context.earlier) and not needs_benchmarker
         environment = probe(self._workers) if ask_first else None
         known = self._known(environment) if environment else []
-        shape_results = list(filter(None, known))
+        shape_results = [each for each in known if each and not lacks_default(each, self._options)]
         if environment is None or len(shape_results) < len(self._shapes):
             environment, shape_results = self._measure()
         return Result(
@@ -179,14 +190,20 @@ class _Run:
                 for shape_result in shape_results
                 if not shape_result.reused
             ),
-            shapes=tuple(map(self._with_backend, shape_results)),
+            shapes=tuple(shape_results),
             planning=self._answer.planning,
         )
 
     def _with_backend(self, shape_result: ShapeResult) -> ShapeResult:
         """Name the backend that the engine chose for the server's own layer, if it was asked."""
         backend = self._answer.backends.get(shape_result.shape, shape_result.backend)
-        return shape_result.model_copy(update={"backend": backend})
+        timed = shape_result.default
+        default = timed if timed and backend and timed.backend == backend.name else None
+        return shape_result.model_copy(update={"backend": backend, "default": default})
+
+    def _limited(self, environment: Environment) -> Options:
+        """Return the options to search with. A recording has token counts of its own."""
+        return self._options.up_to(None if environment.recording else self._token_limit)
 
     def _known(self, environment: Environment) -> list[ShapeResult | None]:
         finished = {
@@ -200,36 +217,32 @@ class _Run:
             shape_result.fingerprint: shape_result for shape_result in self._checkpoint.finished
         }
         store, replay = self._context.store, environment.recording is not None
-        keys = [fingerprint(environment, shape, self._options) for shape in self._shapes]
-        return [finished.get(k) or (store.find(k, replay=replay) if store else None) for k in keys]
+        keys = [fingerprint(environment, each, self._limited(environment)) for each in self._shapes]
+        found = (finished.get(k) or (store.find(k, replay=replay) if store else None) for k in keys)
+        return [each and self._with_backend(each) for each in found]
 
     def _measure(self) -> tuple[Environment, list[ShapeResult]]:
         self._context.listener(Progress(percent=0, text="starting Ray and the engine"))
         with open_benchmarker(self._workers, self._context.ray_address) as benchmarker:
             shapes = self._shapes  # The engine answers this while the timers are starting.
             shape_results, known = [], self._known(benchmarker.environment)
+            options = self._limited(benchmarker.environment)
             for index, (shape, shape_result) in enumerate(zip(shapes, known, strict=True)):
                 if shape_result is None:
-                    key = fingerprint(benchmarker.environment, shape, self._options)
+                    key = fingerprint(benchmarker.environment, shape, options)
                     hooks = SearchHooks(
                         report=partial(self._report, index),
                         resume=partial(self._checkpoint.timings, key),
                         save=partial(self._save_search, key),
                         deadline=self._deadline(known[index:].count(None)),
                     )
-                    shape_result = tune_shape(benchmarker, shape, self._options, hooks)
+                    shape_result = self._with_backend(
+                        tune_shape(benchmarker, shape, options, hooks)
+                    )
                     self._save(Checkpoint(finished=(*self._checkpoint.finished, shape_result)))
-                shape_results.append(self._compared(benchmarker, index, shape_result))
+                report = partial(self._report, index, 0.95)
+                shape_results.append(with_backends(benchmarker, shape_result, options, report))
             return benchmarker.environment, shape_results
-
-    def _compared(
-        self, benchmarker: BackendBenchmarker, index: int, shape_result: ShapeResult
-    ) -> ShapeResult:
-        if not self._options.compare_backends:
-            return shape_result
-        report = partial(self._report, index, 0.95)
-        comparison = compare_shape(benchmarker, shape_result, self._options, report)
-        return shape_result.model_copy(update={"standings": comparison})
 
     def _deadline(self, shapes_left: int) -> float | None:
         """Return the next shape's deadline. Each gets an equal part of the time that is left."""

@@ -41,7 +41,7 @@ class SearchHooks:
 
 def fingerprint(environment: Environment, shape: Shape, options: Options) -> str:
     # A run that a time limit cut short is never reused, and one that it did not is the same.
-    asked = options.model_dump(exclude={"time_limit", "engine", "compare_backends"})
+    asked = options.model_dump(exclude={"time_limit", "engine", "compare_backends", "verify"})
     parts = (
         {k: v for k, v in d.items() if v or k not in _OPTIONAL} for d in (asdict(shape), asked)
     )

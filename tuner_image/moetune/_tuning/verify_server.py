@@ -1,120 +1,157 @@
-"""Times the whole engine with and without the files. The MoE layer is only part of a step."""
+"""Compares the whole engine as the server has it, and as moetune would run it.
 
-import json
-import tempfile
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
+The MoE layer is only part of a step, and a backend that suits one layer may not start the model.
+"""
+
+import math
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from statistics import median, quantiles
-from typing import Any, Literal, Self
+from typing import Any
 
 from moetune._base.errors import MoetuneError
 from moetune._base.progress import Listener, Progress
 from moetune._base.schema import Record
 from moetune._formats.vllm import ENGINE, FOLDER_VARIABLE, loaded_files
-from moetune._kernel.protocol import WorkerFactory
-from moetune._planning.source import describe
+from moetune._kernel.protocol import WorkerFactory, Workers
+from moetune._planning.server_args import ServerArgs
+from moetune._records.verification import Scope
 from moetune._runner.process import START_SECONDS, EngineProcess
 from moetune._runner.ray_runtime import local_worker_env
+from moetune._runner.workers import WORKERS
+from moetune._tuning.fewer_layers import layer_count, layers_that_fit, with_layers
+from moetune._tuning.latency import Comparison, Latency
 
-_SERVER = WorkerFactory(f"{ENGINE.worker_package}.start", "start_server")
-
-
-class Latency(Record):
-    median_ms: float
-    quartiles_ms: tuple[float, float]
-    run_medians_ms: tuple[float, ...]
-    margin_ms: float  # how far chance may have moved the median
-
-    @classmethod
-    def of(cls, runs: Sequence[Sequence[float]]) -> Self:
-        steps, medians = [ms for run in runs for ms in run], tuple(map(median, runs))
-        low, middle, high = quantiles(steps)
-        # At about 95%: a box plot's notch for the steps, and Student's t for two engine starts.
-        margin = 1.58 * (high - low) / len(steps) ** 0.5 + 1.5 * (max(medians) - min(medians))
-        if len(runs) == 1:  # Nothing shows how much starts differ.
-            margin = max(high - middle, middle - low)
-        return cls(
-            median_ms=middle, quartiles_ms=(low, high), run_medians_ms=medians, margin_ms=margin
-        )
-
-    def is_below(self, other: "Latency") -> bool:
-        return self.median_ms + self.margin_ms < other.median_ms - other.margin_ms
+_Step = tuple[str, int]  # its phase and size
+_Logits = dict[_Step, list[float]]
+_VISIBLE = 0.01  # The experts must change the logits by this much for a comparison to count.
+_HUGE_ERROR = 1000
 
 
-class Comparison(Record):
-    phase: str
-    size: int  # the batch, or the prompt's length
-    clock: str  # "wall" for the whole step, or "GPU" for the model's pass in it
-    without: Latency
-    tuned: Latency
-    speedup: float
-    verdict: Literal["faster", "slower", "within noise"]
+@dataclass(frozen=True)
+class Server:
+    files: Mapping[str, Any]  # the model's configs
+    args: ServerArgs
+    more: Mapping[str, Any] = field(default_factory=dict)  # further arguments of the engine's class
+    name: str | None = None  # to start the model by, in place of its configs
+    layers: int | None = None  # to run. The default is all that fit.
 
-    @classmethod
-    def of(cls, phase: str, size: int, clock: str, without: Latency, tuned: Latency) -> Self:
-        faster, slower = tuned.is_below(without), without.is_below(tuned)
-        return cls(
-            phase=phase,
-            size=size,
-            clock=clock,
-            without=without,
-            tuned=tuned,
-            speedup=without.median_ms / tuned.median_ms,
-            verdict="faster" if faster else "slower" if slower else "within noise",
-        )
+
+@dataclass(frozen=True)
+class Setup:
+    """What moetune would change."""
+
+    configs: Path | None
+    backend: str | None = None
+
+    def __str__(self) -> str:
+        flag = [ENGINE.backend_flag(self.backend)] if self.backend else []
+        return " and ".join([*flag, *(["the tuned files"] if self.configs else [])])
+
+
+class Outcome(Record):
+    comparisons: tuple[Comparison, ...]
+    scope: Scope
+    # How far the logits differ, as a fraction of what the experts add to them.
+    output_error: float | None
 
 
 def verify(
-    model: str,
-    configs: Path,
-    arguments: Mapping[str, Any],
+    server: Server,
+    setup: Setup,
     batches: Sequence[int],
     prompts: Sequence[int],
     runs: int,
     listener: Listener,
-    server: WorkerFactory = _SERVER,
-) -> list[Comparison]:
-    folder = configs.resolve()
-    if not any(folder.glob("E=*.json")):
-        raise MoetuneError(f"{configs} holds no config files.")
+    workers: Workers = WORKERS[ENGINE.name],
+) -> Outcome:
+    if setup.configs and not any(setup.configs.glob("E=*.json")):
+        raise MoetuneError(f"{setup.configs} holds no config files.")
     steps = dict.fromkeys([("decode", n) for n in batches] + [("prefill", n) for n in prompts])
     if not steps:
         raise MoetuneError("There is nothing to time: give --decode or --prefill.")
+    assert workers.server is not None
+    folder = setup.configs and setup.configs.resolve()
     times: dict[tuple[str, int, str], dict[bool, list[list[float]]]] = {}
-    # The files come first, to learn soon if they are ignored. Then the sides alternate, against
-    # drift.
-    order = [
-        tuned for run in range(runs) for tuned in ((False, True) if run % 2 else (True, False))
-    ]
-    with _as_folder(model) as source, closing(_engines(server, folder, order)) as engines:
-        for index, (tuned, engine) in enumerate(engines):
-            text = f"vLLM {'with' if tuned else 'without'} the files"
+    logits: dict[str, _Logits] = {}
+    # Our set-up comes first, to learn soon if it fails. Then the sides alternate, against drift.
+    order = [ours for run in range(runs) for ours in ((False, True) if run % 2 else (True, False))]
+    model = None
+    with closing(_engines(workers.server, folder, order)) as engines:
+        for index, (ours, engine) in enumerate(engines):
+            text = f"vLLM with {setup}" if ours else "vLLM as the server has it"
             listener(Progress(percent=100 * index // len(order), text=text))
-            engine.call(
-                "start", source, arguments, batches, prompts, timeout_seconds=4 * START_SECONDS
+            if model is None:  # Here, so that the engines import vLLM meanwhile.
+                model, layers = _model(server, workers)
+            arguments = server.args.keywords() | dict(server.more)
+            arguments |= {"moe_backend": setup.backend} if ours and setup.backend else {}
+            left_out = engine.call(
+                "start", model, arguments, batches, prompts, timeout_seconds=4 * START_SECONDS
             )
-            for phase, size in steps:
-                for clock, step_ms in engine.call(
-                    phase, size, timeout_seconds=START_SECONDS
-                ).items():
+            for step in steps:
+                for clock, step_ms in engine.call(*step, timeout_seconds=START_SECONDS).items():
                     if step_ms:  # A model may run in a way that the GPU's clock does not see.
-                        sides = times.setdefault((phase, size, clock), {False: [], True: []})
-                        sides[tuned].append(step_ms)
-            if tuned and not any(Path(p).parent == folder for p in loaded_files(engine.log())):
+                        sides = times.setdefault((*step, clock), {False: [], True: []})
+                        sides[ours].append(step_ms)
+            if (
+                ours
+                and folder
+                and all(Path(p).parent != folder for p in loaded_files(engine.log()))
+            ):
                 raise MoetuneError(
-                    f"vLLM loaded no file from {configs}. They are for another shape or GPU, "
+                    f"vLLM loaded no file from {setup.configs}. They are for another shape or GPU, "
                     "or its backend ignores them: see --tp and --moe-backend triton."
                 )
-    return [
+            if index < 2:
+                logits |= _logits(engine, list(steps), ours=ours)
+    comparisons = (
         Comparison.of(*step, Latency.of(sides[False]), Latency.of(sides[True]))
         for step, sides in times.items()
-    ]
+    )
+    scope = Scope(layers=layers, **left_out)
+    return Outcome(comparisons=tuple(comparisons), scope=scope, output_error=_error(**logits))
+
+
+def _model(server: Server, workers: Workers) -> tuple[object, tuple[int, int] | None]:
+    """Return what to start, and if that has fewer layers, their count and the whole model's."""
+    if server.name and not server.layers:
+        return server.name, None
+    whole = layer_count(server.files)
+    count = server.layers or layers_that_fit(server.files, server.args.words(), workers.asker)
+    if whole and count and count < whole:
+        return with_layers(server.files, count), (count, whole)
+    return server.files, None
+
+
+def _logits(engine: EngineProcess, steps: Sequence[_Step], *, ours: bool) -> dict[str, _Logits]:
+    def read() -> _Logits:
+        return {step: engine.call("logits", *step, timeout_seconds=START_SECONDS) for step in steps}
+
+    engine.call("keep_logits", timeout_seconds=START_SECONDS)
+    if ours:
+        return {"ours": read()}
+    stock = read()
+    engine.call("silence_experts", timeout_seconds=START_SECONDS)
+    return {"stock": stock, "without_experts": read()}
+
+
+def _error(ours: _Logits, stock: _Logits, without_experts: _Logits) -> float | None:
+    """Return the worst step's error, or None if the experts do not show in some step's logits."""
+    errors = []
+    for step, expected in stock.items():
+        if not len(expected) == len(ours[step]) == len(without_experts[step]):
+            return None
+        effect = math.dist(expected, without_experts[step])
+        if not (math.isfinite(effect) and effect > _VISIBLE * math.hypot(*expected)):
+            return None
+        error = math.dist(expected, ours[step]) / effect
+        errors.append(error if error < _HUGE_ERROR else _HUGE_ERROR)  # It may be no number.
+    return round(max(errors), 4)
 
 
 def _engines(
-    server: WorkerFactory, folder: Path, order: Sequence[bool]
+    server: WorkerFactory, folder: Path | None, order: Sequence[bool]
 ) -> Generator[tuple[bool, EngineProcess], None, None]:
     """Yield the engines' processes, each after the last has freed the GPU.
 
@@ -125,23 +162,10 @@ def _engines(
         cleanup.callback(worker_env.clean_up)
         for at in range(0, len(order), 2):
             pair = []
-            for tuned in order[at : at + 2]:
-                env = {**worker_env.env, FOLDER_VARIABLE: str(folder) if tuned else None}
-                pair.append((tuned, EngineProcess(replace(worker_env, env=env), server)))
+            for ours in order[at : at + 2]:
+                env = {**worker_env.env, FOLDER_VARIABLE: str(folder) if ours and folder else None}
+                pair.append((ours, EngineProcess(replace(worker_env, env=env), server)))
                 cleanup.callback(pair[-1][1].close)
-            for tuned, engine in pair:
-                yield tuned, engine
+            for ours, engine in pair:
+                yield ours, engine
                 engine.close()
-
-
-@contextmanager
-def _as_folder(model: str) -> Iterator[str]:
-    """Yield the model as a hub name or a folder, since vLLM takes no single file."""
-    description = describe(model)
-    if not Path(model).is_file():
-        yield model
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        for name, content in description.files.items():
-            Path(folder, name).write_text(json.dumps(content))
-        yield folder

@@ -80,3 +80,10 @@ def random_matrix(shape: Shape, outputs: int, inputs: int, fp8: torch.dtype, dev
     return Matrix(
         values, bias, scales.to(dtype) if shape.group_size else scales, block, zeros, bits
     )
+
+
+def copy_padded(target: torch.Tensor, values: torch.Tensor, halves: int) -> None:
+    """Copy experts' weights into a wider tensor. Of two halves, each is padded with zeros."""
+    target.zero_()
+    for room, part in zip(target.chunk(halves, 1), values.chunk(halves, 1), strict=True):
+        room[tuple(map(slice, part.shape))] = part

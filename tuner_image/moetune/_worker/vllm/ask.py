@@ -10,7 +10,6 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch.testing._internal.distributed.fake_pg import FakeStore
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
@@ -24,6 +23,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from moetune._base.errors import MoetuneError
 from moetune._kernel.served_layer import ServedLayer
+from moetune._worker.vllm.fake_groups import fake_groups
 from moetune._worker.vllm.served_layers import BuiltLayer, served_layers
 
 _MANY_GPUS = 1024
@@ -32,16 +32,35 @@ _MANY_GPUS = 1024
 class Asker:
     def layers(self, files: Mapping[str, Any], flags: Sequence[str]) -> list[ServedLayer]:
         """Return the MoE layers of a server with these flags. `files` are the model's configs."""
-        with tempfile.TemporaryDirectory() as folder:
-            for name, content in files.items():
-                Path(folder, name).write_text(json.dumps(_without_code(content)))
-            config = _engine_config(folder, flags)
-            with _as_first_rank(config), _recording_layers() as built:
-                initialize_model(config)
-                if draft := config.speculative_config:
-                    overridden = getattr(draft, "apply_draft_overrides", lambda same: same)(config)
-                    initialize_model(overridden, model_config=draft.draft_model_config)
-                return served_layers(list(built))
+        with _built(files, flags) as (_, built):
+            return served_layers(list(built))
+
+    def memory(self, files: Mapping[str, Any], flags: Sequence[str]) -> tuple[int, int]:
+        """Return the bytes of one rank's weights, and those of the GPU."""
+        with _built(files, flags) as (models, _):
+            weights = sum(each.nbytes for model in models for each in model.parameters())
+        return weights, current_platform.get_device_total_memory(0)
+
+
+@contextmanager
+def _built(
+    files: Mapping[str, Any], flags: Sequence[str]
+) -> Iterator[tuple[list[Any], list[BuiltLayer]]]:
+    """Yield one rank's model and any draft model, with their MoE layers."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_configs(files, Path(folder))
+        config = _engine_config(folder, flags)
+        with _as_first_rank(config), _recording_layers() as built:
+            models = [initialize_model(config)]
+            if draft := config.speculative_config:
+                overridden = getattr(draft, "apply_draft_overrides", lambda same: same)(config)
+                models.append(initialize_model(overridden, model_config=draft.draft_model_config))
+            yield models, built
+
+
+def write_configs(files: Mapping[str, Any], folder: Path) -> None:
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(_without_code(content)))
 
 
 def _without_code(config: Any) -> Any:
@@ -73,24 +92,10 @@ def _engine_config(folder: str, flags: Sequence[str]) -> Any:
 @contextmanager
 def _as_first_rank(config: Any) -> Iterator[None]:
     """Make process groups that have the server's sizes, and never communicate."""
-    parallel, distributed = config.parallel_config, torch.distributed
-    new_group, coordinate = distributed.new_group, parallel_state.GroupCoordinator.__init__
-
-    def fake_group(ranks: Any, **ignored: Any) -> Any:
-        return new_group(ranks, backend="fake")
-
-    def alone(group: Any, group_ranks: Any, local_rank: int, *_: Any, **options: Any) -> None:
-        coordinate(group, group_ranks, local_rank, "fake", False, False, options.get("group_name"))
-
-    ranks = parallel.world_size_across_dp
+    parallel = config.parallel_config
     with ExitStack() as stack:
-        distributed.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
-        stack.callback(parallel_state.destroy_distributed_environment)
-        stack.callback(parallel_state.destroy_model_parallel)
         stack.enter_context(set_current_vllm_config(config))
-        stack.enter_context(patch.object(distributed, "new_group", fake_group))
-        stack.enter_context(patch.object(parallel_state.GroupCoordinator, "__init__", alone))
-        parallel_state._WORLD = parallel_state.init_world_group(list(range(ranks)), 0, "fake")
+        stack.enter_context(fake_groups(parallel.world_size_across_dp, communicators=False))
         parallel_state.initialize_model_parallel(
             parallel.tensor_parallel_size, 1, parallel.prefill_context_parallel_size
         )

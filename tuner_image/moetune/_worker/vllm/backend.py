@@ -1,5 +1,6 @@
 """Asks the installed vLLM which MoE backend would serve a shape. Only Triton's reads our files."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib import import_module
 from inspect import signature
@@ -42,6 +43,16 @@ def serving_backend(shape: Shape, moe_backend: str, *, with_lora: bool = False) 
     # These hand some batches to Triton.
     sometimes = issubclass(experts, FallbackExperts)
     return Backend(name=name, reads_files=None if sometimes else False, flag=flag)
+
+
+def flag_of(shape: Shape, backend: str, names: Iterable[str], *, with_lora: bool) -> str:
+    """Return the one of these values of --moe-backend that selects a backend."""
+    for name in names:
+        with suppress(ValueError, NotImplementedError):
+            is_taken = refusal(shape, name, with_lora=with_lora) is None
+            if is_taken and _select(shape, name, with_lora)[0] == backend:
+                return name
+    raise MoetuneError("no value of --moe-backend selects it for one layer by itself")
 
 
 def refusal(shape: Shape, moe_backend: str, *, with_lora: bool) -> str | None:

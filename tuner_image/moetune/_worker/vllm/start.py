@@ -26,6 +26,7 @@ def start_server() -> object:
     _prepare()
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that we drive each step
     os.environ["VLLM_LOGGING_LEVEL"] = "INFO"  # at which it says which file it loaded
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     from moetune._worker.vllm.server.server import Server
 
     return Server()

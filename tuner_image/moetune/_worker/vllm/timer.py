@@ -21,7 +21,7 @@ from moetune._worker.gpu.timer import Gpu, GpuTimer, check_fp8, fitting
 from moetune._worker.gpu.workload import Workload
 from moetune._worker.probe import environment_with
 from moetune._worker.vllm import lookup
-from moetune._worker.vllm.backend import serving_backend
+from moetune._worker.vllm.backend import flag_of, serving_backend
 from moetune._worker.vllm.experts import VllmExperts
 
 if TYPE_CHECKING:
@@ -52,6 +52,11 @@ class VllmTimer(GpuTimer):
         from moetune._worker.vllm.backends.layer import other_backends
 
         return other_backends()
+
+    def flag_of(self, backend: str) -> str:
+        assert self._loaded is not None
+        spec = self._loaded[0]
+        return flag_of(spec.shape, backend, self.other_backends(), with_lora=spec.with_lora)
 
     def time_backend(self, name: str, tuned: ConfigByTokens, repetitions: int) -> dict[int, float]:
         return self._backend_benchmark().time_backend(name, tuned, repetitions)

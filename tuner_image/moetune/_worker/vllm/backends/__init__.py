@@ -1,1 +1,1 @@
-"""Times vLLM's other MoE backends, for `moetune compare`."""
+"""Times vLLM's other MoE backends: the server's own in every tuning, and all on request."""

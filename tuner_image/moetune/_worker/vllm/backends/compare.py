@@ -20,7 +20,6 @@ from moetune._worker.gpu.workload import Workload, sample_all
 from moetune._worker.vllm.backends.layer import BackendLayer
 from moetune._worker.vllm.backends.permute import Permuters
 from moetune._worker.vllm.experts import VllmExperts
-from moetune._worker.vllm.lookup import as_if_in_file
 
 
 class BackendBenchmark:
@@ -55,13 +54,13 @@ class BackendBenchmark:
         config = tuned.at(tokens)
         batches = sample_all(self._workload.routings, tokens)
         self._experts.poison(tokens)
-        with as_if_in_file(config):  # Some backends hand small batches to Triton.
-            error = reference.error(layer.prepared(reference.batch.head(tokens))())
-            if failure := wrong_output(reference, error, tokens):
-                raise MoetuneError(failure.reason)
-            ours = [partial(self._experts, config, batch) for batch in batches]
-            ours[0]()  # Compiling cannot be captured.
-            times_us = self._time_interleaved([*ours, *map(layer.prepared, batches)], repetitions)
+        # Some backends hand small batches to Triton, which then has vLLM's own config.
+        error = reference.error(layer.prepared(reference.batch.head(tokens))())
+        if failure := wrong_output(reference, error, tokens):
+            raise MoetuneError(failure.reason)
+        ours = [partial(self._experts, config, batch) for batch in batches]
+        ours[0]()  # Compiling cannot be captured.
+        times_us = self._time_interleaved([*ours, *map(layer.prepared, batches)], repetitions)
         sides = times_us[: len(batches)], times_us[len(batches) :]
         triton, other = ([mean(each) for each in zip(*side, strict=True)] for side in sides)
         return float(median(other_us / us for us, other_us in zip(triton, other, strict=True)))

@@ -19,9 +19,16 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from moetune._base.errors import MoetuneError
 from moetune._kernel.setup import BenchmarkSpec
 from moetune._kernel.shape import Shape
-from moetune._worker.gpu.weights import Matrix, input_dtype, random_matrix, static_scales
+from moetune._worker.gpu.weights import (
+    Matrix,
+    copy_padded,
+    input_dtype,
+    random_matrix,
+    static_scales,
+)
 from moetune._worker.gpu.workload import Batch
 from moetune._worker.vllm.backend import refusal
+from moetune._worker.vllm.backends.autotuner import autotuning_failure, forget_autotuning
 from moetune._worker.vllm.experts import layer_config
 
 _CHECKPOINT_BLOCK = 128
@@ -66,8 +73,11 @@ class BackendLayer:
 
     def warm_up(self, batch: Batch) -> None:
         """Run one batch, and let FlashInfer tune itself on it, as a server does."""
+        forget_autotuning()
         with flashinfer.autotune() if self._name.startswith("flashinfer") else nullcontext():
             self.prepared(batch)()
+        if failure := autotuning_failure():
+            raise MoetuneError(failure)
 
     def _fill(self) -> None:
         scales = (*static_scales(self.shape, self.up), None, None)
@@ -149,7 +159,5 @@ def _copy(target: torch.Tensor, values: torch.Tensor, halves: int) -> None:
         target.copy_(values.reshape(-1, *[1] * (target.dim() - 1)))
     elif target.shape == values.shape:
         target.copy_(values)
-    else:  # The backend has padded the width, of the gate and of the rest alike.
-        target.zero_()
-        for room, part in zip(target.chunk(halves, 1), values.chunk(halves, 1), strict=True):
-            room[tuple(map(slice, part.shape))] = part
+    else:
+        copy_padded(target, values, halves)

@@ -22,7 +22,7 @@ def install(worker: Any) -> None:
     torch.cuda.CUDAGraph.replay = _marked(torch.cuda.CUDAGraph.replay)
 
 
-def read(worker: Any) -> list[float]:
+def read() -> list[float]:
     """Return the milliseconds of each step since the last call."""
     torch.cuda.synchronize()
     times = [marks[0].elapsed_time(marks[-1]) for marks in _steps if marks]

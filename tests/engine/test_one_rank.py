@@ -1,0 +1,69 @@
+"""One rank of a tiny model on our random weights, in the real vLLM's layers."""
+
+import pytest
+
+from moetune._records.verification import MAX_OUTPUT_ERROR
+from moetune._tuning.verify_server import _error
+from tests.samples import BLOCK_FP8, QWEN, write_json
+
+TINY = QWEN | {
+    "torch_dtype": "float16",  # Triton's interpreter has no bfloat16.
+    **dict.fromkeys(["hidden_size", "intermediate_size", "moe_intermediate_size"], 128),
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 256,
+}
+DENSE_LAYERS = [
+    f"model.layers.{layer}.{name}"
+    for layer in (0, 1)
+    for name in ("mlp.gate", *(f"self_attn.{letter}_proj" for letter in "qkvo"))
+]
+FP8 = TINY | {"quantization_config": BLOCK_FP8 | {"modules_to_not_convert": DENSE_LAYERS}}
+TP, DP = {"tensor_parallel_size": 2}, {"data_parallel_size": 2}
+CASES = {
+    "tp": [TINY, TP],
+    "wrong": [TINY, TP, "wrong"],
+    "dp": [TINY, DP],
+    "ep": [TINY, TP | DP | {"enable_expert_parallel": True}],
+    "fp8": [FP8, TP],
+    "padded": [FP8, TP, "padded"],
+    "int8 while loading": [TINY, TP | {"quantization": "int8_per_channel_weight_only"}],
+}
+
+
+@pytest.fixture(scope="module")
+def ran(in_vllm, tmp_path_factory):
+    cases = write_json(tmp_path_factory.mktemp("cases") / "cases.json", CASES)
+    return in_vllm("drive_one_rank.py", cases, TRITON_INTERPRET="1", VLLM_HOST_IP="127.0.0.1")[0]
+
+
+def error(ours, stock):
+    return _error({1: ours["logits"]}, {1: stock["logits"]}, {1: stock["silent"]})
+
+
+def test_the_experts_show_in_the_logits_of_every_layout(ran):
+    assert {name: error(each, each) for name, each in ran.items()} == dict.fromkeys(CASES, 0)
+
+
+def test_a_rank_has_its_share_of_the_layer_and_the_tokens_of_all_data_parallel_ranks(ran):
+    shares = {name: (ran[name]["width"], len(ran[name]["routed"])) for name in ("tp", "dp", "ep")}
+    assert shares == {"tp": (64, 4), "dp": (64, 8), "ep": (128, 8)}
+
+
+def test_tokens_spread_over_the_experts(ran):
+    assert len({tuple(each) for each in ran["tp"]["routed"]}) == 4
+    assert ran["dp"]["routed"][:4] != ran["dp"]["routed"][4:]
+
+
+def test_the_weights_are_the_same_however_a_backend_holds_them(ran):
+    assert (ran["fp8"]["width"], ran["padded"]["width"]) == (64, 128)
+    assert error(ran["padded"], ran["fp8"]) < MAX_OUTPUT_ERROR / 2
+    assert error(ran["fp8"], ran["tp"]) < MAX_OUTPUT_ERROR / 2
+    assert error(ran["int8 while loading"], ran["tp"]) < MAX_OUTPUT_ERROR / 2
+
+
+def test_wrong_experts_are_found(ran):
+    assert error(ran["wrong"], ran["tp"]) > MAX_OUTPUT_ERROR

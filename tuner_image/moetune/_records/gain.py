@@ -1,0 +1,132 @@
+"""Finds the fastest set-up in a result, and its gain over the server as it is."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from statistics import geometric_mean
+
+from moetune._kernel.setup import AUTOTUNER_FAILED
+from moetune._records.backend_comparison import TRITON, choose
+from moetune._records.result import Result, ShapeResult
+from moetune._records.traffic import Traffic
+from moetune._records.verification import Verification, step_gain
+
+_NOTICEABLE = 1.02
+_Times = Mapping[int, float]  # microseconds, by token count
+
+
+@dataclass(frozen=True)
+class Gain:
+    layer: float  # the speed-up of the MoE layer
+    over: str  # the server's own backend, by the engine's name for it
+    backend: str | None  # the --moe-backend that the gain needs
+    needs: tuple[str, ...]  # that, as the server's flags
+    slower: str  # where that backend is slower than the server's own
+    verifications: tuple[Verification, ...]
+    step: float | None  # the speed-up of the whole engine's step
+
+
+def gain_of(result: Result) -> Gain | None:
+    """Return the gain under the result's traffic, or None if the server's backend was not timed."""
+    parts, traffic = result.shapes, result.traffic
+    stock = [times for part in parts if (times := _stock_times(part))]
+    if len(stock) < len(parts):
+        return None
+    by_part = list(map(_setups, parts, stock))
+    gains = {
+        name: geometric_mean(map(traffic.gain, stock, (each[name] for each in by_part)))
+        for name in by_part[0]
+        if all(name in each for each in by_part)
+    }
+    backend = choose(gains, None)
+    names = (part.backend.name if part.backend else TRITON.upper() for part in parts)
+    verified = tuple(each for each in result.verifications if each.backend == backend)
+    return Gain(
+        layer=gains[backend],
+        over=", ".join(dict.fromkeys(names)),
+        backend=backend,
+        needs=(result.engine.backend_flag(backend),) if backend else (),
+        slower=_slower(stock, [each[backend] for each in by_part]),
+        verifications=verified,
+        step=step_gain(verified, traffic),
+    )
+
+
+def files_gain(part: ShapeResult, traffic: Traffic) -> float:
+    """Return the gain of a shape's files, for a server that reads them."""
+    return traffic.gain({row.tokens: row.before_us for row in part.rows}, _tuned_times(part))
+
+
+def headline(result: Result) -> str:
+    """Say in a sentence or two what the server gains, and what that needs."""
+    if (gain := gain_of(result)) is None:
+        part = next(part for part in result.shapes if _stock_times(part) is None)
+        name = part.backend.name if part.backend else ""
+        why = (part.default and part.default.problem.rstrip(".")) or "it was not timed"
+        return f"The gain over the server's own backend, {name}, is not known: {why}."
+    under = "" if result.traffic.kind == "mixed" else f" under {result.traffic.kind} traffic"
+    if gain.layer <= 1 and any(each.won for part in result.shapes for each in part.lora):
+        return f"The experts gain nothing{under} over {gain.over}, but the LoRA kernels do."
+    if gain.layer <= 1:
+        return f"Nothing is faster{under} than the server as it is, with {gain.over}."
+    step = "" if gain.step is None else f" and {gain.step:.2f}x in a whole step"
+    needs = [*gain.needs, *(["the tuned files"] if gain.backend in (None, TRITON) else [])]
+    return (
+        f"Gain over the server's {gain.over}{under}: {gain.layer:.2f}x in the MoE layer{step}, "
+        f"with {' and '.join(needs)}. {gain.slower}"
+    ).strip()
+
+
+def recommendation(result: Result) -> str | None:
+    """Return the advice of a comparison of all backends, or why it gives none."""
+    compared = [part.standings for part in result.shapes if part.standings]
+    if names := dict.fromkeys(name for each in compared for name in each.below_their_best):
+        return f"No backend is recommended: {', '.join(names)} might win, but {AUTOTUNER_FAILED}."
+    return str(result.advice) if compared else None
+
+
+def _tuned_times(part: ShapeResult) -> _Times:
+    return {row.tokens: row.after_us for row in part.rows}
+
+
+def _stock_times(part: ShapeResult) -> _Times | None:
+    if part.is_read:
+        return {row.tokens: row.before_us for row in part.rows}
+    return _scaled(part, part.default.time_ratios) if part.default else None
+
+
+def _scaled(part: ShapeResult, ratios: Mapping[int, float]) -> _Times | None:
+    tuned = _tuned_times(part)
+    return {n: us * ratios[n] for n, us in tuned.items()} if ratios.keys() >= tuned.keys() else None
+
+
+def _setups(part: ShapeResult, stock: _Times) -> dict[str | None, _Times]:
+    """Return a shape's times by --moe-backend. None leaves the server's flags as they are."""
+    setups: dict[str | None, _Times] = {None: _tuned_times(part) if part.is_read else stock}
+    compared = part.standings.times if part.standings else {}
+    for name, times in compared.items():
+        ratios = {count: times[count] / us for count, us in compared[TRITON].items()}
+        if name != TRITON and (scaled := _scaled(part, ratios)):
+            setups[name] = scaled
+    if part.is_read or (part.backend and part.backend.flag):
+        setups[TRITON] = _tuned_times(part)
+    return setups
+
+
+def _slower(stock: Sequence[_Times], ours: Sequence[_Times]) -> str:
+    ratios = {
+        count: max(
+            new[count] / old[count] for old, new in zip(stock, ours, strict=True) if count in old
+        )
+        for count in sorted({count for each in stock for count in each})
+    }
+    runs = (
+        list(run)
+        for is_slower, run in groupby(ratios, lambda n: ratios[n] >= _NOTICEABLE)
+        if is_slower
+    )
+    spans = [f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    if not spans:
+        return ""
+    worst = max(ratios.values())
+    return f"It is slower at {', '.join(spans[:4])} tokens, and takes up to {worst:.2f}x as long."

@@ -1,0 +1,77 @@
+"""Verifies a tuning's fastest set-ups on the whole engine, for the tuning's result."""
+
+import tempfile
+from collections.abc import Sequence
+from itertools import product
+from pathlib import Path
+
+from moetune._base.errors import MoetuneError
+from moetune._base.progress import Listener, Progress
+from moetune._kernel.protocol import Workers
+from moetune._planning.server_args import ServerArgs
+from moetune._records.backend_comparison import MAX_REASON, TRITON
+from moetune._records.gain import gain_of
+from moetune._records.result import Result
+from moetune._records.server import ServerWork, unpack
+from moetune._records.traffic import PRESETS, Traffic
+from moetune._records.verification import DECODE_BATCHES, PREFILL_TOKENS, Step, Verification
+from moetune._tuning.latency import Comparison
+from moetune._tuning.verify_server import Server, Setup, verify
+
+_RUNS = 2
+_NO_MODEL = "it needs the model's config, and the server's types as flags"
+
+
+def prove(
+    result: Result, server: ServerWork | None, workers: Workers, listener: Listener
+) -> Result:
+    """Add a verification for each layout and each set-up that wins under some traffic.
+
+    A server's traffic may change, or be known only later. So it does not decide what is verified.
+    """
+    gains = (gain_of(result.under(Traffic(kind=kind))) for kind in PRESETS)
+    backends = dict.fromkeys(gain.backend for gain in gains if gain and gain.layer > 1)
+    if server is None or not server.packed_files:
+        failed = (Verification(backend=backend, problem=_NO_MODEL) for backend in backends)
+        return result.model_copy(update={"verifications": tuple(failed)})
+
+    def report(progress: Progress) -> None:
+        listener(Progress(percent=98, text=f"timing the whole engine: {progress.text}"))
+
+    files, verifications = unpack(server.packed_files), []
+    with tempfile.TemporaryDirectory() as folder:
+        result.write(folder)
+        for flags, backend in product(server.flags, backends):
+            layout = Server(files, ServerArgs.parse(result.engine.name, flags))
+            setup = Setup(Path(folder) if backend in (None, TRITON) else None, backend)
+            found: dict[str, object]
+            try:
+                steps = DECODE_BATCHES, PREFILL_TOKENS
+                outcome = verify(layout, setup, *steps, _RUNS, report, workers)
+                found = {"steps": _steps(outcome.comparisons), "scope": outcome.scope}
+                found["output_error"] = outcome.output_error
+            except MoetuneError as error:
+                found = {"problem": str(error)[:MAX_REASON]}
+            known = {"flags": flags, "backend": backend}
+            verifications.append(Verification.model_validate(known | found))
+    return result.model_copy(update={"verifications": tuple(verifications)})
+
+
+def _steps(comparisons: Sequence[Comparison]) -> list[Step]:
+    """Return the wall clock's times. Where those cannot tell, the GPU's clock gives the verdict."""
+    on_gpu = {(each.phase, each.size): each.verdict for each in comparisons if each.clock == "GPU"}
+    return [
+        Step.model_validate(
+            {
+                "phase": each.phase,
+                "size": each.size,
+                "before_ms": round(each.without.median_ms, 4),
+                "after_ms": round(each.tuned.median_ms, 4),
+                "verdict": on_gpu.get((each.phase, each.size), each.verdict)
+                if each.verdict == "within noise"
+                else each.verdict,
+            }
+        )
+        for each in comparisons
+        if each.clock == "wall"
+    ]

@@ -1,0 +1,124 @@
+"""Gives a model random weights with which its experts shape its logits.
+
+vLLM's own dummy weights are so small that the logits would be the same with wrong experts. These
+depend only on a parameter's name and unpadded size, so they are the same under every backend.
+"""
+
+import math
+import zlib
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+from moetune._worker.gpu.weights import copy_padded
+
+_SPREAD = 32  # the standard deviation of 8-bit values
+_PACKED_SPREAD = 4.6  # that of random 4-bit values
+_MIDDLE = 0x88  # two 4-bit zero points
+# Of all other matrices. With more, small differences would soon change the routing.
+_DAMPING = 0.5
+
+
+def install() -> None:
+    """Make vLLM's dummy loader give these weights."""
+    load = DummyModelLoader.load_weights
+
+    def load_weights(loader: Any, model: Any, config: Any) -> None:
+        depth = getattr(config.hf_text_config, "num_hidden_layers", 1)
+        layers = dict(model.named_modules())
+        # A layer that is quantised while it loads has its weights only for that moment.
+        late = {path for path, layer in layers.items() if _is_on_meta(layer)}
+        for path in late:
+            _fill_before_processing(layers[path], partial(_fill, path=path, depth=depth))
+        load(loader, model, config)
+        for path, layer in layers.items():
+            if path not in late:
+                _fill(layer, path, depth)
+
+    DummyModelLoader.load_weights = wraps(load)(load_weights)
+
+
+def silence_experts(model: Any) -> None:
+    """Zero the experts' output. It is done in place, so that captured graphs see it."""
+    for layer in model.modules():
+        for name, tensor in layer.named_parameters() if isinstance(layer, RoutedExperts) else ():
+            if name.startswith(("w2_weight", "w2_scales")):
+                tensor.data.zero_()
+
+
+def _is_on_meta(layer: Any) -> bool:
+    return any(each.is_meta for each in layer.parameters(recurse=False))
+
+
+def _fill_before_processing(layer: Any, fill: Callable[[Any], None]) -> None:
+    method = layer.quant_method
+
+    def once(layer: Any) -> None:
+        del method.process_weights_after_loading
+        fill(layer)
+        method.process_weights_after_loading(layer)
+
+    method.process_weights_after_loading = once
+
+
+def _fill(layer: Any, path: str, depth: int) -> None:
+    tensors = {name: each.data for name, each in layer.named_parameters(recurse=False)}
+    if isinstance(layer, RoutedExperts):
+        config = layer.moe_config
+        hidden, width = config.hidden_dim_unpadded, config.intermediate_size_per_partition_unpadded
+        halves = 1 + config.is_act_and_mul
+        # A rank with few of the experts would add too little to tell.
+        share = config.num_local_experts / config.num_experts
+        for prefix, size, deviation, parts in (
+            ("w13_", (halves * width, hidden), hidden**-0.5, halves),
+            ("w2_", (hidden, width), (width * share) ** -0.5, 1),
+        ):
+            own = {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
+            _fill_matrix(own, path + prefix, deviation, size, parts)
+    elif isinstance(layer, VocabParallelEmbedding) and not isinstance(layer, ParallelLMHead):
+        # As large as all that the layers add, so that the routing follows the token.
+        _fill_matrix(tensors, path, math.sqrt(depth) / 2)
+    elif "weight" in tensors and tensors["weight"].dim() == 1:  # a norm
+        tensors["weight"].fill_(1)
+    elif inputs := getattr(layer, "input_size_per_partition", None) or (
+        "weight" in tensors and tensors["weight"].shape[-1]
+    ):
+        _fill_matrix(tensors, path, _DAMPING * inputs**-0.5)
+
+
+def _fill_matrix(
+    tensors: dict[str, torch.Tensor],
+    path: str,
+    deviation: float,
+    unpadded: tuple[int, int] | None = None,
+    halves: int = 1,
+) -> None:
+    """Fill a matrix and its scales, so that the values they stand for have this deviation."""
+    names = [name for name in ("weight", "weight_packed", "qweight") if name in tensors]
+    if not names:
+        return
+    values = tensors[names[0]]
+    generator = torch.Generator(values.device).manual_seed(zlib.crc32(path.encode()))
+    if values.dtype in (torch.int32, torch.uint8):
+        values.view(torch.uint8).random_(256, generator=generator)
+        spread = _PACKED_SPREAD
+    else:
+        spread = _SPREAD if values.itemsize == 1 else deviation
+        fits = unpadded and all(map(int.__le__, unpadded, values.shape[1:]))
+        size = (len(values), *unpadded) if unpadded and fits else values.shape
+        new = torch.empty(size, dtype=torch.bfloat16, device=values.device)
+        new = new.normal_(0, spread, generator=generator).clamp_(-127, 127).to(values.dtype)
+        copy_padded(values, new, halves) if new.shape != values.shape else values.copy_(new)
+    for name, tensor in tensors.items():
+        if "scale" in name and tensor.is_floating_point():
+            tensor.fill_(1 / _SPREAD if "input" in name else deviation / spread)
+        elif "zero" in name and not tensor.is_floating_point():
+            tensor.view(torch.uint8).fill_(_MIDDLE)
