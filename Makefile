@@ -5,7 +5,7 @@ BIN := .venv/bin
 VENV := .venv/.installed
 VERSION = $(shell $(BIN)/moetune --version)
 
-.PHONY: demo test test-unit lint prepare crds images constraints bench-search bench-fleet bench-tenants clean
+.PHONY: demo test test-unit lint prepare crds images constraints bench-acceptance bench-search bench-fleet bench-tenants clean
 
 demo: $(VENV)
 	$(BIN)/python -m hack.prepare cluster
@@ -22,7 +22,7 @@ test-unit: $(VENV)
 	$(BIN)/pytest -n 2 tests/unit tests/benchmarks $(ARGS)
 
 prepare: $(VENV)
-	$(BIN)/python -m hack.prepare cluster engines wheels sandbox
+	$(BIN)/python -m hack.prepare cluster engines wheels promtool sandbox
 
 lint: $(VENV)
 	$(BIN)/ruff check
@@ -31,8 +31,7 @@ lint: $(VENV)
 	$(BIN)/lint-imports --no-logo
 
 crds: $(VENV)
-	$(BIN)/python -m moetune_operator._resource.crd > crds/moetuningjobs.yaml
-	cp crds/moetuningjobs.yaml charts/moetune/files/
+	$(BIN)/python -m moetune_operator._resource.crd crds charts/moetune/files
 
 images: $(VENV)
 	docker build -t $(REGISTRY)/moetune-operator:$(VERSION) .
@@ -43,6 +42,9 @@ constraints: $(VENV)
 	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 \
 		--no-header --no-annotate >> .venv/constraints.txt
 	mv .venv/constraints.txt constraints.txt
+
+bench-acceptance: $(VENV)
+	$(BIN)/python -m benchmarks.acceptance
 
 bench-search: $(VENV)
 	$(BIN)/python -m benchmarks.search_quality recordings/*.json.gz

@@ -3,7 +3,8 @@
     python -m benchmarks.fleet [--jobs 500]
 
 It runs at a tenth of the size first. Each run prints a line of JSON, and the last line is the
-full one's. The chart has its defaults, but for a bucket and one trusted image.
+full one's. Its key `policy` is of a further run, in which one policy finds as many servers among
+40 times as many other pods. The chart has its defaults, but for a bucket and one trusted image.
 """
 
 import argparse
@@ -13,40 +14,47 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 
-from hack.control_plane import NAMESPACE
 from hack.kubectl import Manifest
 from hack.local_cluster import LocalCluster, local_cluster
 from hack.paths import ROOT
 from hack.processes import Process, wait_for
 from moetune import Result, __version__
 from moetune._formats.vllm import file_name
-from moetune._records.task import OUTPUT, Task, TuneWork
+from moetune._kernel.serving import Overrides
+from moetune._planning.layers import read_model
+from moetune._planning.source import Description
+from moetune._records.server import pack
+from moetune._records.task import LAYERS, MODEL_FILES, OUTPUT, Task, TuneWork
 from moetune_operator._kube.nodes import GPU_LABELS
 from moetune_operator._resource.names import (
     API_VERSION,
+    DEVICE_LABEL,
     FILES_ANNOTATION,
+    GPU_RESOURCES,
     JOB_LABEL,
     KIND,
+    POLICY_KIND,
     TASK_LABEL,
 )
 
 _IMAGE = "vllm/vllm-openai:v0.35.0"
 _GPUS = ("NVIDIA-A100", "NVIDIA-B200", "NVIDIA-H100", "NVIDIA-H200")
 _NAMESPACES = [f"team-{number}" for number in range(10)]
-_JOBS_PER_SHAPE, _OTHERS_PER_JOB = 20, 10
+_VALUES = {"sharing": {"trustedImages": [_IMAGE]}, "trials": {"replayConfigMap": ""}}
+_JOBS_PER_SHAPE, _OTHERS_PER_JOB, _OTHERS_PER_SERVER = 20, 10, 40
 _IDLE_SECONDS, _ADMISSIONS = 30, 500
 _MEASURED = ROOT / "tests" / "stored" / "result-1.json"  # so that each result has a real size
 
 
 def run(jobs: int) -> dict[str, Any]:
-    values = {"sharing": {"trustedImages": [_IMAGE]}, "trials": {"replayConfigMap": ""}}
-    with tempfile.TemporaryDirectory() as folder, local_cluster(Path(folder), values) as cluster:
+    with tempfile.TemporaryDirectory() as folder, local_cluster(Path(folder), _VALUES) as cluster:
         cluster.kubelet.stop()
         _populate(cluster, jobs * _OTHERS_PER_JOB)
         processes = {
@@ -78,24 +86,65 @@ def run(jobs: int) -> dict[str, Any]:
         return figures | {"webhook_rss_mib": cluster.running["webhook"].peak_mib()}
 
 
-def _populate(cluster: LocalCluster, others: int) -> None:
+def run_policy(servers: int) -> dict[str, Any]:
+    """Measure from the policy's creation until its jobs are Ready."""
+    with tempfile.TemporaryDirectory() as folder, local_cluster(Path(folder), _VALUES) as cluster:
+        cluster.kubelet.stop()
+        shapes, others = math.ceil(servers / _JOBS_PER_SHAPE), servers * _OTHERS_PER_SERVER
+        namespaces = [f"team-{number}" for number in range(math.ceil(servers / shapes))]
+        _populate(cluster, others, namespaces, config_maps=False, gpus=servers)
+        api = cluster.plane.api
+        for number in range(servers):
+            api.create(_server(namespaces[number // shapes], number % shapes))
+        placed = "Pod", "", "server", "spec.nodeName!="
+        wait_for("the servers", lambda: len(api.select(*placed, cached="0")) == servers, 900)
+        cluster.start("controller")  # So that it also lists all those pods.
+        calls, started = len(cluster.plane.operator_calls()), time.monotonic()
+        head = {"apiVersion": API_VERSION, "kind": POLICY_KIND, "metadata": {"name": "all"}}
+        api.create(head | {"spec": {"mode": "Serve"}})
+        _play_until_ready(cluster, servers, servers + shapes * len(_GPUS))
+        figures = {"servers": servers, "shapes": shapes, "other_pods": others}
+        seconds = {"seconds": round(time.monotonic() - started, 1)}
+        cluster.kubectl("wait", "mtp/all", "--for=condition=Ready", "--timeout=120s")
+        _settle(cluster)
+        figures["gpu_jobs"] = len(api.select("Job", "", DEVICE_LABEL))
+        figures["api_calls"] = len(cluster.plane.operator_calls()) - calls
+        return figures | seconds | _idle(cluster, servers)
+
+
+def _server(namespace: str, shape: int) -> Manifest:
+    name, gpu = f"server-{shape}", {"limits": {GPU_RESOURCES[0]: 1}}
+    container = {"name": "vllm", "image": _IMAGE, "args": [f"acme/moe-{shape}"], "resources": gpu}
+    template = {"metadata": {"labels": {"server": name}}, "spec": {"containers": [container]}}
+    spec = {"selector": {"matchLabels": {"server": name}}, "template": template}
+    metadata = {"name": name, "namespace": namespace}
+    return {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": spec}
+
+
+def _populate(
+    cluster: LocalCluster,
+    others: int,
+    namespaces: Sequence[str] = _NAMESPACES,
+    *,
+    config_maps: bool = True,
+    gpus: int = 8,
+) -> None:
     """Create nodes and namespaces, and unrelated objects in the jobs' own namespaces."""
     for product in _GPUS:
-        cluster.kubelet.add_node(product.lower(), {GPU_LABELS[0]: product})
+        cluster.kubelet.add_node(product.lower(), {GPU_LABELS[0]: product}, gpus)
     cluster.kubelet.add_node("cpu", {}, gpus=0)
-    for namespace in _NAMESPACES:
+    for namespace in namespaces:
         cluster.kubectl("create", "namespace", namespace)
     api = cluster.plane.api
-    for namespace in _NAMESPACES:
+    for namespace in namespaces:
         wait_for("an account", lambda: api.get("ServiceAccount", namespace, "default"))  # noqa: B023
 
     def create(number: int) -> None:
-        pod = _pod(f"other-{number}", _NAMESPACES[number % len(_NAMESPACES)], {"app": "other"})
+        pod = _pod(f"other-{number}", namespaces[number % len(namespaces)], {"app": "other"})
         api.create(pod | {"spec": pod["spec"] | {"nodeName": "cpu"}})
-        data = {"text": "x" * 2000}
-        api.create(
-            {"apiVersion": "v1", "kind": "ConfigMap", "metadata": pod["metadata"], "data": data}
-        )
+        if config_maps:
+            head = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": pod["metadata"]}
+            api.create(head | {"data": {"text": "x" * 2000}})
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(create, range(others)))
@@ -119,12 +168,15 @@ def _play_until_ready(cluster: LocalCluster, jobs: int, runs: int) -> None:
     ended = set[str]()
 
     def step() -> bool:
-        for pod in api.select("Pod", NAMESPACE, TASK_LABEL, waiting, cached="0"):
+        for pod in api.select("Pod", "", TASK_LABEL, waiting, cached="0"):
             env = {v["name"]: v["value"] for v in pod["spec"]["containers"][0]["env"]}
             task = Task.from_variables(env)
-            assert isinstance(task.work, TuneWork)
-            result = _result(measured, task.work, pod["spec"]["nodeSelector"][GPU_LABELS[0]])
-            api.patch("ConfigMap", NAMESPACE, task.report, {"data": {OUTPUT: result}})
+            if isinstance(task.work, TuneWork):
+                product = pod["spec"]["nodeSelector"][GPU_LABELS[0]]
+                report = {OUTPUT: _result(measured, task.work, product)}
+            else:
+                report = _plan(task.work.model)
+            api.patch("ConfigMap", task.namespace, task.report, {"data": report})
             cluster.kubelet.end(pod, 0)
             ended.add(pod["metadata"]["uid"])
         time.sleep(0.2)
@@ -134,6 +186,14 @@ def _play_until_ready(cluster: LocalCluster, jobs: int, runs: int) -> None:
         return cluster.metric("controller", "moetune_jobs", ready="True") == jobs
 
     wait_for("every job", step, 1200)
+
+
+def _plan(model: str) -> dict[str, str]:
+    width = 128 * (1 + int(model.rpartition("-")[2]))
+    config = {"model_type": "qwen3_moe", "hidden_size": 2048, "moe_intermediate_size": width}
+    description = Description(config | {"num_experts": 128, "num_experts_per_tok": 8})
+    layers, _ = read_model(description, Overrides(), model)
+    return {OUTPUT: LAYERS.dump_json(layers).decode(), MODEL_FILES: pack(description.files)}
 
 
 def _result(measured: Result, work: TuneWork, product: str) -> str:
@@ -218,7 +278,8 @@ def main() -> None:
         "api_calls",
         "operator_rss_mib",
     )
-    print(json.dumps(full | {"times_the_tenth": {k: round(full[k] / tenth[k], 1) for k in costs}}))
+    growth = {key: round(full[key] / tenth[key], 1) for key in costs}
+    print(json.dumps(full | {"times_the_tenth": growth, "policy": run_policy(jobs)}))
 
 
 if __name__ == "__main__":

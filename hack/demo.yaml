@@ -8,16 +8,74 @@ data:
     {"model_type": "qwen3_moe", "torch_dtype": "bfloat16", "hidden_size": 2048,
      "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
 ---
+# A dense model, which has nothing to tune.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: llama-8b
+data:
+  config.json: |
+    {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: qwen3
 spec:
+  replicas: 2
   selector:
     matchLabels: {app: qwen3}
   template:
     metadata:
       labels: {app: qwen3}
+    spec:
+      containers:
+        - name: vllm
+          image: vllm/vllm-openai:v0.36.0
+          args: [/model, --moe-backend=triton]
+          resources:
+            limits: {nvidia.com/gpu: 1}
+          volumeMounts:
+            - {name: model, mountPath: /model}
+      volumes:
+        - name: model
+          configMap: {name: qwen3-30b-a3b}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: qwen3-cutlass
+spec:
+  replicas: 1
+  selector:
+    matchLabels: {app: qwen3-cutlass}
+  template:
+    metadata:
+      labels: {app: qwen3-cutlass}
+    spec:
+      containers:
+        - name: vllm
+          image: vllm/vllm-openai:v0.36.0
+          args: [/model, --moe-backend=flashinfer_cutlass]
+          resources:
+            limits: {nvidia.com/gpu: 1}
+          volumeMounts:
+            - {name: model, mountPath: /model}
+      volumes:
+        - name: model
+          configMap: {name: qwen3-30b-a3b}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: llama
+spec:
+  replicas: 1
+  selector:
+    matchLabels: {app: llama}
+  template:
+    metadata:
+      labels: {app: llama}
     spec:
       containers:
         - name: vllm
@@ -29,12 +87,4 @@ spec:
             - {name: model, mountPath: /model}
       volumes:
         - name: model
-          configMap: {name: qwen3-30b-a3b}
----
-apiVersion: moetune.dev/v1alpha1
-kind: MoeTuningJob
-metadata:
-  name: qwen3
-spec:
-  workloadRef: {kind: Deployment, name: qwen3}
-  rollout: {policy: OnChange}
+          configMap: {name: llama-8b}

@@ -10,6 +10,7 @@ import shutil
 import sys
 import sysconfig
 import threading
+import time
 import traceback
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -21,12 +22,16 @@ from hack.control_plane import ControlPlane
 from hack.kubectl import CommandError, Kubectl, Manifest
 from hack.paths import ROOT
 from hack.processes import Process
-from moetune_operator._resource.names import GPU_RESOURCES
+from moetune_operator._resource.names import FILES_ANNOTATION, GPU_RESOURCES
 from moetune_operator._tasks.pod_specs import PAYLOAD
 
 # On a node with this label, pods are left for a test to play.
 MANUAL = "hack.moetune.dev/manual"
 PULLS = "hack.moetune.dev/pulls"  # on a serving pod: the digest that its image turns out to have
+
+# On a serving pod: it gets ready "slowly", or only "without files" of moetune's.
+STARTS = "hack.moetune.dev/starts"
+_SLOWLY_SECONDS = 1
 
 
 class Kubelet:
@@ -35,6 +40,7 @@ class Kubelet:
         self._payload = link_payload(plane.folder / "payload")
         self._nodes: set[str] = set()
         self._pods: dict[str, threading.Event] = {}  # by UID; set to end the pod
+        self._first_seen: dict[str, float] = {}
         self._threads = [threading.Thread(target=self._watch)]
         self._stopping = threading.Event()
         self._threads[0].start()
@@ -76,9 +82,8 @@ class Kubelet:
         entry |= {"imageID": image_id, "ready": "running" in state, "restartCount": 0}
         ready = {"type": "Ready", "status": str("running" in state)}
         conditions = [c for c in pod["status"].get("conditions", ()) if c["type"] != "Ready"]
-        self.set_status(
-            pod, {"phase": phase, "containerStatuses": [entry], "conditions": [*conditions, ready]}
-        )
+        status = {"phase": phase, "containerStatuses": [entry], "conditions": [*conditions, ready]}
+        self.set_status(pod, status | {"podIP": "127.0.0.1"})
 
     def end(self, pod: Manifest, code: int, image_id: str = "", **details: str) -> None:
         state = {"terminated": {"exitCode": code, **details}}
@@ -100,7 +105,7 @@ class Kubelet:
                 with suppress(CommandError):
                     where = ("-n", meta["namespace"], meta["name"])
                     self._kubectl("delete", "pod", *where, "--force", "--wait=false")
-        elif node and meta["uid"] not in self._pods:
+        elif node and meta["uid"] not in self._pods and self._may_start(meta):
             self._pods[meta["uid"]] = threading.Event()
             if "job-name" not in meta.get("labels", ()):  # A server only has to look ready.
                 self.show(
@@ -109,6 +114,12 @@ class Kubelet:
             elif node in self._nodes:
                 self._threads.append(threading.Thread(target=self._run, args=[pod]))
                 self._threads[-1].start()
+
+    def _may_start(self, meta: Manifest) -> bool:
+        notes = meta.get("annotations", {})
+        waited = time.monotonic() - self._first_seen.setdefault(meta["uid"], time.monotonic())
+        rules = {"slowly": waited > _SLOWLY_SECONDS, "without files": FILES_ANNOTATION not in notes}
+        return rules.get(notes.get(STARTS), True)
 
     def _run(self, pod: Manifest) -> None:
         spec, folder = pod["spec"], self._plane.folder / "pods" / pod["metadata"]["name"]

@@ -50,7 +50,7 @@ class LocalCluster:
         self.run_installed()
 
     def run_installed(self) -> None:
-        self.kubectl("wait", "--for=condition=Established", "crd/moetuningjobs.moetune.dev")
+        self.kubectl("wait", "--for=condition=Established", "crd", "--all")
         # The only kind of Service that can point to loopback. It has no ports to map.
         outside = {"spec": {"type": "ExternalName", "externalName": "127.0.0.1"}}
         self.kubectl.patch("service", _WEBHOOK, "-n", NAMESPACE, patch=outside)

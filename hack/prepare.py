@@ -6,6 +6,7 @@ import hashlib
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,11 +15,12 @@ from pathlib import Path
 import rattler
 
 from hack import sandbox
-from hack.paths import CLUSTER, OLD_VLLMS, ROOT, SANDBOX, SGLANG, TOOLS, VLLM, WHEELS
+from hack.paths import CLUSTER, OLD_VLLMS, PROMTOOL, ROOT, SANDBOX, SGLANG, TOOLS, VLLM, WHEELS
 
 _PROGRAMS = (
     *("kubernetes-server 1.34.*", "kubernetes-node 1.34.*", "kubernetes-client 1.34.*"),
     *("kubernetes-helm", "etcd", "minio-server", "openssl"),
+    "lua",  # for Argo CD's health check
 )
 _PIP = (sys.executable, "-m", "pip", "--quiet")
 _UV = Path(sys.executable).with_name("uv")
@@ -59,6 +61,22 @@ def wheels() -> None:
         _run(*_PIP, "download", "-c", _CONSTRAINTS, "-d", WHEELS, f"{ROOT}[tuner]", "hatchling")
 
     _step("wheels to install from", download, [_CONSTRAINTS, ROOT / "pyproject.toml"])
+
+
+def promtool() -> None:
+    """Unpack it from Debian's Prometheus, since conda-forge's lacks it."""
+
+    def unpack() -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "partial").mkdir()
+            apt = ("apt-get", "-qq", f"-oDir::State::Lists={folder}", "-oAPT::Sandbox::User=root")
+            _run(*apt, "update")
+            subprocess.run([*apt, "download", "prometheus"], cwd=folder, check=True)
+            _run("dpkg", "-x", next(Path(folder).glob("prometheus_*.deb")), folder)
+            shutil.copy(Path(folder, "usr/bin/promtool"), PROMTOOL)
+
+    if shutil.which("apt-get") and not shutil.which("promtool"):
+        _step("promtool", unpack, [])
 
 
 def sandbox_images() -> None:
@@ -139,6 +157,7 @@ def _run(*command: str | Path) -> None:
 
 def main() -> None:
     steps = {"cluster": cluster, "engines": engines, "wheels": wheels, "sandbox": sandbox_images}
+    steps["promtool"] = promtool
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("steps", nargs="+", choices=steps)
     names = parser.parse_args().steps

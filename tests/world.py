@@ -11,11 +11,10 @@ from moetune._records.server import Planning
 from moetune_operator._jobs import actions
 from moetune_operator._jobs.decide import decide
 from moetune_operator._jobs.serving_pods import ServingPod
-from moetune_operator._jobs.status import timestamp
 from moetune_operator._kube.nodes import Node
 from moetune_operator._resource.job import TuningJob
 from moetune_operator._resource.names import TASK_LABEL
-from moetune_operator._resource.status import Status
+from moetune_operator._resource.status import Status, timestamp
 from moetune_operator._runtime.actions import Delete
 from moetune_operator._runtime.settings import Settings
 from moetune_operator._servers.log_facts import LogFacts
@@ -37,7 +36,7 @@ class World:
         self.jobs, self.reports, self.config_maps = {}, {}, {}
         self.pods, self.events, self.servers = [], [], []
         self.task_requests, self.states = [], {}
-        self.contended, self.granted = False, True
+        self.contended, self.granted, self.traffic = False, True, None
         self.settle()
 
     def settle(self):
@@ -56,7 +55,7 @@ class World:
         seen = actions.Observation(
             job, self.nodes, self.config_maps, self.states, self.now, servers, workloads=workloads
         )
-        decision = decide(seen, self.settings)
+        decision = decide(replace(seen, traffic=self.traffic), self.settings)
         for action in decision.actions:
             if isinstance(action, Delete):
                 del self.config_maps[action.name]

@@ -39,9 +39,33 @@ sharing:
 # {name: b200, nodeSelector: {cloud.google.com/gke-accelerator: nvidia-b200}}
 gpuTypes: []
 
+# With a mode, the controller keeps a MoeTuningPolicy named default, which has this spec.
+policy:
+  # Survey lists the servers. Tune also measures them. Serve also gives new pods their files.
+  mode: ""
+  namespaceSelector: {}
+  podSelector: {}
+  # Such as {apply: {backend: true}, rollout: {policy: OnChange, method: Evict}}
+  template: {}
+
 rollout:
-  # Off takes away the right to patch workloads, and with it the OnChange policy.
+  # Off takes away the rights to patch workloads and evict pods, and with them OnChange.
   enabled: true
+  # The most workloads that restart at once, in the whole cluster.
+  maxConcurrent: 3
+
+# Each of these needs the Prometheus Operator, or Grafana's sidecar for dashboards.
+monitoring:
+  podMonitor:
+    enabled: false
+    # Those that your Prometheus selects by, such as release: kube-prometheus-stack.
+    labels: {}
+  alerts:
+    enabled: false
+    labels: {}
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
 
 servers:
   # Read the start of each server's log, to confirm that it loaded its file. Off takes away the

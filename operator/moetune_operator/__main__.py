@@ -55,6 +55,10 @@ def _errors_as_messages(program: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         sys.exit(f"{program} needs {error.name}: install moetune with the extra 'operator'.")
+    except OSError as error:
+        if error.filename is None:
+            raise
+        sys.exit(f"{program}: cannot use {printable(str(error.filename))}: {error.strerror}.")
     except MoetuneError as error:
         print(f"{program}: {printable(str(error))}", file=sys.stderr)
         sys.exit(error.exit_code)

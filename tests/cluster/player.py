@@ -34,15 +34,18 @@ class Player(Tenant):
     def edit(self, name="qwen3", **spec):
         self.patch("mtj", name, spec=spec)
 
-    def device(self, device="gpu", name="qwen3"):
-        found = self.wait(bool, name).get("devices", ())
+    def device(self, device="gpu", name="qwen3", image=None):
+        """With `image`, the device's status for that next image."""
+        status = self.wait(bool, name)
+        ahead = (each for each in status.get("nextImages", ()) if each["image"] == image)
+        found = (next(ahead, {}) if image else status).get("devices", ())
         return next((each for each in found if each["name"] == device), {})
 
-    def pod_of(self, device="gpu", name="qwen3", *, placed=True):
+    def pod_of(self, device="gpu", name="qwen3", *, placed=True, image=None):
         """The pod that is yet to end, of the Job that the status names."""
 
         def current():
-            status = self.device(device, name)
+            status = self.device(device, name, image)
             where = status.get("jobNamespace", self.namespace), f"job-name={status.get('job')}"
             pods = self._api.select("Pod", *where, "status.phase!=Failed,status.phase!=Succeeded")
             pods = (pod for pod in pods if "deletionTimestamp" not in pod["metadata"])
@@ -57,15 +60,15 @@ class Player(Tenant):
         meta = pod["metadata"]
         self._api.patch("ConfigMap", meta["namespace"], meta["labels"]["job-name"], {"data": data})
 
-    def end(self, device="gpu", code=0, name="qwen3", image_id="", **report):
-        pod = self.pod_of(device, name)
+    def end(self, device="gpu", code=0, name="qwen3", image_id="", image=None, **report):
+        pod = self.pod_of(device, name, image=image)
         self.report(pod, **report)
         self._cluster.kubelet.end(pod, code, image_id)
 
-    def succeed(self, gpu="gpu", name="qwen3", image_id="", **how):
-        work = samples.work_of(self.pod_of(gpu, name))
+    def succeed(self, gpu="gpu", name="qwen3", image_id="", image=None, **how):
+        work = samples.work_of(self.pod_of(gpu, name, image=image))
         result = samples.result(work.shapes, replay=True, options=work.options, **how)
-        self.end(gpu, 0, name, image_id, output=result.model_dump_json())
+        self.end(gpu, 0, name, image_id, image, output=result.model_dump_json())
         return result
 
     def tuned(self, name="qwen3", **spec):

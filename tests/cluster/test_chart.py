@@ -7,7 +7,7 @@ from hack.control_plane import NAMESPACE
 from hack.kubectl import CommandError
 from hack.paths import CHART, ROOT
 from moetune import __version__
-from moetune_operator._resource.crd import crd_text
+from moetune_operator._resource.crd import crd_files
 from moetune_operator._runtime.settings import Settings
 from tests.samples import INLINE_SHAPE, SGLANG, tuning_job, work_of
 from tests.world import World
@@ -30,7 +30,9 @@ def may(cluster, account, *what):
 
 def test_generated_files_and_versions_are_current():
     for folder in (ROOT / "crds", CHART / "files"):
-        assert (folder / "moetuningjobs.yaml").read_text() == crd_text(), "run `make crds`"
+        assert {p.name: p.read_text() for p in folder.glob("moetuning*")} == crd_files(), (
+            "make crds"
+        )
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == __version__
 
 

@@ -27,9 +27,16 @@ spec:
     - name: Devices
       type: string
       jsonPath: .status.devicesDone
+    - name: Gain
+      type: string
+      jsonPath: .status.gain
+    - name: Needs
+      type: string
+      jsonPath: .status.needs
     - name: Speedup
       type: string
       jsonPath: .status.speedup
+      priority: 1
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
@@ -71,9 +78,9 @@ spec:
                 && has(self.engine.args)
             - message: aliases name one version, so they need engine.image and cannot follow a workloadRef
               rule: '!has(self.engine) || !has(self.engine.aliases) || has(self.engine.image)'
-            - message: lora and tuning.compareBackends are for vLLM
+            - message: lora, tuning.verify and tuning.compareBackends are for vLLM
               rule: '!(has(self.engine) && self.engine.name == ''sglang'') || !(has(self.lora) || has(self.tuning)
-                && self.tuning.compareBackends)'
+                && (self.tuning.compareBackends || self.tuning.verify))'
             - message: serving.fuseSharedExperts is for SGLang, and an inline shape has sharedExperts
                 for it
               rule: '!has(self.serving) || !has(self.serving.fuseSharedExperts) || ((has(self.engine)
@@ -343,6 +350,14 @@ spec:
                       type: string
                     maxItems: 16
                     type: array
+                  nextImages:
+                    description: Images to tune ahead of an upgrade, so that their first pods get files.
+                    items:
+                      maxLength: 240
+                      pattern: ^[a-zA-Z0-9][-a-zA-Z0-9._:/@]*$
+                      type: string
+                    maxItems: 2
+                    type: array
                   pullPolicy:
                     enum:
                     - Always
@@ -417,6 +432,11 @@ spec:
                           type: array
                     maxItems: 16
                     type: array
+              server:
+                pattern: ^[0-9a-f]{12}$
+                type: string
+                description: Set by a policy. Of the pods that podSelector matches, only this server's
+                  count.
               parallelism:
                 description: Each way in which the model is served. The default is the server's own.
                 items:
@@ -560,7 +580,7 @@ spec:
                     - exhaustive
                     type: string
                     default: standard
-                    description: 'How many configs to try: 48, 144, or all.'
+                    description: 'How many configs to try: 48, up to 90, or all.'
                   searchSpace:
                     description: The configs to choose from, in place of the built-in space. Give one
                       of the two.
@@ -607,6 +627,20 @@ spec:
                         type: array
                         description: How many tokens each expert got in service. Takes the place of the
                           built-in skew.
+                  traffic:
+                    default: mixed
+                    description: What gains are weighted by. observed reads the servers' /metrics.
+                    enum:
+                    - mixed
+                    - decode
+                    - prefill
+                    - observed
+                    type: string
+                  verify:
+                    default: false
+                    description: Also time the whole engine, as the server has it and with the fastest
+                      set-up.
+                    type: boolean
                   compareBackends:
                     default: false
                     description: Also time vLLM's other MoE backends, and recommend one in the status.
@@ -748,16 +782,55 @@ spec:
                           type: string
                     maxItems: 16
                     type: array
+              apply:
+                description: What the job's pods are given as they start.
+                type: object
+                properties:
+                  files:
+                    default: true
+                    description: 'False is the off switch: pods get nothing, and OnChange takes running
+                      ones back to stock.'
+                    type: boolean
+                  backend:
+                    default: false
+                    description: Time all of vLLM's MoE backends, prove the fastest on the whole engine,
+                      and add its flag.
+                    type: boolean
+                  minGain:
+                    default: 1%
+                    description: Nothing is given for a smaller gain of the MoE layer.
+                    pattern: ^[0-9]{1,3}(\.[0-9]{1,2})?%$
+                    type: string
               rollout:
                 type: object
                 properties:
                   policy:
                     default: Never
-                    description: OnChange restarts a workload of the job's pods once when the files for
-                      its pods change.
+                    description: OnChange restarts a workload of the job's pods once, when new pods would
+                      get a gain.
                     enum:
                     - Never
                     - OnChange
+                    type: string
+                  method:
+                    default: Template
+                    description: Template changes the pod template. Evict replaces one pod at a time,
+                      with no new revision.
+                    enum:
+                    - Template
+                    - Evict
+                    type: string
+                  maxConcurrent:
+                    default: 1
+                    description: How many workloads restart at once. A policy's jobs share this number.
+                    maximum: 16
+                    minimum: 1
+                    type: integer
+                  deadline:
+                    default: 30m
+                    description: If no further pod is ready for this long, the change is withdrawn. At
+                      most 2h counts.
+                    pattern: ^([0-9]{1,4}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?$
                     type: string
               pin:
                 additionalProperties:
@@ -817,6 +890,41 @@ spec:
                 type: string
               devicesDone:
                 type: string
+              gain:
+                type: string
+                description: The range of the devices' gains of the MoE layer.
+              needs:
+                type: string
+                description: The flags that those gains need.
+              traffic:
+                required:
+                - kind
+                type: object
+                description: What gains are weighted by, unless that is mixed traffic.
+                properties:
+                  kind:
+                    enum:
+                    - mixed
+                    - decode
+                    - prefill
+                    - observed
+                    type: string
+                  steps:
+                    items:
+                      required:
+                      - tokens
+                      - share
+                      type: object
+                      properties:
+                        tokens:
+                          type: integer
+                        share:
+                          description: Of the steps that had at most this many tokens, and more than the
+                            bucket before.
+                          type: number
+                    type: array
+                  note:
+                    type: string
               speedup:
                 type: string
                 description: The range of the devices' mean speed-ups.
@@ -866,6 +974,7 @@ spec:
                       - Ignored
                       - Stale
                       - Unknown
+                      - Stock
                       - Mounted
                       - Confirmed
                       type: string
@@ -924,6 +1033,9 @@ spec:
                             type: array
                             description: A pod needs one of these, since another GPU type in the cluster
                               reads the same name.
+                          needsTriton:
+                            type: boolean
+                            description: True if the default backend on its GPU type reads no file.
                       type: array
                     engine:
                       enum:
@@ -995,6 +1107,40 @@ spec:
                               type: string
                             type: array
                       type: array
+                    backends:
+                      items:
+                        description: A backend whose flag the webhook adds.
+                        required:
+                        - name
+                        - servers
+                        type: object
+                        properties:
+                          name:
+                            type: string
+                          servers:
+                            description: Digests of the models and flags that the whole engine was timed
+                              with.
+                            items:
+                              type: string
+                            type: array
+                          nodeSelectors:
+                            items:
+                              additionalProperties:
+                                type: string
+                              type: object
+                            type: array
+                            description: A pod needs one of these or of placements, since the cluster
+                              has other GPU types too.
+                          placements:
+                            description: Digests of the selectors, affinities and tolerations that keep
+                              a pod to those GPU types.
+                            items:
+                              type: string
+                            type: array
+                      type: array
+                    whyNone:
+                      type: string
+                      description: Why there are no files.
                 type: array
               withheldFrom:
                 items:
@@ -1004,7 +1150,7 @@ spec:
                   get no files.
               devices:
                 items:
-                  required:
+                  required: &id001
                   - name
                   - phase
                   - reason
@@ -1014,7 +1160,7 @@ spec:
                     name:
                       type: string
                     phase:
-                      enum:
+                      enum: &id002
                       - Pending
                       - Blocked
                       - Running
@@ -1054,9 +1200,66 @@ spec:
                     address:
                       type: string
                       description: Where the run is in the bucket.
+                    gain:
+                      description: Of the fastest set-up over the server as it is, weighted by its traffic.
+                      required: &id003
+                      - layer
+                      - over
+                      type: object
+                      properties:
+                        layer:
+                          type: string
+                        step:
+                          type: string
+                          description: Of the whole engine, if that was timed.
+                        over:
+                          description: The server's own MoE backend.
+                          type: string
+                        needs:
+                          items:
+                            type: string
+                          type: array
+                          description: The flags without which the server does not get this gain.
+                        notApplied:
+                          type: string
+                          description: Why the webhook does not give that set-up to pods.
+                        note:
+                          type: string
+                          description: Where that backend is slower, and what the whole engine's timing
+                            left out.
+                        steps:
+                          items:
+                            description: One step of the whole engine, as the server has it and with the
+                              fastest set-up.
+                            required: &id004
+                            - phase
+                            - size
+                            - beforeMs
+                            - afterMs
+                            - verdict
+                            type: object
+                            properties:
+                              phase:
+                                enum: &id005
+                                - decode
+                                - prefill
+                                type: string
+                              size:
+                                type: integer
+                              beforeMs:
+                                type: number
+                              afterMs:
+                                type: number
+                              verdict:
+                                enum: &id006
+                                - faster
+                                - slower
+                                - within noise
+                                type: string
+                          type: array
                     speedup:
-                      description: Of the MoE layer alone, over what the engine would have used.
-                      required:
+                      description: 'Of the MoE layer alone: tuned over untuned Triton.'
+                      required: &id007
                       - mean
                       - best
                       type: object
@@ -1067,17 +1270,17 @@ spec:
                         best:
                           type: number
                     shapesFrom:
-                      enum:
+                      enum: &id008
                       - engine
                       - plan
                       type: string
                       description: Who named the shapes, in a tuning that was given the server's arguments.
                     backend:
                       type: string
-                      description: The MoE backend that will serve.
+                      description: The MoE backend that the server uses by itself.
                     recommendedFlag:
                       type: string
-                      description: With tuning.compareBackends. It is never set for you.
+                      description: The fastest of all backends, if they were compared.
                     comparison:
                       type: string
                       description: Who leads at which token counts. The Job's log and the result have
@@ -1086,7 +1289,7 @@ spec:
                       items:
                         description: Of the LoRA kernels alone, on the geometric mean, over what they
                           take without the files.
-                        required:
+                        required: &id009
                         - maxLoras
                         - rank
                         - mean
@@ -1104,7 +1307,7 @@ spec:
                       type: array
                     earlierRuns:
                       items:
-                        required:
+                        required: &id010
                         - run
                         - image
                         - created
@@ -1123,6 +1326,256 @@ spec:
                       type: array
                       description: Those that spec.pin can go back to.
                 type: array
+              nextImages:
+                items:
+                  required:
+                  - image
+                  - devices
+                  type: object
+                  properties:
+                    image:
+                      type: string
+                    devices:
+                      items:
+                        required: *id001
+                        type: object
+                        properties:
+                          name:
+                            type: string
+                          phase:
+                            enum: *id002
+                            type: string
+                          reason:
+                            type: string
+                          message:
+                            type: string
+                          progress:
+                            description: Percent.
+                            type: integer
+                          job:
+                            type: string
+                            description: The Job whose log tells more.
+                          jobNamespace:
+                            type: string
+                            description: Set where that Job is shared, and so runs in the operator's namespace.
+                          deviceName:
+                            type: string
+                            description: The GPU's own name, which is part of each file's name.
+                          versions:
+                            additionalProperties:
+                              type: string
+                            type: object
+                          run:
+                            type: string
+                          replay:
+                            type: boolean
+                            description: True if the timings came from a recording.
+                          files:
+                            items:
+                              type: string
+                            type: array
+                          address:
+                            type: string
+                            description: Where the run is in the bucket.
+                          gain:
+                            description: Of the fastest set-up over the server as it is, weighted by its
+                              traffic.
+                            required: *id003
+                            type: object
+                            properties:
+                              layer:
+                                type: string
+                              step:
+                                type: string
+                                description: Of the whole engine, if that was timed.
+                              over:
+                                description: The server's own MoE backend.
+                                type: string
+                              needs:
+                                items:
+                                  type: string
+                                type: array
+                                description: The flags without which the server does not get this gain.
+                              notApplied:
+                                type: string
+                                description: Why the webhook does not give that set-up to pods.
+                              note:
+                                type: string
+                                description: Where that backend is slower, and what the whole engine's
+                                  timing left out.
+                              steps:
+                                items:
+                                  description: One step of the whole engine, as the server has it and
+                                    with the fastest set-up.
+                                  required: *id004
+                                  type: object
+                                  properties:
+                                    phase:
+                                      enum: *id005
+                                      type: string
+                                    size:
+                                      type: integer
+                                    beforeMs:
+                                      type: number
+                                    afterMs:
+                                      type: number
+                                    verdict:
+                                      enum: *id006
+                                      type: string
+                                type: array
+                          speedup:
+                            description: 'Of the MoE layer alone: tuned over untuned Triton.'
+                            required: *id007
+                            type: object
+                            properties:
+                              mean:
+                                description: The geometric mean over the tuned token counts.
+                                type: number
+                              best:
+                                type: number
+                          shapesFrom:
+                            enum: *id008
+                            type: string
+                            description: Who named the shapes, in a tuning that was given the server's
+                              arguments.
+                          backend:
+                            type: string
+                            description: The MoE backend that the server uses by itself.
+                          recommendedFlag:
+                            type: string
+                            description: The fastest of all backends, if they were compared.
+                          comparison:
+                            type: string
+                            description: Who leads at which token counts. The Job's log and the result
+                              have all timings.
+                          lora:
+                            items:
+                              description: Of the LoRA kernels alone, on the geometric mean, over what
+                                they take without the files.
+                              required: *id009
+                              type: object
+                              properties:
+                                maxLoras:
+                                  type: integer
+                                rank:
+                                  type: integer
+                                mean:
+                                  type: number
+                                withPlugin:
+                                  type: number
+                            type: array
+                          earlierRuns:
+                            items:
+                              required: *id010
+                              type: object
+                              properties:
+                                run:
+                                  type: string
+                                image:
+                                  type: string
+                                created:
+                                  format: date-time
+                                  type: string
+                                speedup:
+                                  type: number
+                            type: array
+                            description: Those that spec.pin can go back to.
+                      type: array
+                type: array
+              rollout:
+                type: object
+                properties:
+                  restarting:
+                    items:
+                      description: A workload that is being restarted. It is written before anything is
+                        done to it.
+                      required:
+                      - workload
+                      - method
+                      - started
+                      - progressed
+                      - files
+                      - pods
+                      type: object
+                      properties:
+                        workload:
+                          type: string
+                        method:
+                          enum:
+                          - Template
+                          - Evict
+                          type: string
+                        started:
+                          format: date-time
+                          type: string
+                        progressed:
+                          description: When it began, or last got one more ready pod. The deadline counts
+                            from here.
+                          format: date-time
+                          type: string
+                        files:
+                          description: What its new pods are to get, as their annotation has it.
+                          type: string
+                        changes:
+                          description: Those entries of files that its old pods lack.
+                          items:
+                            type: string
+                          type: array
+                        pods:
+                          type: integer
+                        ready:
+                          description: How many new pods have been ready.
+                          type: integer
+                        generation:
+                          type: integer
+                        template:
+                          type: string
+                          description: A digest of its pod templates, without our annotations.
+                        previous:
+                          additionalProperties:
+                            type: string
+                          type: object
+                          description: Our annotations on those templates before the restart.
+                        old:
+                          description: The start of the UID of each old pod that is from the second in
+                            which it began.
+                          items:
+                            type: string
+                          type: array
+                        isRecovering:
+                          type: boolean
+                    type: array
+                  waiting:
+                    description: Workloads that would gain from a restart, and why it has not begun. At
+                      most 32.
+                    items:
+                      required:
+                      - workload
+                      - reason
+                      type: object
+                      properties:
+                        workload:
+                          type: string
+                        reason:
+                          type: string
+                    type: array
+                  restarted:
+                    additionalProperties:
+                      type: string
+                    description: By workload, a digest of the files that it was last restarted for. That
+                      is not repeated.
+                    type: object
+                  stopped:
+                    type: string
+                    description: Why nothing more is restarted, until apply, rollout, pin or retune changes.
+                  withdrawn:
+                    description: The files and flags that no pod gets until then.
+                    items:
+                      type: string
+                    type: array
+                  settings:
+                    type: string
+                    description: A digest of those fields at the time.
               discovered:
                 items:
                   required:
@@ -1173,4 +1626,4 @@ spec:
                 description: GPU types that were found and are not tuned.
         x-kubernetes-validations:
         - rule: size(self.metadata.name) <= 63
-          message: the name can be 63 characters at most, since pods use it as a label
+          message: the name can be 63 characters at most, since it is used as a label

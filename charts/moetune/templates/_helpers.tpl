@@ -72,6 +72,12 @@ subjects:
 {{ dig "readLogs" true (.Values.servers | default dict) }}
 {{- end -}}
 
+{{/* The spec of the chart's own policy as JSON, which is empty if there is none. */}}
+{{- define "moetune.defaultPolicy" -}}
+{{- $policy := .Values.policy | default dict -}}
+{{- ternary $policy dict (not (empty $policy.mode)) | toJson -}}
+{{- end -}}
+
 {{- define "moetune.settings" -}}
 {{- $tuner := .Values.tuner -}}
 {{- dict
@@ -81,6 +87,8 @@ subjects:
   "trustedImages" (.Values.sharing.trustedImages | default list)
   "gpuTypes" (.Values.gpuTypes | default list)
   "mayRestart" .Values.rollout.enabled
+  "maxRestarts" (.Values.rollout.maxConcurrent | default 3)
+  "defaultPolicy" (include "moetune.defaultPolicy" . | fromJson | default nil)
   "readLogs" (include "moetune.readsLogs" . | eq "true")
   "hub" .Values.hub
   "certificateFor" (include "moetune.certificateFor" .)

@@ -15,13 +15,26 @@ metadata:
 rules:
   - apiGroups: [moetune.dev]
     resources: [moetuningjobs]
-    verbs: [get, list, watch]
+    verbs: [get, list, watch, create, update, delete]
   - apiGroups: [moetune.dev]
     resources: [moetuningjobs/status]
     verbs: [update]
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
+  {{- if .Values.rollout.enabled }}
+  # Pods are created only as a dry run, and deleted only if they are not ready.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, create, delete]
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
+  {{- end }}
+  # For a policy's namespaceSelector.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [{{ if .Values.watchNamespaces }}get{{ else }}list{{ end }}]
   {{- if include "moetune.readsLogs" . | eq "true" }}
   - apiGroups: [""]
     resources: [pods/log]
@@ -58,6 +71,16 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
+  - apiGroups: [moetune.dev]
+    resources: [moetuningpolicies]
+    verbs: [list, watch{{ if include "moetune.defaultPolicy" . | fromJson }}, create{{ end }}]
+  - apiGroups: [moetune.dev]
+    resources: [moetuningpolicies]
+    resourceNames: [default]
+    verbs: [update, delete]
+  - apiGroups: [moetune.dev]
+    resources: [moetuningpolicies/status]
+    verbs: [update]
   {{- if not .Values.watchNamespaces }}
   # kopf notices a resource being installed or changed.
   - apiGroups: [apiextensions.k8s.io]

@@ -7,6 +7,7 @@ and everything is reconciled again at a fixed interval.
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, get_args
 
 import kopf
@@ -18,15 +19,21 @@ from moetune._base.cluster_names import OWNER_LABEL
 from moetune_operator._controller.leader_lease import RETRY_SECONDS, LeaderLease
 from moetune_operator._controller.node_cache import NodeCache, NodeChange
 from moetune_operator._controller.own_writes import OwnWrites
+from moetune_operator._controller.policies import Policies
 from moetune_operator._controller.servers import Servers
+from moetune_operator._controller.traffic_reader import TrafficReader
 from moetune_operator._injection import certificate
-from moetune_operator._jobs.reconcile import JobReconciler
+from moetune_operator._jobs.reconcile import JobReconciler, demand_of
 from moetune_operator._kube.client import API_VERSIONS, Api, NotLeaderError, plural
 from moetune_operator._kube.name_index import NameIndex
 from moetune_operator._kube.nodes import Node
+from moetune_operator._policies.reconcile import ALL_POLICIES, PolicyReconciler
+from moetune_operator._policies.survey import REQUESTER_PREFIX
+from moetune_operator._resource.job import TuningJob
 from moetune_operator._resource.names import (
     DEVICE_LABEL,
     KIND,
+    POLICY_KIND,
     TASK_LABEL,
     Key,
     WorkloadKind,
@@ -35,6 +42,7 @@ from moetune_operator._resource.selector import Selector
 from moetune_operator._runtime import metrics
 from moetune_operator._runtime.kopf_setup import shrink
 from moetune_operator._runtime.metrics import StatusSummary
+from moetune_operator._runtime.restart_slots import RestartSlots
 from moetune_operator._runtime.run_store import RunStore
 from moetune_operator._runtime.settings import Settings
 from moetune_operator._runtime.work_queue import ReconcileResult, WorkQueue
@@ -64,6 +72,7 @@ def register(
     events: dict[str, Any] = {
         "Node": controller.node_changed,
         KIND: controller.job_changed,
+        POLICY_KIND: controller.policy_changed,
         **dict.fromkeys(["Job", "ConfigMap"], controller.child_changed),
         **dict.fromkeys(get_args(WorkloadKind), controller.workload_changed),
     }
@@ -112,21 +121,29 @@ class _Controller:
         self._api, self._settings = api, settings
         self._job_queue = WorkQueue("job", self._reconcile_job)
         self._task_queue = WorkQueue("task", self._reconcile_task)
-        wake_job, wake_task = self._waker(self._job_queue), self._waker(self._task_queue)
+        wake_job, wake_task = self._waker(self._wake_requester), self._waker(self._task_queue.add)
         self._requests = RequestRegistry(wake_job, wake_task)
         self._gpu_queue = GpuQueue(settings.max_gpus, wake_task)
         self._nodes, self._own_writes = NodeCache(), OwnWrites()
         self._servers = Servers(api, settings, self._pods_changed)
         self._name_index = NameIndex(api)
         common = api, self._name_index, RunStore(settings), self._requests
-        self._job_reconciler = JobReconciler(*common, settings, self._own_writes.add)
+        self._slots = RestartSlots(settings.max_restarts, wake_job)
+        self._traffic = TrafficReader(self._job_queue.add)
+        self._job_reconciler = JobReconciler(*common, settings, self._slots, self._own_writes.add)
         self._task_reconciler = TaskReconciler(*common, self._gpu_queue, settings)
 
         self._started = False  # whether the first lists have been read
         self._jobs: dict[Key, StatusSummary] = {}
         self._followed: dict[Key, tuple[str, str]] = {}  # by job: its workload's kind and name
 
-        REGISTRY.register(metrics.Gauges(self._jobs, self._gpu_queue.load, settings.max_gpus))
+        self._observing: set[Key] = set()  # the jobs whose traffic is read
+        policies = PolicyReconciler(api, self._requests, settings, self._own_writes.add)
+        caches = self._servers, self._nodes, self._jobs
+        self._policies = Policies(policies, *caches, lambda: self._started)
+        self._requests.mark_unsynced(ALL_POLICIES)
+        load = self._gpu_queue.load, settings.max_gpus
+        REGISTRY.register(metrics.Gauges(self._jobs, lambda: policies.statuses, *load))
 
     async def start(self, **_: Any) -> None:
         self._loop = asyncio.get_running_loop()
@@ -140,6 +157,7 @@ class _Controller:
         finally:
             probes.shutdown()
             probes.server_close()
+        self._policies.read_again()
         WorkQueue("resync", self._resync).add(("", ""), after=_RESYNC_SECONDS)
         if webhook := self._settings.certificate_for:
             WorkQueue("certificate", self._renew).add((self._settings.namespace, webhook))
@@ -155,8 +173,13 @@ class _Controller:
         key = body.meta["namespace"], body.meta["name"]
         if not self._started:
             self._requests.mark_unsynced(key)
+            if body.status.get("rollout"):
+                self._slots.set(key, demand_of(TuningJob.of(dict(body))))
         self._jobs[key] = StatusSummary.of(dict(body))
         self._servers.set_selector(key, Selector.of(dict(body.spec)))
+        self._policies.set_job(key, dict(body))
+        is_observing = body.spec.get("tuning", {}).get("traffic") == "observed"
+        (self._observing.add if is_observing else self._observing.discard)(key)
         self._followed.pop(key, None)
         if reference := body.spec.get("workloadRef"):
             self._followed[key] = reference["kind"], reference["name"]
@@ -180,6 +203,11 @@ class _Controller:
         if not self._own_writes.caused(event):
             self._job_queue.add((meta["namespace"], meta["name"]))
 
+    async def policy_changed(self, event: kopf.RawEvent, **_: Any) -> None:
+        self._started = True
+        if not self._own_writes.caused(event):
+            self._policies.read_again()
+
     async def child_changed(self, meta: kopf.Meta, event: kopf.RawEvent, **_: Any) -> None:
         self._started = True
         if event["type"] != "DELETED":
@@ -187,10 +215,14 @@ class _Controller:
         if task := _task_of(meta):
             self._task_queue.add(task)
         elif TASK_LABEL not in meta.labels and not self._own_writes.caused(event):
-            self._job_queue.add((meta["namespace"], meta.labels.get(OWNER_LABEL, "")))
+            self._wake_requester((meta["namespace"], meta.labels.get(OWNER_LABEL, "")))
 
     async def workload_changed(self, body: kopf.Body, **_: Any) -> None:
         namespace, workload = body.meta["namespace"], (body["kind"], body.meta["name"])
+        self._policies.workload_changed(namespace, "/".join(workload))
+        for key, summary in self._jobs.items() if self._slots.taken() else ():
+            if key[0] == namespace and "/".join(workload) in summary.restarting:
+                self._job_queue.add(key)
         for key, followed in self._followed.items():
             if (key[0], followed) == (namespace, workload):
                 self._job_queue.add(key)
@@ -198,21 +230,31 @@ class _Controller:
     def _set_node(self, name: str, node: Node | None) -> None:
         if (change := self._nodes.set(name, node)) is not NodeChange.NONE:
             is_new = change is NodeChange.KINDS
+            if is_new:
+                self._policies.wake()
             self._wake_jobs({key for key, job in self._jobs.items() if is_new or not job.ready})
 
     def _pods_changed(self, jobs: set[Key]) -> None:
         self._wake_jobs(jobs)
+        self._policies.wake()
         for key in jobs - self._jobs.keys():  # The job may be applied a moment after its pods.
-            self._job_queue.add(key, after=_MISSING_JOB_SECONDS)
+            if not key[1].startswith(REQUESTER_PREFIX):  # A label could claim to be a policy.
+                self._job_queue.add(key, after=_MISSING_JOB_SECONDS)
 
     def _wake_jobs(self, keys: set[Key]) -> None:
         # Before the first lists are complete, a reconcile would see too few nodes and pods.
         for key in keys & self._jobs.keys() if self._started else ():
             self._job_queue.add(key)
 
-    def _waker(self, queue: WorkQueue) -> Callable[[Key], None]:
+    def _wake_requester(self, key: Key) -> None:
+        if key[1].startswith(REQUESTER_PREFIX):
+            self._policies.wake()
+        else:
+            self._job_queue.add(key, after=0 if self._started else _MISSING_JOB_SECONDS)
+
+    def _waker(self, add: Callable[[Key], None]) -> Callable[[Key], None]:
         def wake(key: Key) -> None:
-            self._loop.call_soon_threadsafe(queue.add, key)
+            self._loop.call_soon_threadsafe(add, key)
 
         return wake
 
@@ -221,9 +263,15 @@ class _Controller:
             return ReconcileResult(again_in=_MISSING_JOB_SECONDS)
         nodes = dict(self._nodes.nodes)
         pods = self._servers.of_job(key, read_logs=key in self._jobs)
+        traffic = self._traffic.of_job(key, pods) if key in self._observing else None
         with _synced_on_error(self._requests.mark_synced, key):
-            outcome = await asyncio.to_thread(self._job_reconciler.reconcile, key, nodes, pods)
+            reconcile = partial(self._job_reconciler.reconcile, key, nodes, pods, traffic)
+            outcome = await asyncio.to_thread(reconcile)
+        if outcome is None or key not in self._observing:
+            self._traffic.forget(key)
         if outcome is None:
+            self._observing.discard(key)
+            self._policies.set_job(key, None)
             self._jobs.pop(key, None)
             self._followed.pop(key, None)
             self._servers.set_selector(key, None)
@@ -243,6 +291,7 @@ class _Controller:
         for name in known - names:
             self._set_node(name, None)
         self._own_writes.clear()
+        self._policies.read_again()
         for job in self._jobs:
             self._job_queue.add(job)
         for task in self._requests.tasks():

@@ -27,6 +27,12 @@ class PodCache:
         spaces = [namespace] if namespace else self._pods
         return [(space, name) for space in spaces for name in self._pods.get(space, ())]
 
+    def namespaces(self) -> list[str]:
+        return list(self._pods)
+
+    def of_namespace(self, namespace: str) -> list[ServingPod]:
+        return list(self._pods.get(namespace, {}).values())
+
     def of_job(self, job: Key, selector: Selector | None) -> list[ServingPod]:
         pods = self._pods.get(job[0], {}).values()
         return [pod for pod in pods if pod.belongs_to(job[1], selector)]

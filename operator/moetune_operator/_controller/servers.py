@@ -13,6 +13,12 @@ from moetune_operator._resource.selector import Selector
 from moetune_operator._runtime.settings import Settings
 
 
+def _needs_its_log(pod: ServingPod) -> bool:
+    """Return whether a pod is plainly a server, whose spec does not tell how it is started."""
+    own = pod.facts.serving
+    return own.server.args is not None and own.set_up is None
+
+
 class Servers:
     """All methods run in the event loop."""
 
@@ -36,18 +42,42 @@ class Servers:
             watch.start()
 
     def set_selector(self, job: Key, selector: Selector | None) -> None:
-        self._selectors.get(job[0], {}).pop(job[1], None)
+        selectors = self._selectors.setdefault(job[0], {})
+        old = selectors.pop(job[1], None)
         if selector:
-            self._selectors.setdefault(job[0], {})[job[1]] = selector
+            selectors[job[1]] = selector
+        if old != selector and not any(each and each.server for each in (old, selector)):
+            # A user's job has come or gone, which takes pods from a policy's jobs or frees them.
+            self._wake({(job[0], name) for name, each in selectors.items() if each.server})
 
     def of_job(self, job: Key, *, read_logs: bool = True) -> list[ServingPod]:
-        def with_log(pod: ServingPod) -> ServingPod:
-            return (
-                self._logs.with_log(job[0], pod) if read_logs and self._settings.read_logs else pod
-            )
+        selector = self._selectors.get(job[0], {}).get(job[1])
+        pods = self._pods.of_job(job, selector)
+        if selector and selector.server:
+            pods = [pod for pod in pods if self._users_job(job[0], pod) in (None, job[1])]
+        return self._completed(job[0], pods, lambda pod: read_logs)
 
-        pods = self._pods.of_job(job, self._selectors.get(job[0], {}).get(job[1]))
-        leaders = self._pods.leaders(job[0]) if any(pod.group for pod in pods) else {}
+    def everywhere(self) -> dict[str, list[tuple[ServingPod, str | None]]]:
+        """Return all pods by namespace, each with any user's job that has it."""
+        found = {}
+        for namespace in self._pods.namespaces():
+            pods = self._completed(namespace, self._pods.of_namespace(namespace), _needs_its_log)
+            found[namespace] = [(pod, self._users_job(namespace, pod)) for pod in pods]
+        return found
+
+    def _users_job(self, namespace: str, pod: ServingPod) -> str | None:
+        selectors = self._selectors.get(namespace, {}).items()
+        own = (name for name, each in selectors if not each.server and pod.belongs_to(name, each))
+        return pod.job if pod.job is not None else min(own, default=None)
+
+    def _completed(
+        self, namespace: str, pods: list[ServingPod], wants_log: Callable[[ServingPod], bool]
+    ) -> list[ServingPod]:
+        def with_log(pod: ServingPod) -> ServingPod:
+            is_read = self._settings.read_logs and wants_log(pod)
+            return self._logs.with_log(namespace, pod) if is_read else pod
+
+        leaders = self._pods.leaders(namespace) if any(pod.group for pod in pods) else {}
         return [
             with_log(pod).led_by(with_log(leader))
             if pod.group and not pod.group.is_leader and (leader := leaders.get(pod.group.name))
@@ -60,7 +90,8 @@ class Servers:
         for key, pod in (gone | dict(changes)).items():
             if pod is None:
                 self._logs.forget(key)
-            self._wake(self._jobs_of(key[0], self._pods.set(key, pod)))
+            if changed := self._pods.set(key, pod):
+                self._wake(self._jobs_of(key[0], changed))
 
     def _log_changed(self, namespace: str, pod: ServingPod) -> None:
         self._wake(self._jobs_of(namespace, [pod, *self._pods.workers_of(namespace, pod)]))

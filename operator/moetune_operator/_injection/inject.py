@@ -1,20 +1,25 @@
 """Decides which of a job's files a pod gets, and computes its new spec."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from moetune._base.schema import digest
 from moetune._formats.engine import Feature
 from moetune._formats.engines import ENGINES
+from moetune._records.backend_comparison import TRITON
+from moetune_operator._injection.backend_flag import with_flag
 from moetune_operator._injection.layouts import lora_server, mismatch
 from moetune_operator._injection.mounts import add_mount, without_mounts
 from moetune_operator._injection.pod_facts import TOO_LARGE, ContainerFacts, PodFacts
 from moetune_operator._kube.workloads import Group
 from moetune_operator._resource.images import same_image
-from moetune_operator._resource.names import FILES_ANNOTATION, Manifest
-from moetune_operator._resource.status import Mount, Status
+from moetune_operator._resource.names import BACKEND_KEY, FILES_ANNOTATION, Manifest
+from moetune_operator._resource.status import Mount, MountedFile, Status
+from moetune_operator._servers.shell_words import Budget
 
-Files = dict[str, str]  # the digest of each file's content, by its key in the ConfigMap
+# The digest of each file's content, by its key in the ConfigMap, and any backend by BACKEND_KEY.
+Files = dict[str, str]
+_UNREAD = "its MoE backend reads no file."
 _MAX_ANNOTATION = 2**15  # of ours, which users can write too. That is room for 450 files.
 
 
@@ -22,10 +27,12 @@ _MAX_ANNOTATION = 2**15  # of ours, which users can write too. That is room for 
 class Choice:
     mounts: dict[int, Mount]  # by the container's index
     warnings: list[str]
+    backends: dict[int, str] = field(default_factory=dict)  # likewise
 
     @property
     def files(self) -> Files:
-        return files_of(self.mounts.values())
+        backend = next(iter(self.backends.values()), None)
+        return files_of(self.mounts.values()) | ({BACKEND_KEY: backend} if backend else {})
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,11 @@ def files_annotation(files: Files) -> str:
 
 
 def annotated_files(pod: Manifest) -> Files:
-    entries = annotations_of(pod).get(FILES_ANNOTATION, "")[:_MAX_ANNOTATION].split(",")
+    return parse_files(annotations_of(pod).get(FILES_ANNOTATION, ""))
+
+
+def parse_files(annotation: str) -> Files:
+    entries = annotation[:_MAX_ANNOTATION].split(",")
     return {key: value for key, _, value in (each.partition("=") for each in entries[:1024]) if key}
 
 
@@ -71,8 +82,12 @@ def inject(
 ) -> Injection:
     """Return the spec with the job's files mounted, and a warning for each container without.
 
-    `status` is None if there is no such job. The function is idempotent.
+    `status` is None if there is no such job. The function is idempotent. It adds no flag, since
+    in a pod template that would outlive the image for which it was proven.
     """
+    if status:
+        mounts = tuple(each.model_copy(update={"backends": None}) for each in status.mounts)
+        status = status.model_copy(update={"mounts": mounts})
     return inject_first(spec, PodFacts.of(spec, annotations), [(job, status)])
 
 
@@ -88,6 +103,9 @@ def inject_first(
     choice, status = first if first[0].files else next((c for c in choices if c[0].files), first)
     # A copied pod, or one whose image a later webhook changed, may have another image's files.
     new = spec if pod.is_too_large else without_mounts(spec)
+    for index, backend in choice.backends.items():
+        container, server = new["containers"][index], pod.containers[index].server
+        new["containers"][index] = with_flag(container, server, backend, {}, Budget()) or container
     for index, mount in choice.mounts.items():
         assert status is not None
         add_mount(new, new["containers"][index], mount, str(status.config_map))
@@ -112,8 +130,13 @@ def choose_mounts(
     for index, container in enumerate(pod.containers):
         if (mount := mount_for(container.image, status)) is None:
             continue
-        files = tuple(file for file in mount.files if pod.lands_on(file.node_selectors))
-        withheld = sorted({file.name for file in mount.files} - {file.name for file in files})
+        backend, _ = backend_for(pod, container, mount, group)
+        choice.backends.update({index: backend} if backend else {})
+        read = files_read(container, mount, backend)
+        if backend and not read:
+            continue
+        files = tuple(file for file in read if pod.lands_on(file.node_selectors))
+        withheld = sorted({file.name for file in read} - {file.name for file in files})
         ambiguous = (
             f"GPU types that were tuned apart share the name {withheld[0]}. "
             "Give the pod the nodeSelector of one device."
@@ -122,7 +145,8 @@ def choose_mounts(
         )
         why = _skip_reason(container, mount) or _lora_skip_reason(pod, mount)
         why = why or _other_layers(container, mount, status)
-        if why := why or (None if files else ambiguous):
+        if why := why or (None if files else ambiguous or _UNREAD):
+            choice.backends.pop(index, None)  # It was proven together with the files.
             choice.warnings.append(f"moetune mounted no tuned configs in {container.name}: {why}")
             continue
         if ambiguous:
@@ -134,6 +158,33 @@ def choose_mounts(
     ):
         return _nothing("the pod's annotations leave no room for ours within 256 KiB.")
     return choice
+
+
+def backend_for(
+    pod: PodFacts, container: ContainerFacts, mount: Mount, group: Group | None
+) -> tuple[str | None, str | None]:
+    """Return the backend whose flag a container gets, or else why it gets none of the mount's."""
+    if not mount.backends:
+        return None, None
+    if why := container.why_no_flag:
+        return None, why
+    if group:  # Its ranks must all have the same backend, and the webhook sees only one pod.
+        return None, "its server may span several pods"
+    if not (proven := [each for each in mount.backends if container.set_up in each.servers]):
+        return None, "its model, flags or variables are not plainly those that were verified"
+    for each in proven:
+        if pod.lands_on(each.node_selectors) or pod.placement.identity in each.placements:
+            return each.name, None
+    return None, "it can land on a GPU type where that backend is not proven to be faster"
+
+
+def files_read(container: ContainerFacts, mount: Mount, added: str | None) -> list[MountedFile]:
+    """Return the files that a container may read, with the backend that it has or is given."""
+    args = container.server.args
+    backend = added or (args and args.moe_backend)
+    if backend in (None, TRITON) or container.server.has_lora:
+        return list(mount.files)
+    return [file for file in mount.files if backend == "auto" and not file.needs_triton]
 
 
 def _nothing(why: str) -> Choice:
@@ -156,7 +207,7 @@ def _pod_skip_reason(pod: PodFacts, job: str, status: Status) -> str | None:
 def _skip_reason(container: ContainerFacts, mount: Mount) -> str | None:
     engine, server = ENGINES[mount.engine], container.server
     if not mount.files:
-        return f"nothing beat {engine.title}'s own choice."
+        return f"{mount.why_none or f'nothing beat the choice of {engine.title}'}."
     if conflict := container.conflicts.get(mount.engine):
         return conflict
     if Feature.LORA in engine.features and server.may_hide_lora and not server.has_lora:

@@ -6,6 +6,7 @@ from itertools import product
 
 from moetune._base.schema import digest
 from moetune._formats.engines import ENGINES, EngineName
+from moetune_operator._injection.backend_flag import remove_flag
 from moetune_operator._injection.sglang_merge import build_merger, merged_volume
 from moetune_operator._resource.names import Manifest, variable_map_name
 from moetune_operator._resource.status import Mount
@@ -49,8 +50,10 @@ def _variable_source(config_map: str) -> Manifest:
 
 
 def without_mounts(spec: Manifest) -> Manifest:
-    """Return a copy of the spec without anything that `add_mount` has added."""
+    """Return a copy of the spec without anything that moetune has added."""
     new = copy.deepcopy(spec)
+    for container in new["containers"]:
+        remove_flag(container)
     for volume in spec.get("volumes", ()):
         if "configMap" not in volume or not _OUR_VOLUME.fullmatch(volume["name"]):
             continue

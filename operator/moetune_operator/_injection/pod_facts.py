@@ -1,7 +1,7 @@
 """Reduces a pod to the few facts that moetune needs of it. Their size is bounded."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Self
@@ -9,10 +9,16 @@ from typing import Self
 from moetune._base.schema import digest
 from moetune._formats.arguments import Role
 from moetune._formats.engines import ENGINES
+from moetune_operator._injection.backend_flag import why_no_flag
 from moetune_operator._injection.mounts import MOUNT_ROOT, without_mounts
-from moetune_operator._kube.workloads import has_gpu
-from moetune_operator._resource.names import FILES_ANNOTATION, MODEL_ANNOTATION, Manifest
-from moetune_operator._resource.spec import Model
+from moetune_operator._kube.workloads import Group, has_gpu
+from moetune_operator._resource.model import Model
+from moetune_operator._resource.names import (
+    FILES_ANNOTATION,
+    IGNORE_ANNOTATION,
+    MODEL_ANNOTATION,
+    Manifest,
+)
 from moetune_operator._servers.container import Server, read_server
 from moetune_operator._servers.model_source import ModelSources
 from moetune_operator._servers.placement import Placement
@@ -28,6 +34,14 @@ _MAX_ANNOTATION_BYTES = 256 * 1024  # Kubernetes refuses a pod with more, keys i
 _MAX_SECRETS, _MAX_TEXT = 16, 512
 
 
+_OF_A_SET_UP = tuple(role for role in Role if role not in (Role.PORT, Role.TOKEN_LIMIT, Role.FILE))
+
+
+def set_up_of(model: Model, flags: Sequence[str], variables: Mapping[str, str]) -> str:
+    """Return a digest that is equal for servers which one run of the whole engine stands for."""
+    return digest(str(model), model.revision, flags, variables, length=12)
+
+
 @dataclass(frozen=True)
 class ContainerFacts:
     name: str
@@ -39,12 +53,21 @@ class ContainerFacts:
     has_gpu: bool = False
     pull_policy: str | None = None
     hub_name: str | None = None  # from the pod's annotation
+    why_no_flag: str | None = "its command cannot be read"
 
     @property
     def identity(self) -> str:
         """A digest that is equal for servers that have the same model and flags."""
         args = self.server.args
         return digest(str(self.model), args and args.words(with_model=True), length=12)
+
+    @property
+    def set_up(self) -> str | None:
+        """Its `set_up_of`, if all of that is known."""
+        args, model = self.server.args, self.model
+        if args is None or model is None or args.unknown(*_OF_A_SET_UP):
+            return None
+        return set_up_of(model, args.words(), self.server.variables)
 
     @property
     def model(self) -> Model | None:
@@ -75,17 +98,20 @@ class PodFacts:
         others = {k: v for k, v in (annotations or {}).items() if k != FILES_ANNOTATION}
         used = sum(len(f"{key}{value}".encode(errors="replace")) for key, value in others.items())
         volumes, budget = {each["name"]: each for each in spec.get("volumes") or ()}, Budget()
+        own = without_mounts(spec)["containers"]
+        servers = [read_server(each, others, budget) for each in own]
         containers = (
             ContainerFacts(
                 *_identity(each),
-                read_server(each, others, budget),
+                server,
                 _conflicts(each),
                 ModelSources.of(each, volumes),
                 has_gpu(each),
                 each.get("imagePullPolicy"),
                 others.get(MODEL_ANNOTATION, "").strip()[:_MAX_TEXT] or None,
+                why_no_flag(each, server, others, budget),
             )
-            for each in without_mounts(spec)["containers"]
+            for each, server in zip(own, servers, strict=True)
         )
         secrets = {each.get("name", "")[:_MAX_TEXT] for each in spec.get("imagePullSecrets") or ()}
         return cls(
@@ -104,12 +130,27 @@ class PodFacts:
             key=lambda each: (each.server.is_launched, each.has_gpu, bool(each.server.args)),
         )
 
+    def server_id(self, owner: str, group: Group | None) -> str:
+        """Return a digest that is equal for pods that a policy takes for the same server.
+
+        It leaves out the image, so that an upgrade keeps its job. A server whose spec does not
+        tell all, or that has several pods, is told apart by its owner.
+        """
+        own, args = self.serving, self.serving.server.args
+        if group or not (args and own.set_up):
+            return digest(group.name[:2] if group else owner, length=12)
+        return digest(args.engine, own.set_up, args.token_limit, length=12)
+
     def lands_on(self, selectors: tuple[dict[str, str], ...] | None) -> bool:
         """Return whether its node is sure to match one of the selectors. None matches any node."""
         if selectors is None:
             return True
         labels = self.placement.node_labels
         return any(selector.items() <= labels.items() for selector in selectors)
+
+
+def is_ignored(annotations: Mapping[str, str]) -> bool:
+    return annotations.get(IGNORE_ANNOTATION, "").strip().lower() == "true"
 
 
 def _is_too_large(spec: Manifest) -> bool:

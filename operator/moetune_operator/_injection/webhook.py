@@ -8,8 +8,8 @@ import kopf
 
 from moetune._base.cluster_names import GROUP
 from moetune_operator._injection.inject import annotated_files, inject_first
-from moetune_operator._injection.pod_facts import PodFacts
-from moetune_operator._kube.workloads import group_of, owner_of
+from moetune_operator._injection.pod_facts import PodFacts, is_ignored
+from moetune_operator._kube.workloads import group_of, owner_name, owner_of
 from moetune_operator._resource.names import JOB_LABEL, PLURAL, VERSION, Manifest
 from moetune_operator._resource.selector import Selector
 from moetune_operator._resource.status import Status
@@ -49,25 +49,34 @@ async def _index_status(body: kopf.Body, **_: Any) -> dict[tuple[str, str], _Job
     served = {key: body.status[key] for key in _SERVED_FIELDS if key in body.status}
     job = _Job(name, Status.model_validate(served), Selector.of(dict(body.spec)))
     shrink(body)
-    return {(namespace, name): job} | ({(namespace, _SELECTING): job} if job.selector else {})
+    # A policy has many jobs in a namespace, so each is found by its server.
+    selecting = job.selector and (namespace, _SELECTING + (job.selector.server or ""))
+    return {(namespace, name): job} | ({selecting: job} if selecting else {})
 
 
-def _jobs_for(pod: Manifest, index: Any) -> list[tuple[str, Status | None]]:
-    """Return the job that the pod's label names, or else all that select it."""
+def _jobs_for(pod: Manifest, facts: PodFacts, index: Any) -> list[tuple[str, Status | None]]:
+    """Return the job that the pod's label names, or else those that select it, a policy's last."""
     namespace, labels = pod["metadata"]["namespace"], pod["metadata"].get("labels") or {}
     if (name := labels.get(JOB_LABEL)) is not None:
         job = next(iter(index.get((namespace, name), ())), None)
         return [(name, job and job.status)]
-    workload, selecting = owner_of(pod), index.get((namespace, _SELECTING), ())
-    found = {job.name: job.status for job in selecting if job.selector.matches(labels, workload)}
-    return [(name, found[name]) for name in sorted(found)[:_MAX_SELECTING]]
+    workload = owner_of(pod)
+    for server in ("", facts.server_id(owner_name(pod), group_of(labels))):
+        jobs = index.get((namespace, _SELECTING + server), ())
+        if found := {
+            job.name: job.status for job in jobs if job.selector.matches(labels, workload)
+        }:
+            return [(name, found[name]) for name in sorted(found)[:_MAX_SELECTING]]
+    return []
 
 
 async def _mutate(body: kopf.Body, patch: kopf.Patch, warnings: list[str], **kwargs: Any) -> None:
     try:
-        if not (jobs := _jobs_for(dict(body), kwargs["statuses"])):
+        if is_ignored(body.meta.annotations):
             return
         pod = PodFacts.of(body["spec"], body.meta.annotations)
+        if not (jobs := _jobs_for(dict(body), pod, kwargs["statuses"])):
+            return
         injection = inject_first(body["spec"], pod, jobs, group_of(body.meta.labels))
         warnings.extend(injection.warnings)
         # kopf copies and compares the whole pod for a patch, even for one that changes nothing.

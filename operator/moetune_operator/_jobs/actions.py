@@ -1,11 +1,13 @@
 """Defines what a job's reconcile observes, and the actions that it can decide on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from moetune_operator._injection.inject import Files
 from moetune_operator._jobs.run_records import Run
 from moetune_operator._jobs.serving_pods import ServingPod
+from moetune_operator._jobs.traffic import Reading
 from moetune_operator._kube.nodes import Node
 from moetune_operator._kube.workloads import Workload
 from moetune_operator._resource.job import TuningJob
@@ -13,6 +15,8 @@ from moetune_operator._resource.names import Manifest
 from moetune_operator._runtime.actions import Action, ActionPlan, Delete
 from moetune_operator._runtime.run_store import Stored
 from moetune_operator._tasks.state import TaskState
+
+TRIAL = "try "  # starts the key of an action that changes nothing, and may well be refused
 
 
 @dataclass(frozen=True)
@@ -23,10 +27,14 @@ class Observation:
     states: Mapping[str, TaskState]  # by task request, for those that have been answered
     now: datetime
     serving_pods: Sequence[ServingPod] = ()
+    traffic: Reading = None
+    free_restarts: int = 0  # how many more of its workloads may restart now
     # These come from earlier actions of this reconcile: errors by action, and runs by request key.
     errors: Mapping[str, str] = field(default_factory=dict)
     stored: Mapping[str, Sequence[Stored]] = field(default_factory=dict)
     workloads: Mapping[Workload, Manifest | None] = field(default_factory=dict)
+    probes: Mapping[str, Files] = field(default_factory=dict)  # by the name of the pod
+    applied: Collection[str] = ()  # the keys of those that succeeded
 
 
 @dataclass(frozen=True)
@@ -61,12 +69,40 @@ class Publish(Action):
 
 
 @dataclass(frozen=True)
-class Restart(Action):
+class Probe(Action):
+    """Find out what a new pod like this one would get."""
+
+    pod: str
+
+
+@dataclass(frozen=True)
+class Claim(Action):
+    """Take one of the places for workloads that restart."""
+
+    workload: str
+
+
+@dataclass(frozen=True)
+class PatchTemplate(Action):
     workload: Workload
     patch: Manifest
 
 
-JobAction = Fetch | LookUp | SaveRun | Upload | Publish | Restart | Delete
+@dataclass(frozen=True)
+class Evict(Action):
+    pod: str
+    uid: str
+    dry_run: bool = False
+
+
+@dataclass(frozen=True)
+class DeletePod(Action):
+    pod: str
+    uid: str
+
+
+RolloutAction = Probe | Claim | PatchTemplate | Evict | DeletePod
+JobAction = Fetch | LookUp | SaveRun | Upload | Publish | Delete | RolloutAction
 
 
 def workload_of(

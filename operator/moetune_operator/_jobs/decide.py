@@ -4,32 +4,36 @@ No state is kept between calls, so the operator can be stopped at any point. Eac
 what is observed next. The status is final once no action is left and every request is answered.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 from pydantic import ValidationError
 
 from moetune._base.errors import MoetuneError
 from moetune._base.schema import explain
 from moetune_operator._jobs.actions import JobAction, Observation, Publish, workload_of
+from moetune_operator._jobs.backends import Cluster
+from moetune_operator._jobs.device_status import next_images
 from moetune_operator._jobs.devices import Devices, choose_devices
 from moetune_operator._jobs.plans import JobPlan, Plans
+from moetune_operator._jobs.pod_files import PodFiles
 from moetune_operator._jobs.publish import (
     KEPT_IMAGES,
     NOTHING,
-    Cluster,
     build_published,
     is_as_wanted,
     publication,
     retained_files,
 )
-from moetune_operator._jobs.rollout import Rollout
+from moetune_operator._jobs.rollout.decide import Rollout, carried_over
 from moetune_operator._jobs.run_records import Run, read_records
 from moetune_operator._jobs.run_selection import DeviceOutcome, RunSelection
 from moetune_operator._jobs.server_states import ServerStates
 from moetune_operator._jobs.serving_pods import running_digests
-from moetune_operator._jobs.status import summarise, timestamp, with_effective
+from moetune_operator._jobs.setups import Setups
+from moetune_operator._jobs.status import summarise, with_effective
 from moetune_operator._jobs.target import (
     Followed,
     Target,
@@ -38,17 +42,19 @@ from moetune_operator._jobs.target import (
     follow_workload,
     resolve,
 )
-from moetune_operator._jobs.task_requests import TaskRequests
-from moetune_operator._resource.images import may_move
+from moetune_operator._jobs.task_requests import Requester, TaskRequests
+from moetune_operator._jobs.traffic import data_ranks, traffic_of, traffic_status
+from moetune_operator._resource.images import may_move, same_image
 from moetune_operator._resource.names import published_name
 from moetune_operator._resource.spec import Device, Spec
-from moetune_operator._resource.status import Status
+from moetune_operator._resource.status import DeviceStatus, Status, TrafficStatus, timestamp
 from moetune_operator._runtime.actions import ActionPlan, Delete, one_line
 from moetune_operator._runtime.settings import Settings
 from moetune_operator._tasks.state import TaskRequest, TaskState
 
 _PUBLISH, _UNKNOWN_SERVER = "publish", "ServerUnknown"
 _EARLIER_RUNS = 3  # kept for each device, so that users can pin them
+_MAX_NEXT_IMAGES = 3
 _MAX_DIGESTS = 128  # that are remembered
 
 
@@ -76,8 +82,10 @@ class _Decider:
         self._records = read_records(seen.job, seen.config_maps.values())
         self._runs = self._records.runs
         self._status = seen.job.status
-        self._requests = TaskRequests(seen, settings, paused=spec.suspend)
+        requester = Requester(seen.job.key, seen.job.uid, seen.job.generation, seen.job.reference)
+        self._requests = TaskRequests(requester, seen.states, settings, paused=spec.suspend)
         self._published: Sequence[Run] = ()
+        self._setups = Setups(spec.apply)
 
     def decide(self) -> Decision:
         actions, requests = self._action_plan.actions, self._requests
@@ -85,55 +93,118 @@ class _Decider:
         if actions:
             return Decision(actions, [], None)
         self._spec = target.spec
-        selection = RunSelection(
-            self._seen, self._settings, self._action_plan, target, self._runs, requests
-        )
-        plans = Plans(self._job, target, self._settings, requests)
+        self._choose_setups()
+        selection = self._selection(target)
+        plans = Plans(self._job.uid, target, self._settings, requests)
         plan = blocker or plans.of_job()
         if isinstance(plan, TaskState):
             blocker, devices = plan, self._devices(target, lambda device: True)
-            outcomes = [self._waiting(device, plan) for device in devices.tuned]
+            before = self._job.status
+            outcomes = [self._waiting(device, plan, before.devices) for device in devices.tuned]
+            ahead = {
+                each.image: [self._waiting(device, plan, each.devices) for device in devices.tuned]
+                for each in before.next_images or ()
+            }
         else:
             devices = self._devices(target, partial(selection.has_run, plan=plan))
             blocker = devices.blocker or self._bad_pin(devices)
             outcomes = [selection.device(device, plan) for device in devices.tuned]
+            ahead = {
+                image: [
+                    self._selection(target.with_image(image)).device(d, plan) for d in devices.tuned
+                ]
+                for image in self._next_images()
+            }
         # Publishing waits, since a run that is about to be saved may replace a deleted record whose
         # files are being served.
         is_ready_to_publish = not actions and requests.is_answered
         if is_ready_to_publish:
-            outcomes = [replace(each, earlier=self._earlier(each)) for each in outcomes]
-            blocker = self._publish(outcomes, devices, clean_up=blocker is None) or blocker
-        rollout = Rollout(self._seen, self._action_plan, self._status, devices.tuned, self._runs)
+            outcomes = [replace(each, earlier=self._earlier(each, ahead)) for each in outcomes]
+            every = [*outcomes, *chain(*ahead.values())]
+            failure = self._publish(every, target, devices, list(ahead), clean_up=blocker is None)
+            blocker = failure or blocker
+        files = PodFiles(self._seen, self._status, devices.tuned, self._runs)
         # Also without a status, since the requests for the servers' models must stand.
-        self._check_servers(rollout, plans, None if isinstance(plan, TaskState) else plan, outcomes)
-        if not (is_ready_to_publish and requests.is_answered):
+        self._check_servers(files, plans, None if isinstance(plan, TaskState) else plan, outcomes)
+        if actions or not (is_ready_to_publish and requests.is_answered):
             return Decision(actions, requests.all, None)
-        if self._spec.rollout.policy == "OnChange" and not (self._spec.suspend or blocker):
-            blocker = rollout.roll_out(outcomes, allowed=self._settings.may_restart)
-        job = replace(self._job, status=self._status)
+        blocker, again_in = self._roll_out(files, blocker, [outcomes, *ahead.values()])
         if blocker and blocker.reason == _UNKNOWN_SERVER and self._was_ready():
-            return Decision(actions, requests.all, self._as_before())
-        remark, shared_name = self._records.remark, rollout.withheld_file()
-        status = summarise(job, blocker, outcomes, self._seen.now, remark, shared_name)
-        return Decision(actions, requests.all, status, rollout.again_in)
+            return Decision(actions, requests.all, self._as_before(), again_in)
+        self._update(next_images=next_images(ahead, self._setups))
+        job, now = replace(self._job, status=self._status), self._seen.now
+        notes = self._records.remark, files.withheld_file()
+        status = summarise(job, blocker, outcomes, now, *notes, self._setups)
+        return Decision(actions, requests.all, status, again_in)
 
     def _update(self, **fields: object) -> None:
         self._status = self._status.model_copy(update=fields)
 
+    def _selection(self, target: Target) -> RunSelection:
+        plan, runs = self._action_plan, self._runs
+        return RunSelection(self._seen, self._settings, plan, target, runs, self._requests)
+
+    def _choose_setups(self) -> None:
+        spec, before = self._spec, self._job.status
+        traffic = traffic_status(spec, self._seen.traffic, before.traffic)
+        self._update(traffic=None if traffic == TrafficStatus(kind="mixed") else traffic)
+        ranks = data_ranks(spec, self._status.tuned_for)
+        withdrawn = carried_over(before.rollout, spec).withdrawn
+        self._setups = Setups(spec.apply, traffic_of(traffic, ranks), withdrawn)
+
+    def _next_images(self) -> list[str]:
+        """Return the further images to tune. A policy's server may run several at once."""
+        spec, pods = self._spec, self._seen.serving_pods
+        newest_first = sorted(pods, key=lambda pod: (pod.created, pod.name), reverse=True)
+        running = [pod.serving.image for pod in newest_first if pod.is_ready] if spec.server else []
+        images = [spec.engine.image, *spec.engine.aliases]
+        known = len(images)
+        for image in (*spec.engine.next_images, *running):
+            images += [] if any(same_image(image, each) for each in images) else [image]
+        return images[known:][:_MAX_NEXT_IMAGES]
+
+    def _roll_out(
+        self,
+        files: PodFiles,
+        blocker: TaskState | None,
+        by_image: Sequence[Sequence[DeviceOutcome]],
+    ) -> tuple[TaskState | None, float | None]:
+        """Decide the restarts. Return what holds the job up, and when to look again."""
+        spec, over = self._spec, ("Failed", "Succeeded")
+        is_wanted = spec.rollout.policy == "OnChange" and not spec.suspend
+        if is_wanted and not (self._settings.may_restart or blocker):
+            message = "The chart has rollout.enabled off, so rollout.policy cannot be OnChange."
+            blocker = TaskState("Blocked", "RestartFailed", message)
+        # The off switch works whatever else is wrong, as long as new pods get nothing.
+        is_off = not spec.apply.files and not any(
+            m.files or m.backends for m in self._status.mounts
+        )
+        may_start = is_wanted and self._settings.may_restart and (is_off or not blocker)
+        images = [spec.engine.image, *self._next_images()]
+        unfinished = {
+            image: {
+                each.name for each in outcomes if not each.saved and each.state.phase not in over
+            }
+            for image, outcomes in zip(images, by_image, strict=False)
+        }
+        rollout = Rollout(self._seen, self._action_plan, spec, files)
+        status = rollout.decide(may_start=may_start, unfinished=unfinished)
+        self._update(rollout=status)
+        if status and status.stopped:
+            blocker = TaskState("Blocked", "RestartFailed", status.stopped)
+        return blocker, rollout.again_in
+
     def _check_servers(
         self,
-        rollout: Rollout,
+        files: PodFiles,
         plans: Plans,
         plan: JobPlan | None,
         outcomes: Sequence[DeviceOutcome],
     ) -> None:
         current = {outcome.saved.run.id for outcome in outcomes if outcome.saved}
-        runs_for = partial(rollout.runs_for, self._published)
-        states = ServerStates(
-            self._job.name, self._status, plans, plan, current, runs_for, rollout.lacks_files
-        )
-        servers = states.of(rollout.pods)
-        self._update(pods=rollout.count(), servers=servers, withheld_from=states.withheld_from)
+        states = ServerStates(files, plans, plan, current, self._published)
+        servers = states.of(files.pods)
+        self._update(pods=files.count(), servers=servers, withheld_from=states.withheld_from)
 
     def _was_ready(self) -> bool:
         before = self._job.status
@@ -143,10 +214,13 @@ class _Decider:
 
     def _as_before(self) -> Status:
         """Return the last status, for a tuned server whose pods are gone or have not yet logged."""
-        update = {"pods": self._status.pods, "servers": self._status.servers}
+        kept = ("pods", "servers", "mounts", "files_changed", "rollout")
+        update = {name: getattr(self._status, name) for name in kept}
         job = replace(self._job, status=self._job.status.model_copy(update=update))
         own = (run for run in self._published if run.images[0] == self._status.image)
-        return with_effective(job, {run.device: run.result for run in own}, self._seen.now)
+        return with_effective(
+            job, {run.device: run.result for run in own}, self._seen.now, self._setups
+        )
 
     def _target(self) -> tuple[Target, TaskState | None]:
         spec, before, blocker = self._spec, self._job.status, None
@@ -218,10 +292,12 @@ class _Decider:
         self._update(discovered=devices.discovered or None, left_out=devices.left_out or None)
         return devices
 
-    def _waiting(self, device: Device, cause: TaskState) -> DeviceOutcome:
+    def _waiting(
+        self, device: Device, cause: TaskState, known: Sequence[DeviceStatus]
+    ) -> DeviceOutcome:
         """Return the outcome while the model or image is unknown, and retain any running Job."""
         state = TaskState("Pending", "Planning", "Waiting for the model's shape and the image.")
-        before = next((each for each in self._job.status.devices if each.name == device.name), None)
+        before = next((each for each in known if each.name == device.name), None)
         if before is None or cause.phase in ("Failed", "Suspended") or self._spec.suspend:
             return DeviceOutcome(device.name, state)
         self._requests.retain_job(before.job, shared=before.job_namespace is not None)
@@ -237,14 +313,22 @@ class _Decider:
             return TaskState("Failed", "PinRefused", one_line(message))
         return None
 
-    def _earlier(self, outcome: DeviceOutcome) -> list[Run]:
+    def _earlier(self, outcome: DeviceOutcome, ahead: Collection[str]) -> list[Run]:
         current = outcome.saved and outcome.saved.run.id
         runs = {k.run.id: k.run for k in reversed(self._runs) if k.run.device == outcome.name}
-        others = (run for name, run in runs.items() if name != current)
+        others = (
+            run for name, run in runs.items() if name != current and run.images[0] not in ahead
+        )
         return sorted(others, key=lambda run: -run.serial)[:_EARLIER_RUNS]
 
     def _publish(
-        self, outcomes: Sequence[DeviceOutcome], devices: Devices, *, clean_up: bool
+        self,
+        outcomes: Sequence[DeviceOutcome],
+        target: Target,
+        devices: Devices,
+        ahead: Sequence[str],
+        *,
+        clean_up: bool,
     ) -> TaskState | None:
         """Publish the files and delete unneeded records. Return any blocker.
 
@@ -258,13 +342,15 @@ class _Decider:
             self._update(config_map=None, mounts=())
             return None
         try:
-            cluster = Cluster(devices.tuned, list(self._seen.nodes.values()))
+            placements = [*target.placements, *(p.facts.placement for p in self._seen.serving_pods)]
+            cluster = Cluster(devices.tuned, list(self._seen.nodes.values()), placements)
             retained = NOTHING
-            if self._records.unreadable:
+            if self._records.unreadable and self._spec.apply.files:
                 readable = [saved.run for saved in self._runs]
                 data = present.get(name, {}).get("data", {})
                 retained = retained_files(data, self._status.mounts, current, readable)
-            wanted = publication(runs, self._images(runs), self._spec, cluster, retained)
+            images = self._images(runs, ahead)
+            wanted = publication(runs, images, self._spec, cluster, self._setups, retained)
         except MoetuneError as error:
             return TaskState("Blocked", "PublishFailed", f"Cannot publish the files: {error}")
         bodies = {body["metadata"]["name"]: body for body in build_published(self._job, wanted)}
@@ -296,12 +382,13 @@ class _Decider:
         ]
         return [*pinned, *(outcome.saved.run for outcome in outcomes if outcome.saved)], runs
 
-    def _images(self, runs: Sequence[Run]) -> list[str]:
-        """Return the images to serve: the latest few, and any that a pod still runs."""
+    def _images(self, runs: Sequence[Run], ahead: Sequence[str]) -> list[str]:
+        """Return the images to serve: the latest few, any that a pod still runs, and the next."""
         mounted = (mount.images[0] for mount in self._status.mounts)
         images = dict.fromkeys([self._spec.engine.image, *mounted, *(r.images[0] for r in runs)])
-        return [
+        kept = [
             image
-            for index, image in enumerate(images)
+            for index, image in enumerate(each for each in images if each not in ahead)
             if index < KEPT_IMAGES or any(pod.runs(image) for pod in self._seen.serving_pods)
         ]
+        return [*kept[:1], *ahead, *kept[1:]]

@@ -4,6 +4,7 @@ from moetune_operator._jobs.serving_pods import ServingPod
 from moetune_operator._resource.job import TuningJob
 from moetune_operator._resource.names import JOB_LABEL, KIND, Key, Manifest
 from moetune_operator._resource.status import DeviceStatus, Status
+from moetune_operator._runtime import metrics
 
 
 def build_events(job: TuningJob, new: Status, now: str) -> list[Manifest]:
@@ -21,7 +22,23 @@ def build_events(job: TuningJob, new: Status, now: str) -> list[Manifest]:
         warning = stalled is not None and stalled.status == "True"
         if all(ready.reason != reason for _, reason, _ in notes):
             notes.append((warning, ready.reason, ready.message))
+    notes += [(False, "Restarted", f"Restarting {each}.") for each in _begun(old, new)]
     return [build_event(job, *note, now) for note in notes]
+
+
+def count_restarts(old: Status, new: Status) -> None:
+    metrics.RESTARTS.inc(len(_begun(old, new)))
+    failed = _restarts(new, is_recovering=True) - _restarts(old, is_recovering=True)
+    metrics.FAILED_RESTARTS.inc(len(failed))
+
+
+def _begun(old: Status, new: Status) -> list[str]:
+    return sorted(_restarts(new, is_recovering=False) - _restarts(old, is_recovering=False))
+
+
+def _restarts(status: Status, *, is_recovering: bool) -> set[str]:
+    entries = status.rollout.restarting if status.rollout else ()
+    return {each.workload for each in entries if each.is_recovering == is_recovering}
 
 
 def build_event(job: TuningJob, warning: bool, reason: str, message: str, now: str) -> Manifest:
@@ -58,5 +75,6 @@ def _event(subject: Manifest, warning: bool, reason: str, message: str, now: str
 def _device_note(device: DeviceStatus) -> tuple[bool, str, str]:
     text = device.message
     if device.phase == "Succeeded" and device.speedup:
-        text = f"{device.speedup.mean:.3f}x on mean, {device.speedup.best:.3f}x at best. {text}"
+        mean, best = device.speedup.mean, device.speedup.best
+        text = f"{text} Tuned Triton is {mean:.3f}x on mean, {best:.3f}x at best."
     return device.phase in ("Blocked", "Failed"), device.reason, f"{device.name}: {text}"

@@ -18,8 +18,7 @@ from moetune._records.server import ServerWork
 from moetune._records.task import LAYERS, PlanWork
 from moetune_operator._jobs.target import Target
 from moetune_operator._jobs.task_requests import TaskRequests
-from moetune_operator._resource.job import TuningJob
-from moetune_operator._resource.spec import Model
+from moetune_operator._resource.model import Model
 from moetune_operator._runtime.actions import one_line
 from moetune_operator._runtime.settings import Settings
 from moetune_operator._tasks import pod_specs
@@ -45,9 +44,9 @@ class JobPlan:
 
 class Plans:
     def __init__(
-        self, job: TuningJob, target: Target, settings: Settings, requests: TaskRequests
+        self, uid: str, target: Target, settings: Settings, requests: TaskRequests
     ) -> None:
-        self._job, self._target, self._spec = job, target, target.spec
+        self._uid, self._target, self._spec = uid, target, target.spec
         self._settings, self._requests = settings, requests
         self._read: dict[str, ModelPlan | TaskState] = {}
 
@@ -78,13 +77,19 @@ class Plans:
         except MoetuneError as error:
             return _failed(str(error))
         if not shapes and not (files and plan.cause == UnsureError.__name__):
-            return _failed(problem or "The plan was refused: it has no layers.")
+            failure = _failed(problem or "The plan was refused: it has no layers.")
+            return replace(failure, cause=plan.cause)
         variables = dict(self._target.variables)
-        if not (files or variables or (is_as_served and not spec.model.shape)):
+        limit = self._target.token_limit
+        if not (files or variables or limit or (is_as_served and not spec.model.shape)):
             return JobPlan(shapes)
-        flags = tuple(each.words() for each in layouts) if files else ()
+        flags = tuple(dict.fromkeys(each.words() for each in layouts)) if files else ()
         server = ServerWork(
-            flags=flags, variables=variables, packed_files=files, plan_error=problem
+            flags=flags,
+            variables=variables,
+            packed_files=files,
+            plan_error=problem,
+            token_limit=limit,
         )
         return JobPlan(shapes, server)
 
@@ -116,7 +121,9 @@ class Plans:
             asked = spec.model_dump(include=fields, exclude_defaults=True), spec.engine.image
             pod = spec.pod.model_dump(exclude_defaults=True)
             # Without a server, the identity is that of release 0.1, whose plans thus stay valid.
-            identity = self._job.uid, asked, pod, *([key] if layouts else [])
+            identity: object = self._uid, asked, pod, *([key] if layouts else [])
+            if spec.server:  # A policy and all its jobs in a namespace read each model once.
+                identity = key, pod, spec.retune
             job_template = pod_specs.plan_template(spec, self._settings, model, work)
             self._read[key] = _parsed(self._requests.ask(identity, job_template))
         return self._read[key]

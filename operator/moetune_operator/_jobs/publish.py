@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from moetune._base.errors import MoetuneError
 from moetune._base.schema import digest
 from moetune_operator._injection.layouts import layouts_of
 from moetune_operator._injection.mounts import variable_of
+from moetune_operator._jobs.backends import Cluster, mounted_backends
 from moetune_operator._jobs.run_records import Run
-from moetune_operator._kube.nodes import Node
+from moetune_operator._jobs.setups import WITHDRAWN, Setups
 from moetune_operator._resource.job import TuningJob
 from moetune_operator._resource.names import Manifest, published_name, slug, variable_map_name
-from moetune_operator._resource.spec import Device, Spec
+from moetune_operator._resource.spec import Spec
 from moetune_operator._resource.status import LoraServer, Mount, MountedFile, MountedLora
 
 KEPT_IMAGES = 3  # Pods of an earlier image go on starting during an upgrade or a rollback.
@@ -29,30 +29,29 @@ class Publication:
 NOTHING = Publication({}, (), ())
 
 
-class Cluster(NamedTuple):
-    devices: Sequence[Device] = ()  # the job's
-    nodes: Sequence[Node] = ()
-
-
 def publication(
     runs: Iterable[Run],
     images: Sequence[str],
     spec: Spec,
     cluster: Cluster,
+    setups: Setups,
     retained: Publication = NOTHING,
 ) -> Publication:
     """Choose the first of `runs` for each image and device.
 
-    If the files do not fit a ConfigMap, the last of `images` are dropped until they do.
+    A run with withdrawn files is chosen last, and gives none. If the files do not fit a ConfigMap,
+    the last of `images` are dropped until they do.
     """
     chosen: dict[tuple[str, str], Run] = {}
     taken = {_gpu_of(mount, file) for mount in retained.mounts for file in mount.files}
-    for run in runs:
+    for run in sorted(runs, key=lambda run: _is_withdrawn(run, setups)):
         if (run.images[0], gpu_prefix(run)) not in taken:
             chosen.setdefault((run.images[0], run.device), run)
     for count in range(len(images), 0, -1):
         served = [run for image in images[:count] for key, run in chosen.items() if key[0] == image]
-        whole = _with_retained(_publication(served, spec, cluster), retained, images[:count])
+        whole = _with_retained(
+            _publication(served, spec, cluster, setups), retained, images[:count]
+        )
         size = sum(len(key) + len(text.encode()) for key, text in whole.data.items())
         if size <= _MAX_BYTES:
             return whole
@@ -108,18 +107,20 @@ def gpu_prefix(run: Run) -> str:
     return f"{slug(run.result.environment.device_name, 40) or 'gpu'}."
 
 
-def _publication(runs: Sequence[Run], spec: Spec, cluster: Cluster) -> Publication:
+def _publication(runs: Sequence[Run], spec: Spec, cluster: Cluster, setups: Setups) -> Publication:
     data: dict[str, str] = {}
     mounts = []
     for image in dict.fromkeys(run.images[0] for run in runs):
         own = [run for run in runs if run.images[0] == image]
         # If the job's engine was corrected, the other's files are of no use to this image.
         own = [run for run in own if run.result.options.engine is own[0].result.options.engine]
-        anything_won = any(run.result.won for run in own)
+        usable = [run for run in own if not _is_withdrawn(run, setups)]
+        reasons = [setups.why_no_files(r.result, p) for r in usable for p in r.result.shapes]
+        with_lora = None in reasons or any(setups.wants_lora_files(run.result) for run in usable)
         files = [
             file.model_copy(update={"node_selectors": _selectors(file, run, own, cluster)})
-            for run in own
-            for file in _add(run, data, with_lora=anything_won)
+            for run in usable
+            for file in _add(run, data, setups, with_lora=with_lora)
         ]
         # If its device is gone, nothing could keep such a file from the other GPU type.
         files = [file for file in files if file.node_selectors != ()]
@@ -127,28 +128,52 @@ def _publication(runs: Sequence[Run], spec: Spec, cluster: Cluster) -> Publicati
             images=(image, *spec.engine.aliases) if image == spec.engine.image else own[-1].images,
             files=tuple(sorted(files, key=lambda file: file.name)),
             engine=own[0].result.options.engine,
-            lora=_lora(own, cluster),
+            lora=_lora(usable, cluster),
+            backends=mounted_backends(usable, setups, cluster),
+            why_none=None if files else next(filter(None, reasons), None if usable else WITHDRAWN),
             layouts=layouts_of(part.shape for run in own for part in run.result.shapes),
         )
         mounts.append(mount)
     return Publication(data, tuple(mounts), runs)
 
 
-def _add(run: Run, data: dict[str, str], *, with_lora: bool) -> Iterator[MountedFile]:
+def _add(
+    run: Run, data: dict[str, str], setups: Setups, *, with_lora: bool
+) -> Iterator[MountedFile]:
     """Put the run's files into `data`, and yield those that pods are to mount."""
     result = run.result
-    groups = [(list(map(result.path_of, part.tables)), part.won) for part in result.shapes]
+    groups = [
+        (
+            list(map(result.path_of, part.tables)),
+            setups.why_no_files(result, part) is None,
+            # Where the server pins a backend, the default is not known.
+            result.options.moe_backend == "auto"
+            and part.backend
+            and part.backend.reads_files is False,
+        )
+        for part in result.shapes
+    ]
     # The LoRA files are mounted even if they gain nothing, since their absence would be a loss.
-    others = run.files.keys() - {name for names, _ in groups for name in names}
-    for names, wanted in [*groups, (sorted(others), with_lora)]:
-        # Keys do not depend on the run, so that a restarted container finds the newest file.
-        keys = {n: f"{gpu_prefix(run)}{digest(run.images[0], n, length=10)}.json" for n in names}
+    others = run.files.keys() - {name for names, *_ in groups for name in names}
+    for names, wanted, needs_triton in [*groups, (sorted(others), with_lora, False)]:
+        keys = {name: _key(run, name) for name in names}
         if data.keys() & keys.values():  # Two node pools may have the same GPU.
             continue
         for name, key in keys.items():
             data[key] = run.files[name]
             if wanted:
-                yield MountedFile(name=name, key=key, digest=digest(data[key], length=8))
+                content, needs = digest(data[key], length=8), bool(needs_triton) or None
+                yield MountedFile(name=name, key=key, digest=content, needs_triton=needs)
+
+
+def _key(run: Run, name: str) -> str:
+    """Return a file's key. It is the same in each run, so a restarted container gets the newest."""
+    return f"{gpu_prefix(run)}{digest(run.images[0], name, length=10)}.json"
+
+
+def _is_withdrawn(run: Run, setups: Setups) -> bool:
+    entries = (f"{_key(run, name)}={digest(text, length=8)}" for name, text in run.files.items())
+    return bool(setups.withdrawn) and any(each in setups.withdrawn for each in entries)
 
 
 def _selectors(

@@ -10,12 +10,20 @@ from kubernetes.dynamic.exceptions import DynamicApiError
 
 from moetune._base.cluster_names import OWNER_LABEL
 from moetune._base.errors import MoetuneError
+from moetune_operator._injection.inject import Files
 from moetune_operator._jobs import actions
-from moetune_operator._jobs.decide import decide
-from moetune_operator._jobs.events import build_event, build_events, build_missing_job_event
+from moetune_operator._jobs.decide import Decision, decide
+from moetune_operator._jobs.events import (
+    build_events,
+    build_missing_job_event,
+    count_restarts,
+)
 from moetune_operator._jobs.publish import is_as_wanted
+from moetune_operator._jobs.rollout.decide import ITS_TURN
+from moetune_operator._jobs.rollout.probe import files_of_a_new_pod
 from moetune_operator._jobs.serving_pods import ServingPod
-from moetune_operator._jobs.status import summarise, timestamp
+from moetune_operator._jobs.status import summarise
+from moetune_operator._jobs.traffic import Reading
 from moetune_operator._kube.client import Api, TooLargeError
 from moetune_operator._kube.name_index import NameIndex
 from moetune_operator._kube.nodes import Node
@@ -28,9 +36,10 @@ from moetune_operator._resource.names import (
     Key,
     Manifest,
 )
-from moetune_operator._resource.status import Status
+from moetune_operator._resource.status import RolloutStatus, Status, timestamp
 from moetune_operator._runtime import metrics
 from moetune_operator._runtime.actions import PENDING, Delete, apply_action
+from moetune_operator._runtime.restart_slots import Demand, RestartSlots
 from moetune_operator._runtime.run_store import LOOKUP_SECONDS, RunStore, Stored
 from moetune_operator._runtime.settings import Settings
 from moetune_operator._runtime.work_queue import ReconcileResult
@@ -38,7 +47,7 @@ from moetune_operator._tasks.requests import RequestRegistry
 from moetune_operator._tasks.state import TaskState
 
 _MAX_MISSING_EVENTS = 8
-_PASSES = 10  # Fetching, looking up, saving, uploading, publishing and restarting take eight.
+_PASSES = 16  # Fetching, looking up, saving, uploading, publishing and restarting take twelve.
 
 
 @dataclass
@@ -47,6 +56,28 @@ class _ReconcileState:
     errors: dict[str, str] = field(default_factory=dict)
     stored: dict[str, list[Stored]] = field(default_factory=dict)
     workloads: dict[Workload, Manifest | None] = field(default_factory=dict)
+    probes: dict[str, Files] = field(default_factory=dict)
+    applied: set[str] = field(default_factory=set)
+
+
+def demand_of(job: TuningJob) -> Demand:
+    """Return the places for restarts that a job holds and wants, by its status."""
+    rollout = job.status.rollout or RolloutStatus()
+    return Demand(
+        group=job.policy or job.key,
+        limit=job.raw_spec.get("rollout", {}).get("maxConcurrent", 1),
+        restarting={e.workload: datetime.fromisoformat(e.progressed) for e in rollout.restarting},
+        is_waiting=any(each.reason == ITS_TURN for each in rollout.waiting),
+    )
+
+
+def _outcome(decision: Decision, state: _ReconcileState, *, written: bool) -> ReconcileResult:
+    # A rollout paces its own retries, and a budget that refuses an eviction is no fault.
+    errors = [error for key, error in state.errors.items() if not key.startswith(actions.TRIAL)]
+    # A look-up that never ends wakes nobody.
+    waits = decision.status is None and PENDING in errors
+    again_in = LOOKUP_SECONDS if waits else decision.again_in
+    return ReconcileResult(written and all(error == PENDING for error in errors), again_in)
 
 
 class JobReconciler:
@@ -57,20 +88,27 @@ class JobReconciler:
         run_store: RunStore,
         requests: RequestRegistry,
         settings: Settings,
+        slots: RestartSlots,
         wrote: Callable[[Manifest], None],
     ) -> None:
         """`wrote` is called with each written object whose event need not cause a reconcile."""
         self._api, self._run_store, self._requests = api, run_store, requests
         self._name_index, self._settings, self._wrote = name_index, settings, wrote
+        self._slots = slots
 
     def reconcile(
-        self, key: Key, nodes: Mapping[str, Node], serving_pods: Sequence[ServingPod]
+        self,
+        key: Key,
+        nodes: Mapping[str, Node],
+        serving_pods: Sequence[ServingPod],
+        traffic: Reading,
     ) -> ReconcileResult | None:
         """Reconcile the job, and return None if it no longer exists."""
         body = self._api.get(KIND, *key)
         if body is None or "deletionTimestamp" in body["metadata"]:
             self._requests.set_requests(key, [])
             self._name_index.forget(key)
+            self._slots.set(key, None)
             self._report_missing(key, serving_pods)
             return None
         job = TuningJob.of(body)
@@ -82,22 +120,23 @@ class JobReconciler:
             self._write_status(body, job, summarise(job, blocker, [], now), now)
             return ReconcileResult(done=False)
         state = _ReconcileState({c["metadata"]["name"]: c for c in config_maps if job.owns(c)})
-        for _ in range(_PASSES):
-            states, now = self._requests.states(key), datetime.now(UTC)
-            seen = actions.Observation(job, nodes, {}, states, now, serving_pods)
-            decision = decide(replace(seen, **vars(state)), self._settings)
-            if not decision.actions:
-                self._requests.set_requests(key, decision.task_requests)
-                written = decision.status is None or self._write_status(
-                    body, job, decision.status, now
-                )
-                failed = any(error != PENDING for error in state.errors.values())
-                # A look-up that never ends wakes nobody.
-                waits = decision.status is None and PENDING in state.errors.values()
-                again_in = LOOKUP_SECONDS if waits else decision.again_in
-                return ReconcileResult(written and not failed, again_in)
-            for action in decision.actions:
-                apply_action(action, partial(self._apply, job, state), key, state.errors)
+        demand, status = demand_of(job), job.status
+        free = self._slots.free(demand.group, demand.limit)
+        try:
+            for _ in range(_PASSES):
+                states, now = self._requests.states(key), datetime.now(UTC)
+                seen = actions.Observation(job, nodes, {}, states, now, serving_pods, traffic, free)
+                decision = decide(replace(seen, **vars(state)), self._settings)
+                if not decision.actions:
+                    self._requests.set_requests(key, decision.task_requests)
+                    new = decision.status or status
+                    written = self._write_status(body, job, new, now)
+                    status = new if written else status
+                    return _outcome(decision, state, written=written)
+                for action in decision.actions:
+                    apply_action(action, partial(self._apply, job, state), key, state.errors)
+        finally:
+            self._slots.set(key, demand_of(replace(job, status=status)))
         return ReconcileResult(done=False)
 
     def _report_missing(self, job: Key, pods: Sequence[ServingPod]) -> None:
@@ -126,17 +165,29 @@ class JobReconciler:
                 patch = {"metadata": {"annotations": {ADDRESS_ANNOTATION: address}}}
                 name = run.name(job)
                 state.config_maps[name] = self._api.patch("ConfigMap", job.namespace, name, patch)
-            case actions.Restart(workload=(kind, name), patch=patch):
-                self._api.patch(kind, job.namespace, name, patch)
-                del state.workloads[kind, name]
-                metrics.RESTARTS.inc()
-                message = f"Restarted the {kind} {name}, since its files changed."
-                self._post(
-                    build_event(job, False, "Restarted", message, timestamp(datetime.now(UTC)))
-                )
             case Delete(kind=kind, name=name):
                 self._api.delete(kind, job.namespace, name)
                 del state.config_maps[name]
+            case _:
+                self._roll_out(job, state, action)
+                state.applied.add(action.key)
+
+    def _roll_out(
+        self, job: TuningJob, state: _ReconcileState, action: actions.RolloutAction
+    ) -> None:
+        match action:
+            case actions.Probe(pod=pod):
+                state.probes[pod] = files_of_a_new_pod(self._api, job.namespace, pod)
+            case actions.Claim(workload=workload):
+                demand = demand_of(job)
+                if not self._slots.claim(job.key, demand.group, demand.limit, workload):
+                    raise MoetuneError("another workload was quicker")
+            case actions.PatchTemplate(workload=(kind, name), patch=patch):
+                state.workloads[kind, name] = self._api.patch(kind, job.namespace, name, patch)
+            case actions.Evict(pod=pod, uid=uid, dry_run=dry_run):
+                self._api.evict(job.namespace, pod, uid, dry_run=dry_run)
+            case actions.DeletePod(pod=pod, uid=uid):
+                self._api.delete("Pod", job.namespace, pod, uid)
 
     def _create_or_restore(self, job: TuningJob, wanted: Manifest) -> Manifest:
         """Create a ConfigMap or restore ours, but never overwrite somebody else's."""
@@ -167,6 +218,7 @@ class JobReconciler:
         if (written := self._api.write_status(body, status.manifest())) is None:
             return False
         self._wrote(written)
+        count_restarts(job.status, status)
         for event in build_events(job, status, timestamp(now)):
             self._post(event)
         return True

@@ -28,6 +28,9 @@ class Run(Record):
     job: str | None = None
     shared: bool = False  # whether that Job is in the operator's namespace
 
+    # The `set_up_of` each server that the whole engine was timed for.
+    servers: tuple[str, ...] = Field(default=(), exclude_if=lambda value: not value)
+
     def name(self, job: TuningJob) -> str:
         identity: list[object] = [job.uid, self.device, self.request]
         identity += ["reused"] * self.reused + [self.serial] * bool(self.serial)

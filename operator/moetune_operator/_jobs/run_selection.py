@@ -168,6 +168,7 @@ class RunSelection:
             image_digest=state.image_digest,
             job=None if state.reused else state.batch_job,
             shared=shared,
+            servers=self._target.set_ups if state.result.verifications else (),
         )
         while run.name(self._job) in self._seen.config_maps:  # An unreadable record has the name.
             run = run.model_copy(update={"serial": run.serial + (1 if newest else -1)})

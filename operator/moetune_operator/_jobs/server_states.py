@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import get_args
 
@@ -10,16 +10,18 @@ from moetune._base.errors import DenseModelError, MoetuneError, NothingToTuneErr
 from moetune._formats.engines import ENGINES, EngineName
 from moetune._kernel.shape import Shape
 from moetune._planning.sharding import shard
+from moetune._records.backend_comparison import TRITON
 from moetune._records.result import Result, backend_warning
-from moetune_operator._injection.inject import choose_mounts, group_identity, mount_for
+from moetune_operator._injection.inject import backend_for, group_identity, mount_for
 from moetune_operator._injection.layouts import layouts_of, mismatch
 from moetune_operator._injection.mounts import MOUNT_ROOT
 from moetune_operator._injection.pod_facts import ContainerFacts
 from moetune_operator._jobs.plans import JobPlan, ModelPlan, Plans
+from moetune_operator._jobs.pod_files import PodFiles
 from moetune_operator._jobs.run_records import Run
 from moetune_operator._jobs.serving_pods import ServingPod
-from moetune_operator._resource.names import ARGS_ANNOTATION, MODEL_ANNOTATION
-from moetune_operator._resource.status import ServerState, ServerStatus, Status
+from moetune_operator._resource.names import ARGS_ANNOTATION, BACKEND_KEY, MODEL_ANNOTATION
+from moetune_operator._resource.status import Mount, ServerState, ServerStatus
 from moetune_operator._runtime.actions import one_line
 from moetune_operator._servers.log_facts import LogFacts
 from moetune_operator._tasks.state import TaskState
@@ -31,22 +33,16 @@ _RESTART = "It started without the current files. Restart it."
 class ServerStates:
     def __init__(
         self,
-        job: str,
-        status: Status,
+        files: PodFiles,
         plans: Plans,
         plan: JobPlan | None,
         current: Collection[str],
-        runs_for: Callable[[ServingPod], Sequence[Run]],
-        lacks_files: Callable[[ServingPod], bool],
+        published: Sequence[Run],
     ) -> None:
-        """`current` names the runs that were made for `plan`, and not for an earlier spec.
-
-        `runs_for` gives the served runs of a pod's image, those of its own GPU type first.
-        """
-        self._current = current
-        self._job, self._status, self._plans, self._plan = job, status, plans, plan
-        self._runs_for, self._lacks_files = runs_for, lacks_files
-        self._withheld = list(status.withheld_from or ())
+        """`current` names the runs that were made for `plan`, and not for an earlier spec."""
+        self._files, self._status, self._plans, self._plan = files, files.status, plans, plan
+        self._current, self._published = current, published
+        self._withheld = list(self._status.withheld_from or ())
 
     @property
     def withheld_from(self) -> tuple[str, ...] | None:
@@ -74,7 +70,7 @@ class ServerStates:
 
     def _state(self, pod: ServingPod) -> tuple[ServerState, str]:
         container, log = pod.serving, pod.log or LogFacts()
-        runs = self._runs_for(pod)
+        runs = self._files.runs_for(self._published, pod)
         results = [run.result for run in runs]
         was_asked = any(run.result.is_from_engine and run.id in self._current for run in runs)
         model = self._model_of(container)
@@ -82,17 +78,38 @@ class ServerStates:
             return "Differs", why
         mount = mount_for(container.image, self._status)
         reads_lora_files = container.server.has_lora and mount and mount.lora
-        if not reads_lora_files and (why := _ignores(container, log, model, results)):
-            return "Ignored", why
-        if self._lacks_files(pod):
-            warnings = choose_mounts(pod.facts, self._job, self._status, pod.group).warnings
-            why = warnings[0].partition(": ")[2] if warnings else ""
-            return "Stale", f"It gets no files: {why}" if why else _RESTART
+        added, (due, why_no_flag) = pod.files.get(BACKEND_KEY), self._backend(pod, mount)
+        if not (reads_lora_files or added or due) and (
+            why := _ignores(container, log, model, results)
+        ):
+            return "Ignored", f"{why} It gets no flag, since {why_no_flag}." if why_no_flag else why
+        if self._files.lacks_files(pod):
+            return "Stale", self._why_stale(pod)
+        if added and added != TRITON:
+            has_said = log.args is not None and log.args.moe_backend == added
+            return "Confirmed" if has_said else "Mounted", f"It was given the backend {added}."
         if any(path.startswith(f"{MOUNT_ROOT}/") for path in log.loaded) and pod.files:
             return "Confirmed", ""
-        if why := _unknown(container, model, results, was_asked):
+        if not added and (why := _unknown(container, model, results, was_asked)):
             return "Unknown", why
-        return "Mounted", "" if pod.files else "Nothing beat the engine's own choice."
+        if not pod.files:
+            return (
+                "Stock",
+                f"It gets no files, since {(mount and mount.why_none) or 'none is for its GPU'}.",
+            )
+        return "Mounted", f"It gets no flag, since {why_no_flag}." if why_no_flag else ""
+
+    def _backend(self, pod: ServingPod, mount: Mount | None) -> tuple[str | None, str | None]:
+        return (
+            backend_for(pod.facts, pod.facts.serving, mount, pod.group) if mount else (None, None)
+        )
+
+    def _why_stale(self, pod: ServingPod) -> str:
+        choice = self._files.choice(pod)
+        why = choice.warnings[0].partition(": ")[2] if choice.warnings else ""
+        if pod.files and not choice.files:
+            return f"It has files that new pods do not get: {why}"
+        return f"It gets no files: {why}" if why else _RESTART
 
     def _model_of(self, container: ContainerFacts) -> ModelPlan | TaskState | None:
         args, source = container.server.args, container.model

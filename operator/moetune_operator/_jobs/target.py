@@ -15,7 +15,7 @@ from moetune._formats.engine import Feature
 from moetune._formats.engines import ENGINES
 from moetune._kernel.serving import Overrides
 from moetune._planning.server_args import ServerArgs
-from moetune_operator._injection.pod_facts import ContainerFacts, PodFacts
+from moetune_operator._injection.pod_facts import ContainerFacts, PodFacts, set_up_of
 from moetune_operator._jobs.serving_pods import ServingPod
 from moetune_operator._kube.nodes import Node
 from moetune_operator._kube.workloads import Workload, as_created, serving_image, templates
@@ -54,6 +54,23 @@ class Target:
     placements: tuple[Placement, ...] = ()
 
     @property
+    def set_ups(self) -> tuple[str, ...]:
+        model, layouts = self.spec.model, self.layouts
+        found = (set_up_of(model, each.words(), self.variables) for each in layouts if model)
+        return tuple(dict.fromkeys(found))
+
+    @property
+    def token_limit(self) -> int | None:
+        limits = [each.token_limit for each in self.layouts]
+        return max(filter(None, limits)) if limits and all(limits) else None
+
+    def with_image(self, image: str) -> "Target":
+        """Return the target as it will be once its servers run another image."""
+        engine = self.spec.engine.model_copy(update={"image": image, "aliases": ()})
+        spec = self.spec.model_copy(update={"engine": engine, "pin": {}})
+        return replace(self, spec=spec, new_digest=None)
+
+    @property
     def tuned_for(self) -> TunedFor | None:
         args = tuple(shlex.join(each.words(with_model=True)) for each in self.layouts)
         return TunedFor(args=args, variables=dict(self.variables) or None) if args else None
@@ -72,8 +89,8 @@ def follow_workload(body: Manifest, container: str | None, pods: Sequence[Servin
     workload: Workload = body["kind"], body["metadata"]["name"]
     for pod in sorted(pods, key=lambda pod: pod.created, reverse=True):
         same = any((c.image, c.server) == (image, own.server) for c in pod.facts.containers)
-        if pod.workload == workload and same and pod.log and pod.log.args:
-            return Followed(facts, [replace(own, server=own.server.filled_from(pod.log.args))])
+        if pod.workload == workload and same and (args := pod.logged_args):
+            return Followed(facts, [replace(own, server=own.server.filled_from(args))])
     return Followed(facts, [own])
 
 
@@ -113,7 +130,7 @@ def resolve(
         containers = [replace(containers[0], server=server)]
     main, layouts = containers[0], _layouts(spec, containers, before)
     if spec.model is None:
-        _check_known(spec, main, layouts)
+        check_known(main, has_layout=bool(layouts) or "parallelism" in spec.model_fields_set)
     changes = {"engine": _engine(spec, main), "model": spec.model or main.model}
     changes |= _from_layouts(spec, layouts) if layouts else {}
     changes |= {"pod": _pod(spec, followed, nodes, settings)} if followed else {}
@@ -121,6 +138,8 @@ def resolve(
         resolved = Spec.model_validate(dict(spec) | changes)
     except ValidationError as error:
         raise UnknownServerError(f"The server cannot be tuned: {explain(error)}.") from None
+    if resolved.options.verify and not layouts:
+        layouts = _described(resolved)
     if resolved.serving.moe_backend != "auto":
         backend = {Role.MOE_BACKEND: resolved.serving.moe_backend}
         layouts = [each.with_values(backend) for each in layouts]
@@ -134,6 +153,15 @@ def resolve(
     )
 
 
+def _described(spec: Spec) -> list[ServerArgs]:
+    """Return the arguments of the servers that a job's own fields describe."""
+    if spec.model is None or spec.model.shape:
+        return []
+    types = {Role.DTYPE: spec.serving.dtype, Role.QUANTIZATION: spec.serving.quantization}
+    args = ServerArgs(spec.engine.name).with_values({r: t for r, t in types.items() if t != "auto"})
+    return [args.with_parallelism(each) for each in spec.parallelism]
+
+
 def _named(args: ServerArgs, like: ServerArgs) -> ServerArgs:
     return args.with_values({Role.MODEL: like.model}) if like.model else args
 
@@ -144,7 +172,7 @@ def _layouts(
     every = [args for each in containers if (args := each.server.args)]
     if "parallelism" in spec.model_fields_set and containers[0].server.is_launched:
         return [every[0].with_parallelism(each) for each in spec.parallelism]
-    by_words = {each.words(): each for each in every if each.parallelism()}
+    by_words = {each.words(with_model=True): each for each in every if each.parallelism()}
     layouts = [by_words[words] for words in sorted(by_words)][:_MAX_LAYOUTS]
     if layouts and before and spec.pod_selector and not spec.workload_ref:
         # While a layout's pods are gone or being replaced, its files are kept.
@@ -154,10 +182,10 @@ def _layouts(
     return layouts
 
 
-def _check_known(spec: Spec, main: ContainerFacts, layouts: Sequence[ServerArgs]) -> None:
+def check_known(main: ContainerFacts, *, has_layout: bool) -> None:
     args = main.server.args
     cure = f"Give its pods the annotation {ARGS_ANNOTATION}, or set spec.engine.args."
-    if not layouts and "parallelism" not in spec.model_fields_set:
+    if not has_layout:
         known = args is not None and main.server.is_launched and args.is_complete
         what = args.unknown()[0] if args and known and args.unknown() else "arguments"
         raise UnknownServerError(f"The server's {what} cannot be told. {cure}")
@@ -185,7 +213,7 @@ def _from_layouts(spec: Spec, layouts: Sequence[ServerArgs]) -> dict[str, Any]:
     # An inline shape has types of its own.
     types = Overrides() if spec.model and spec.model.shape else first.overrides()
     changes: dict[str, Any] = {
-        "parallelism": tuple(each.parallelism() for each in layouts),
+        "parallelism": tuple(dict.fromkeys(each.parallelism() for each in layouts)),
         "serving": serving | types.model_dump() | spec.serving.model_dump(exclude_defaults=True),
     }
     adapters = Feature.LORA in ENGINES[first.engine].features and first.adapters()

@@ -1,9 +1,11 @@
-"""Collects a job's requests for tasks, and looks up their answers."""
+"""Collects a job's or a policy's requests for tasks, and looks up their answers."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from moetune._base.schema import digest
-from moetune_operator._jobs.actions import Observation
+from moetune_operator._resource.names import Key, Manifest
 from moetune_operator._runtime.settings import Settings
 from moetune_operator._tasks.manifests import TASK_KEY_LENGTH, task_of
 from moetune_operator._tasks.state import SUCCEEDED, JobTemplate, TaskRequest, TaskState
@@ -11,9 +13,22 @@ from moetune_operator._tasks.state import SUCCEEDED, JobTemplate, TaskRequest, T
 UNANSWERED = TaskState("Pending", "Starting", "Asking for a run.")
 
 
+class Requester(NamedTuple):
+    key: Key
+    uid: str
+    generation: int
+    reference: Manifest  # as an owner reference
+
+    @property
+    def namespace(self) -> str:
+        return self.key[0]
+
+
 class TaskRequests:
-    def __init__(self, seen: Observation, settings: Settings, *, paused: bool) -> None:
-        self._job, self._states, self._settings = seen.job, seen.states, settings
+    def __init__(
+        self, job: Requester, states: Mapping[str, TaskState], settings: Settings, *, paused: bool
+    ) -> None:
+        self._job, self._states, self._settings = job, states, settings
         self._paused = paused
         self.all: list[TaskRequest] = []
         self.is_answered = True

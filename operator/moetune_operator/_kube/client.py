@@ -13,17 +13,18 @@ from urllib3.exceptions import HTTPError
 
 from moetune._base import kubernetes
 from moetune._base.errors import MoetuneError, summary
-from moetune_operator._resource.names import API_VERSION, KIND, Manifest
+from moetune_operator._resource.names import API_VERSION, KIND, POLICY_KIND, POLICY_PLURAL, Manifest
 
 API_VERSIONS = {
-    **dict.fromkeys(["ConfigMap", "Event", "Node", "Pod", "Secret", "ServiceAccount"], "v1"),
+    **dict.fromkeys(["ConfigMap", "Event", "Pod", "Secret", "ServiceAccount"], "v1"),
+    **dict.fromkeys(["Namespace", "Node"], "v1"),
     **dict.fromkeys(["DaemonSet", "Deployment", "StatefulSet"], "apps/v1"),
     **dict.fromkeys(["Role", "RoleBinding"], "rbac.authorization.k8s.io/v1"),
     "Job": "batch/v1",
     "Lease": "coordination.k8s.io/v1",
     "LeaderWorkerSet": "leaderworkerset.x-k8s.io/v1",
     "MutatingWebhookConfiguration": "admissionregistration.k8s.io/v1",
-    KIND: API_VERSION,
+    **dict.fromkeys([KIND, POLICY_KIND], API_VERSION),
 }
 _PAGE = 200
 MAX_MIB = 16  # that is read at once, since tenants decide how large their objects are
@@ -110,7 +111,7 @@ class Api:
     def create(self, body: Manifest, dry_run: str = "") -> Manifest | None:
         """Create an object. Return None if its name is taken."""
         try:
-            path = _path(body["kind"], body["metadata"]["namespace"])
+            path = _path(body["kind"], body["metadata"].get("namespace", ""))
             return self._call("post", path, body, dry_run=dry_run)
         except ConflictError as error:
             if _answer(error).get("reason") != "AlreadyExists":  # A quota's count can conflict too.
@@ -127,16 +128,27 @@ class Api:
         path = f"{_path(kind, namespace, name)}/{part}".rstrip("/")
         return self._call("patch", path, patch, content_type="application/merge-patch+json")
 
-    def delete(self, kind: str, namespace: str, name: str) -> None:
-        with suppress(NotFoundError):
-            # A Job's default is to leave its pods running.
-            self._call("delete", _path(kind, namespace, name), {"propagationPolicy": "Background"})
+    def delete(self, kind: str, namespace: str, name: str, uid: str = "") -> None:
+        """Delete an object. With `uid`, a later one of the same name is left alone."""
+        # A Job's default is to leave its pods running.
+        options = {"propagationPolicy": "Background"} | _only(uid)
+        with suppress(NotFoundError, *[ConflictError] * bool(uid)):
+            self._call("delete", _path(kind, namespace, name), options)
 
-    def write_status(self, job: Manifest, status: Manifest) -> Manifest | None:
-        """Write a job's status. Return None if the job has changed since it was read."""
-        path = _path(KIND, job["metadata"]["namespace"], job["metadata"]["name"]) + "/status"
+    def evict(self, namespace: str, name: str, uid: str, *, dry_run: bool) -> None:
+        """Delete a pod if its disruption budget allows that."""
+        head = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+        options = _only(uid) | ({"dryRun": ["All"]} if dry_run else {})
+        with suppress(NotFoundError, ConflictError):
+            path = f"{_path('Pod', namespace, name)}/eviction"
+            self._call("post", path, head | {"deleteOptions": options}, dry_run="All" * dry_run)
+
+    def write_status(self, body: Manifest, status: Manifest) -> Manifest | None:
+        """Write an object's status. Return None if the object has changed since it was read."""
+        metadata = body["metadata"]
+        path = _path(body["kind"], metadata.get("namespace", ""), metadata["name"]) + "/status"
         try:
-            return self._call("put", path, job | {"status": status})
+            return self._call("put", path, body | {"status": status})
         except (ConflictError, NotFoundError):
             return None
 
@@ -170,13 +182,17 @@ def as_user() -> Iterator[None]:
 
 
 def plural(kind: str) -> str:
-    return f"{kind.lower()}s"
+    return POLICY_PLURAL if kind == POLICY_KIND else f"{kind.lower()}s"
 
 
 def _path(kind: str, namespace: str, name: str = "") -> str:
     root = "api" if API_VERSIONS[kind] == "v1" else "apis"
     scope = f"namespaces/{namespace}/" if namespace else ""
     return f"/{root}/{API_VERSIONS[kind]}/{scope}{plural(kind)}/{quote(name, safe='')}".rstrip("/")
+
+
+def _only(uid: str) -> Manifest:
+    return {"preconditions": {"uid": uid}} if uid else {}
 
 
 def _answer(error: DynamicApiError) -> Manifest:

@@ -10,6 +10,7 @@ from moetune_operator._resource.names import GPU_RESOURCES, Manifest
 Path = tuple[str, ...]
 Workload = tuple[str, str]  # kind and name
 _LWS = "leaderworkerset.sigs.k8s.io"
+_MAX_OWNER = 320
 _GROUP = ("spec", "leaderWorkerTemplate")
 _TEMPLATES = (("spec", "template"), (*_GROUP, "leaderTemplate"), (*_GROUP, "workerTemplate"))
 
@@ -76,6 +77,19 @@ def owner_of(pod: Manifest) -> Workload | None:
         if owner["kind"] == "ReplicaSet" and "pod-template-hash" in labels:
             return "Deployment", owner["name"].rpartition("-")[0]
     return None
+
+
+def owner_name(pod: Manifest) -> str:
+    """Return a pod's workload as Kind/name, whatever its kind. A bare pod is its own."""
+    metadata = pod["metadata"]
+    owners = ((each["kind"], each["name"]) for each in metadata.get("ownerReferences", ()))
+    return "/".join(owner_of(pod) or next(owners, ("Pod", metadata.get("name", ""))))[:_MAX_OWNER]
+
+
+def is_replaced(pod: Manifest) -> bool:
+    """Return whether a controller makes a new pod when this one is evicted, at no cost to it."""
+    owners = pod["metadata"].get("ownerReferences", ())
+    return any(each.get("controller") and each["kind"] not in ("Job", "Node") for each in owners)
 
 
 def group_of(labels: Mapping[str, str]) -> Group | None:

@@ -13,14 +13,19 @@ from moetune._base import kubernetes
 from moetune._base.cluster_names import OWNER_LABEL, check_names
 from moetune._base.errors import MoetuneError, printable
 from moetune._base.files import read_yaml_documents
+from moetune._output.html import write_report
+from moetune_operator._jobs.run_records import read_records
 from moetune_operator._jobs.serving_pods import ServingPod
+from moetune_operator._jobs.traffic import data_ranks, traffic_of
 from moetune_operator._kube.client import Api, as_user
+from moetune_operator._kubectl.models import assessments
 from moetune_operator._kubectl.survey import Row, in_manifests, in_pods
 from moetune_operator._resource.job import TuningJob
-from moetune_operator._resource.names import KIND
+from moetune_operator._resource.names import DEVICE_LABEL, KIND, Manifest
+from moetune_operator._resource.spec import Spec
 
 app = typer.Typer(
-    help="Shows the MoE servers in manifests or a cluster, and the state of a job's servers.",
+    help="Shows the MoE servers in manifests or a cluster, and a job's servers and results.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -31,6 +36,7 @@ _Namespace = Annotated[
 ]
 _AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _COLUMNS = ("engine", "model", "tp", "dp", "ep", "quantization", "moe_backend", "lora")
+_ASSESSED = ("layer", "likely_backend", "tunable", "reason")
 
 
 @app.command()
@@ -42,9 +48,13 @@ def survey(
     namespace: Annotated[
         str | None, typer.Option("--namespace", "-n", help="Default: all namespaces.")
     ] = None,
+    read_models: Annotated[
+        bool, typer.Option(help="In a cluster, also read each model's config, for its MoE layer.")
+    ] = True,
     as_json: _AsJson = False,
 ) -> None:
-    """List the vLLM and SGLang servers, and how each is started."""
+    """List the vLLM and SGLang servers, how each is started, and what there is to tune."""
+    columns: tuple[str, ...] = _COLUMNS
     if files:
         paths = (Path("/dev/stdin") if str(path) == "-" else path for path in files)
         try:
@@ -54,12 +64,16 @@ def survey(
     else:
         check_names(namespace)
         with as_user():
-            pods = Api().scan("Pod", namespace or "", f"!{OWNER_LABEL}")
-            rows = in_pods(filter(ServingPod.may_serve, pods))
+            api = Api()
+            pods = api.scan("Pod", namespace or "", f"!{OWNER_LABEL}")
+            servers = in_pods(filter(ServingPod.may_serve, pods))
+            found = assessments(api, [pods for _, pods in servers]) if read_models else None
+        rows = [row | (vars(found[n]) if found else {}) for n, (row, _) in enumerate(servers)]
+        columns += _ASSESSED if read_models else ()
     if as_json:
         print(json.dumps({"servers": rows}, indent=2))
     elif rows:
-        _print_table(("name", *_COLUMNS), [_cells(row) for row in rows])
+        _print_table(("name", *columns), [_cells(row, columns) for row in rows])
     else:
         print("No server was found.")
 
@@ -71,11 +85,8 @@ def status(
     as_json: _AsJson = False,
 ) -> None:
     """Show a job's devices, and the state of each of its servers."""
-    check_names(job, namespace)
     with as_user():
-        api, namespace = Api(), namespace or kubernetes.current_namespace()
-        if (body := api.get(KIND, namespace, job)) is None:
-            raise MoetuneError(f"There is no {KIND} {job} in the namespace {namespace}.")
+        body = _read_job(job, namespace)
     found = TuningJob.of(body).status
     if as_json:
         print(json.dumps({"servers": []} | found.manifest(), indent=2))
@@ -85,27 +96,70 @@ def status(
     for condition in filter(None, map(found.condition, ("Ready", "Effective"))):
         print(printable(f"{condition.type}: {condition.status}. {condition.message}"))
     devices = [
-        (d.name, d.phase, f"{d.speedup.mean:.2f}x" if d.speedup else "-", d.backend or "-")
-        for d in found.devices
+        (
+            each.name,
+            each.phase,
+            *((gain.layer, gain.step or "-") if (gain := each.gain) else ("-", "-")),
+            gain.over if gain else each.backend or "-",
+            " ".join((gain and gain.needs) or "-"),
+            (gain and gain.not_applied) or "-",
+        )
+        for each in found.devices
     ]
     servers = [(s.workload, str(s.pods), s.state, s.reason) for s in found.servers or ()]
     print()
-    _print_table(("device", "phase", "speedup", "backend"), devices)
+    _print_table(("device", "phase", "layer", "step", "over", "needs", "not_applied"), devices)
     print()
+    if found.rollout and found.rollout.waiting:
+        waiting = [(each.workload, each.reason) for each in found.rollout.waiting]
+        _print_table(("not_restarted", "reason"), waiting)
+        print()
     if servers:
         _print_table(("workload", "pods", "state", "reason"), servers)
     else:
         print("No pod has the job's label or is selected by it.")
 
 
-def _cells(row: Row) -> list[str]:
+@app.command()
+def report(
+    job: Annotated[str, typer.Argument(help="The name of a MoeTuningJob.")],
+    namespace: _Namespace = None,
+    out: Annotated[Path | None, typer.Option(help="The page. Default: JOB.html.")] = None,
+) -> None:
+    """Write one HTML page with the run of each of a job's devices."""
+    with as_user():
+        found = TuningJob.of(_read_job(job, namespace))
+        config_maps = Api().scan(
+            "ConfigMap", found.namespace, f"{OWNER_LABEL}={job},{DEVICE_LABEL}"
+        )
+        records = read_records(found, filter(found.owns, config_maps))
+    by_name = {saved.run.id: saved.run.result for saved in records.runs}
+    runs = dict.fromkeys(each.run for each in found.status.devices if each.run in by_name)
+    if not runs:
+        raise MoetuneError(f"The job {job} has no run yet. {found.status.message or ''}".strip())
+    ranks = data_ranks(Spec.model_validate(found.raw_spec), found.status.tuned_for)
+    traffic = traffic_of(found.status.traffic, ranks)
+    page = out or Path(f"{job}.html")
+    write_report([by_name[str(name)].under(traffic) for name in runs], page)
+    print(printable(str(page)))
+
+
+def _read_job(name: str, namespace: str | None) -> Manifest:
+    check_names(name, namespace)
+    api, namespace = Api(), namespace or kubernetes.current_namespace()
+    if (body := api.get(KIND, namespace, name)) is None:
+        raise MoetuneError(f"There is no {KIND} {name} in the namespace {namespace}.")
+    return body
+
+
+def _cells(row: Row, columns: Sequence[str]) -> list[str]:
     def cell(field: str) -> str:
         value = row[field]
         if field in row["unknown"] or value is None:
-            return "?" if field in row["unknown"] else "-"
+            return "?" if field in (*row["unknown"], "tunable") else "-"
         return ("yes" if value else "no") if isinstance(value, bool) else str(value)
 
-    return ["/".join(filter(None, [row.get("namespace"), row["name"]])), *map(cell, _COLUMNS)]
+    return ["/".join(filter(None, [row.get("namespace"), row["name"]])), *map(cell, columns)]
 
 
 def _print_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -27,20 +27,21 @@ def in_manifests(documents: Iterable[Any]) -> list[Row]:
     return rows
 
 
-def in_pods(pods: Iterable[Manifest]) -> list[Row]:
-    """Return a row for each distinct server of each workload, with the number of its pods."""
+def in_pods(pods: Iterable[Manifest]) -> list[tuple[Row, tuple[str, ServingPod]]]:
+    """Return a row for each distinct server of each workload, with one pod and its namespace."""
     found = [(body["metadata"]["namespace"], ServingPod.of(body)) for body in pods]
     serving = [(namespace, pod) for namespace, pod in found if pod]
     leaders = {
         (ns, pod.group.name): pod for ns, pod in serving if pod.group and pod.group.is_leader
     }
-    rows: dict[str, Row] = {}
+    rows: dict[str, tuple[Row, tuple[str, ServingPod]]] = {}
     for namespace, pod in serving:
         leader = pod.group and leaders.get((namespace, pod.group.name))
-        container = (pod.led_by(leader) if leader else pod).serving
+        whole = pod.led_by(leader) if leader else pod
+        container = whole.serving
         if container.server.args or container.has_gpu:
             row = _row(pod.owner, container) | {"namespace": namespace}
-            rows.setdefault(str(row), row | {"pods": 0})["pods"] += 1
+            rows.setdefault(str(row), (row | {"pods": 0}, (namespace, whole)))[0]["pods"] += 1
     return list(rows.values())
 
 

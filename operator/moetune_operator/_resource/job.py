@@ -3,8 +3,13 @@
 from dataclasses import dataclass
 
 from moetune._base.cluster_names import OWNER_LABEL
-from moetune_operator._resource.names import API_VERSION, KIND, Key, Manifest
+from moetune_operator._resource.names import API_VERSION, KIND, POLICY_KIND, Key, Manifest
 from moetune_operator._resource.status import Status
+
+
+def policy_of(metadata: Manifest) -> str | None:
+    owners = metadata.get("ownerReferences", ())
+    return next((each["name"] for each in owners if each["kind"] == POLICY_KIND), None)
 
 
 @dataclass(frozen=True)
@@ -15,14 +20,14 @@ class TuningJob:
     generation: int
     raw_spec: Manifest
     status: Status
+    policy: str | None = None  # the name of the policy that made it
 
     @classmethod
     def of(cls, body: Manifest) -> "TuningJob":
         meta = body["metadata"]
         status = Status.model_validate(body.get("status") or {})
-        return cls(
-            meta["name"], meta["namespace"], meta["uid"], meta["generation"], body["spec"], status
-        )
+        identity = meta["name"], meta["namespace"], meta["uid"], meta["generation"]
+        return cls(*identity, body["spec"], status, policy_of(meta))
 
     @property
     def key(self) -> Key:

@@ -7,6 +7,7 @@ from moetune._base.cluster_names import GROUP, OWNER_LABEL, PUBLISHED_SUFFIX
 from moetune._base.schema import digest
 
 VERSION, KIND, PLURAL = "v1alpha1", "MoeTuningJob", "moetuningjobs"
+POLICY_KIND, POLICY_PLURAL = "MoeTuningPolicy", "moetuningpolicies"
 API_VERSION = f"{GROUP}/{VERSION}"
 
 JOB_LABEL = f"{GROUP}/job"  # users set it, on pods that want a job's files
@@ -15,6 +16,8 @@ TASK_LABEL = f"{GROUP}/task"
 OUR_LABELS = (DEVICE_LABEL, TASK_LABEL, OWNER_LABEL)
 ADDRESS_ANNOTATION = f"{GROUP}/address"
 FILES_ANNOTATION = f"{GROUP}/files"  # on a serving pod: the files that it mounts
+BACKEND_KEY = "backend"  # in that annotation: the MoE backend whose flag it was given
+IGNORE_ANNOTATION = f"{GROUP}/ignore"  # users set it to "true", on pods that no job is to select
 ARGS_ANNOTATION = f"{GROUP}/args"  # users set it, where a pod does not show its server's arguments
 MODEL_ANNOTATION = f"{GROUP}/model"  # users set it, to a hub name, where a pod has only a path
 RESTART_ANNOTATION = f"{GROUP}/restarted-for"  # on a workload's pod template

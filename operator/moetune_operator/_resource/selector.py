@@ -11,14 +11,15 @@ from moetune_operator._resource.names import Manifest
 class Selector:
     labels: Manifest | None = None  # spec.podSelector
     workload: tuple[str, str] | None = None
+    server: str | None = None  # spec.server. Such a job yields a pod to any other.
 
     @classmethod
-    def of(cls, spec: Mapping[str, Manifest]) -> Self | None:
+    def of(cls, spec: Manifest) -> Self | None:
         # A job that names its model has always needed the label, and may rely on that.
         reference = None if "model" in spec else spec.get("workloadRef")
         workload = reference and (reference.get("kind", "Deployment"), reference["name"])
         if "podSelector" in spec:
-            return cls(labels=spec["podSelector"])
+            return cls(labels=spec["podSelector"], server=spec.get("server"))
         return cls(workload=workload) if workload else None
 
     def matches(self, labels: Mapping[str, str], workload: tuple[str, str] | None) -> bool:

@@ -3,18 +3,17 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, ConfigDict, Field
+from pydantic import AfterValidator, Field
 
 from moetune._base.schema import Resource
 from moetune._formats.engine import Feature
 from moetune._formats.engines import ENGINES, EngineName, engines_with, titles_with
 from moetune._kernel.config import Settings
-from moetune._kernel.layer import Layer, Parallelism
+from moetune._kernel.layer import Parallelism
 from moetune._kernel.serving import Overrides
 from moetune._kernel.setup import Routing as RoutingMode
 from moetune._records.candidate import candidate_of
 from moetune._records.options import (
-    DURATION,
     BackendName,
     Effort,
     ExpertCounts,
@@ -26,104 +25,22 @@ from moetune._records.options import (
 )
 from moetune._records.options import Lora as LoraOptions
 from moetune._records.search_space import SearchSpace
+from moetune._records.traffic import TrafficKind
+from moetune_operator._resource.fields import (
+    LABEL,
+    Argument,
+    DeviceName,
+    Duration,
+    Image,
+    ObjectName,
+    rules,
+)
 from moetune_operator._resource.images import may_move
+from moetune_operator._resource.model import Model
 from moetune_operator._resource.names import GpuResource, WorkloadKind
+from moetune_operator._resource.pod import Pod
 
-_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
-ObjectName = Annotated[str, Field(pattern=rf"^{_LABEL}(\.{_LABEL})*$", max_length=253)]
-Key = Annotated[str, Field(pattern=r"^\.?[-_a-zA-Z0-9][-._a-zA-Z0-9]*$", max_length=253)]
-Image = Annotated[str, Field(pattern=r"^[a-zA-Z0-9][-a-zA-Z0-9._:/@]*$", max_length=240)]
-DeviceName = Annotated[str, Field(pattern=rf"^{_LABEL}$", max_length=63)]
-Url = Annotated[str, Field(pattern=r"^https?://[^\s$]+$", max_length=500)]
-_STEP = r"[^/.][^/]*|\.[^/.][^/]*"  # of a path: anything but . and ..
-Strings = Annotated[dict[str, str], Field(max_length=64)]
-Argument = Annotated[str, Field(max_length=4096)]
-
-
-def rules(*pairs: tuple[str, str]) -> ConfigDict:
-    """Declare checks for the API server to make, each a CEL expression and its message."""
-    validations: Any = [{"rule": rule, "message": message} for rule, message in pairs]
-    return ConfigDict(json_schema_extra={"x-kubernetes-validations": validations})
-
-
-class ConfigMapRef(Resource):
-    name: ObjectName
-    key: Key = "config.json"
-
-
-class SecretRef(Resource):
-    name: ObjectName
-    key: Key = "token"
-    optional: bool | None = None
-    """Whether to go on without a token if the Secret or its key does not exist."""
-
-
-class CaRef(Resource):
-    name: ObjectName
-    key: Key = "ca.crt"
-
-
-class Hub(Resource):
-    """How to reach the hub. The default is the chart's."""
-
-    endpoint: Url | None = None
-    """A mirror."""
-    proxy: Url | None = None
-    ca_config_map_ref: CaRef | None = None
-    """One more certificate authority to trust, in PEM."""
-
-
-class Claim(Resource):
-    name: ObjectName
-    path: Annotated[str, Field(pattern=rf"^/?(({_STEP})(/({_STEP}))*/?)?$", max_length=1024)] = ""
-    """The model's folder on the volume."""
-    reuse_tuned: bool = False
-    """Mount it in the GPU pods too, which then reuse what `moetune export` has left there."""
-
-
-class InlineShape(Layer):
-    """The MoE layer of the whole model, before any parallelism."""
-
-    model_config = rules(
-        ("self.topK <= self.experts", "topK cannot be more than experts"),
-        ("self.dtype == 'fp8_w8a8' || !has(self.blockShape)", "blockShape needs dtype fp8_w8a8"),
-    )
-
-
-class Model(Resource):
-    """Where the model's shape comes from. The default is the server's own model."""
-
-    model_config = rules(
-        (
-            "[has(self.name), has(self.claim), has(self.configMapRef), has(self.shape)]"
-            ".exists_one(x, x)",
-            "give exactly one of name, claim, configMapRef and shape",
-        ),
-        (
-            "has(self.name) || !(has(self.revision) || has(self.tokenSecretRef) || has(self.hub))",
-            "revision, tokenSecretRef and hub need name",
-        ),
-    )
-
-    name: Annotated[str, Field(pattern=r"^\w[-.\w]*(/\w[-.\w]*)?$", max_length=200)] | None = None
-    """A model on the Hugging Face hub."""
-    revision: Annotated[str, Field(min_length=1, max_length=200)] | None = None
-    """Its branch, tag or commit."""
-    token_secret_ref: SecretRef | None = None
-    """A hub token, for a gated or private model."""
-    hub: Hub | None = None
-    claim: Claim | None = None
-    """A PersistentVolumeClaim that holds the model. It is mounted read-only."""
-    config_map_ref: ConfigMapRef | None = None
-    """A ConfigMap that holds the model's config.json."""
-    shape: InlineShape | None = None
-
-    def __str__(self) -> str:
-        if self.shape:
-            return f"E={self.shape.experts},N={self.shape.intermediate}"
-        if self.claim:
-            return f"pvc/{self.claim.name}/{self.claim.path.strip('/')}".rstrip("/")
-        return f"configmap/{self.config_map_ref.name}" if self.config_map_ref else str(self.name)
+MAX_DEADLINE_SECONDS = 7200  # A restart holds one of the cluster's few places meanwhile.
 
 
 class Engine(Resource):
@@ -132,6 +49,8 @@ class Engine(Resource):
     """The image that serves. Its kernel is timed, and only its containers get the files."""
     aliases: Annotated[tuple[Image, ...], Field(max_length=16)] = ()
     """Other names of the same image, as in a mirror."""
+    next_images: Annotated[tuple[Image, ...], Field(max_length=2)] = ()
+    """Images to tune ahead of an upgrade, so that their first pods get files."""
     pull_policy: Literal["Always", "IfNotPresent", "Never"] | None = None
     """The default is the workload's, or else that of Kubernetes."""
     args: Annotated[tuple[Argument, ...], Field(max_length=128)] = ()
@@ -143,7 +62,7 @@ class WorkloadRef(Resource):
 
     kind: WorkloadKind = "Deployment"
     name: ObjectName
-    container: Annotated[str, Field(pattern=rf"^{_LABEL}$", max_length=63)] | None = None
+    container: Annotated[str, Field(pattern=rf"^{LABEL}$", max_length=63)] | None = None
     """Needed only where it is not plain which one serves."""
 
 
@@ -162,9 +81,34 @@ class PodSelector(Resource):
     match_expressions: Annotated[tuple[LabelRequirement, ...], Field(max_length=16)] = ()
 
 
+class Apply(Resource):
+    """What the job's pods are given as they start."""
+
+    files: bool = True
+    """False is the off switch: pods get nothing, and OnChange takes running ones back to stock."""
+    backend: bool = False
+    """Time all of vLLM's MoE backends, prove the fastest on the whole engine, and add its flag."""
+    min_gain: Annotated[str, Field(pattern=r"^[0-9]{1,3}(\.[0-9]{1,2})?%$")] = "1%"
+    """Nothing is given for a smaller gain of the MoE layer."""
+
+    @property
+    def min_speedup(self) -> float:
+        return round(1 + float(self.min_gain.removesuffix("%")) / 100, 4)
+
+
 class Rollout(Resource):
     policy: Literal["Never", "OnChange"] = "Never"
-    """OnChange restarts a workload of the job's pods once when the files for its pods change."""
+    """OnChange restarts a workload of the job's pods once, when new pods would get a gain."""
+    method: Literal["Template", "Evict"] = "Template"
+    """Template changes the pod template. Evict replaces one pod at a time, with no new revision."""
+    max_concurrent: Annotated[int, Field(ge=1, le=16)] = 1
+    """How many workloads restart at once. A policy's jobs share this number."""
+    deadline: Duration = "30m"
+    """If no further pod is ready for this long, the change is withdrawn. At most 2h counts."""
+
+    @property
+    def deadline_seconds(self) -> int:
+        return min(seconds_of(self.deadline), MAX_DEADLINE_SECONDS)
 
 
 class Serving(Overrides):
@@ -191,11 +135,6 @@ class Routing(Resource):
     """What configs are judged under. With one alone, they may be slower under the other."""
     expert_counts: ExpertCounts | None = None
     """How many tokens each expert got in service. Takes the place of the built-in skew."""
-
-
-def _is_duration(text: str) -> str:
-    seconds_of(text)
-    return text
 
 
 def _candidate(text: str) -> dict[int, Settings]:
@@ -228,65 +167,16 @@ class Tuning(Resource):
     candidate: Annotated[str, Field(max_length=16_384), AfterValidator(_is_candidate)] | None = None
     """The text of an existing config file, as a candidate to beat."""
     routing: Routing = Routing()
+    traffic: TrafficKind = "mixed"
+    """What gains are weighted by. observed reads the servers' /metrics."""
+    verify: bool = False
+    """Also time the whole engine, as the server has it and with the fastest set-up."""
     compare_backends: bool = False
     """Also time vLLM's other MoE backends, and recommend one in the status."""
-    time_limit: Annotated[str, Field(pattern=DURATION), AfterValidator(_is_duration)] | None = None
+    time_limit: Duration | None = None
     """Such as 20m. The tuner then ends with the best that it has verified."""
     reuse: bool = True
     """Take an equal, earlier run in place of tuning again."""
-
-
-class Toleration(Resource):
-    key: str | None = None
-    operator: Literal["Exists", "Equal"] | None = None
-    value: str | None = None
-    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
-    toleration_seconds: int | None = None
-
-
-class Amounts(Resource):
-    cpu: int | str | None = None
-    memory: int | str | None = None
-
-
-class Resources(Resource):
-    requests: Amounts | None = None
-    limits: Amounts | None = None
-
-
-class SecretKey(Resource):
-    name: ObjectName
-    key: Key
-
-
-class EnvSource(Resource):
-    secret_key_ref: SecretKey
-
-
-class EnvVar(Resource):
-    name: Annotated[str, Field(pattern=r"^[a-zA-Z_][a-zA-Z0-9_]*$", max_length=253)]
-    value: str | None = None
-    value_from: EnvSource | None = None
-
-
-class NameRef(Resource):
-    name: ObjectName
-
-
-class Pod(Resource):
-    """Settings for the job's pods. The list is closed, so that none can gain privileges."""
-
-    tolerations: Annotated[tuple[Toleration, ...], Field(max_length=32)] = ()
-    resources: Resources | None = None
-    """Replaces the chart's CPU and memory for GPU pods. More CPUs compile faster."""
-    labels: Strings = Field(default_factory=dict)
-    annotations: Strings = Field(default_factory=dict)
-    env: Annotated[tuple[EnvVar, ...], Field(max_length=64)] = ()
-    """Set here the server's variables that change its choice of kernel."""
-    priority_class_name: ObjectName | None = None
-    runtime_class_name: ObjectName | None = None
-    """For GPU pods."""
-    image_pull_secrets: Annotated[tuple[NameRef, ...], Field(max_length=16)] = ()
 
 
 _FOLLOWS = "has(self.workloadRef) || has(self.podSelector)"
@@ -325,8 +215,9 @@ class Spec(Resource):
         ),
         (
             f"!{_engine_is(_WITHOUT_EXTRAS)} || "
-            "!(has(self.lora) || has(self.tuning) && self.tuning.compareBackends)",
-            f"lora and tuning.compareBackends are for {titles_with(Feature.LORA)}",
+            "!(has(self.lora) || has(self.tuning) && "
+            "(self.tuning.compareBackends || self.tuning.verify))",
+            f"lora, tuning.verify and tuning.compareBackends are for {titles_with(Feature.LORA)}",
         ),
         (
             f"!has(self.serving) || !has(self.serving.fuseSharedExperts) || "
@@ -340,6 +231,8 @@ class Spec(Resource):
     engine: Engine = Engine()
     workload_ref: WorkloadRef | None = None
     pod_selector: PodSelector | None = None
+    server: Annotated[str, Field(pattern=r"^[0-9a-f]{12}$")] | None = None
+    """Set by a policy. Of the pods that podSelector matches, only this server's count."""
     parallelism: Annotated[tuple[Parallelism, ...], Field(min_length=1, max_length=8)] = (
         Parallelism(),
     )
@@ -355,6 +248,7 @@ class Spec(Resource):
     tuning: Tuning = Tuning()
     lora: Lora | None = None
     pod: Pod = Pod()
+    apply: Apply = Apply()
     rollout: Rollout = Rollout()
     pin: dict[str, Annotated[str, Field(pattern=r"^[0-9a-f]{4,12}$")]] = Field(
         default_factory=dict, max_length=16
@@ -368,6 +262,8 @@ class Spec(Resource):
     @property
     def options(self) -> Options:
         tuning, lora, engine = self.tuning, self.lora, self.engine
+        may_pin = self.apply.backend and self.serving.moe_backend == "auto"
+        finds_backend = may_pin and Feature.VERIFY in ENGINES[engine.name].features
         return Options(
             tokens=tuning.tokens,
             moe_backend=self.serving.moe_backend,
@@ -381,6 +277,7 @@ class Spec(Resource):
             and any(map(may_move, (engine.image, *engine.aliases))),
             engine=engine.name,
             lora=lora and LoraOptions(max_loras=(lora.max_loras,), ranks=lora.ranks),
-            compare_backends=tuning.compare_backends,
+            compare_backends=tuning.compare_backends or finds_backend,
+            verify=tuning.verify or finds_backend,
             candidate=None if tuning.candidate is None else _candidate(tuning.candidate),
         )

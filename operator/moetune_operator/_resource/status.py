@@ -1,5 +1,6 @@
 """What the operator writes in a MoeTuningJob's status."""
 
+from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -7,13 +8,19 @@ from pydantic import Field
 from moetune._base.schema import Resource
 from moetune._formats.engines import EngineName
 from moetune._kernel.serving import Quantization
+from moetune._records.traffic import TrafficKind
+from moetune._records.verification import Verdict
 from moetune_operator._resource.spec import Device
 
 Phase = Literal["Pending", "Blocked", "Running", "Succeeded", "Failed", "Suspended"]
-ServerState = Literal["Differs", "Ignored", "Stale", "Unknown", "Mounted", "Confirmed"]
+ServerState = Literal["Differs", "Ignored", "Stale", "Unknown", "Stock", "Mounted", "Confirmed"]
 Truth = Literal["True", "False", "Unknown"]
 Time = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
-_BY_TYPE: Any = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
+BY_TYPE: Any = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
+
+
+def timestamp(moment: datetime) -> str:
+    return moment.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 class Condition(Resource):
@@ -26,11 +33,50 @@ class Condition(Resource):
 
 
 class Speedup(Resource):
-    """Of the MoE layer alone, over what the engine would have used."""
+    """Of the MoE layer alone: tuned over untuned Triton."""
 
     mean: float
     """The geometric mean over the tuned token counts."""
     best: float
+
+
+class StepTime(Resource):
+    """One step of the whole engine, as the server has it and with the fastest set-up."""
+
+    phase: Literal["decode", "prefill"]
+    size: int
+    before_ms: float
+    after_ms: float
+    verdict: Verdict
+
+
+class Gain(Resource):
+    """Of the fastest set-up over the server as it is, weighted by its traffic."""
+
+    layer: str
+    step: str | None = None
+    """Of the whole engine, if that was timed."""
+    over: str
+    """The server's own MoE backend."""
+    needs: tuple[str, ...] | None = None
+    """The flags without which the server does not get this gain."""
+    not_applied: str | None = None
+    """Why the webhook does not give that set-up to pods."""
+    note: str | None = None
+    """Where that backend is slower, and what the whole engine's timing left out."""
+    steps: tuple[StepTime, ...] | None = None
+
+
+class Bucket(Resource):
+    tokens: int
+    share: float
+    """Of the steps that had at most this many tokens, and more than the bucket before."""
+
+
+class TrafficStatus(Resource):
+    kind: TrafficKind
+    steps: tuple[Bucket, ...] | None = None
+    note: str | None = None
 
 
 class LoraSpeedup(Resource):
@@ -69,18 +115,24 @@ class DeviceStatus(Resource):
     files: tuple[str, ...] | None = None
     address: str | None = None
     """Where the run is in the bucket."""
+    gain: Gain | None = None
     speedup: Speedup | None = None
     shapes_from: Literal["engine", "plan"] | None = None
     """Who named the shapes, in a tuning that was given the server's arguments."""
     backend: str | None = None
-    """The MoE backend that will serve."""
+    """The MoE backend that the server uses by itself."""
     recommended_flag: str | None = None
-    """With tuning.compareBackends. It is never set for you."""
+    """The fastest of all backends, if they were compared."""
     comparison: str | None = None
     """Who leads at which token counts. The Job's log and the result have all timings."""
     lora: tuple[LoraSpeedup, ...] | None = None
     earlier_runs: tuple[EarlierRun, ...] | None = None
     """Those that spec.pin can go back to."""
+
+
+class NextImage(Resource):
+    image: str
+    devices: tuple[DeviceStatus, ...]
 
 
 class LeftOut(Resource):
@@ -103,6 +155,20 @@ class MountedFile(Resource):
     """Of its content."""
     node_selectors: tuple[dict[str, str], ...] | None = None
     """A pod needs one of these, since another GPU type in the cluster reads the same name."""
+    needs_triton: bool | None = None
+    """True if the default backend on its GPU type reads no file."""
+
+
+class MountedBackend(Resource):
+    """A backend whose flag the webhook adds."""
+
+    name: str
+    servers: tuple[str, ...]
+    """Digests of the models and flags that the whole engine was timed with."""
+    node_selectors: tuple[dict[str, str], ...] | None = None
+    """A pod needs one of these or of placements, since the cluster has other GPU types too."""
+    placements: tuple[str, ...] = ()
+    """Digests of the selectors, affinities and tolerations that keep a pod to those GPU types."""
 
 
 class LoraServer(Resource):
@@ -159,13 +225,66 @@ class Mount(Resource):
     lora: MountedLora | None = None
     layouts: tuple[Layout, ...] = ()
     """A pod whose flags show another layout gets no files."""
+    backends: tuple[MountedBackend, ...] | None = None
+    why_none: str | None = None
+    """Why there are no files."""
+
+
+class Restart(Resource):
+    """A workload that is being restarted. It is written before anything is done to it."""
+
+    workload: str
+    method: Literal["Template", "Evict"]
+    started: Time
+    progressed: Time
+    """When it began, or last got one more ready pod. The deadline counts from here."""
+    files: str
+    """What its new pods are to get, as their annotation has it."""
+    changes: tuple[str, ...] = ()
+    """Those entries of files that its old pods lack."""
+    pods: int
+    ready: int = 0
+    """How many new pods have been ready."""
+    generation: int | None = None
+    template: str | None = None
+    """A digest of its pod templates, without our annotations."""
+    previous: dict[str, str] | None = None
+    """Our annotations on those templates before the restart."""
+    old: tuple[str, ...] = ()
+    """The start of the UID of each old pod that is from the second in which it began."""
+    is_recovering: bool = False
+
+
+class Waiting(Resource):
+    workload: str
+    reason: str
+
+
+class RolloutStatus(Resource):
+    restarting: tuple[Restart, ...] = ()
+    waiting: tuple[Waiting, ...] = ()
+    """Workloads that would gain from a restart, and why it has not begun. At most 32."""
+    restarted: dict[str, str] = Field(default_factory=dict)
+    """By workload, a digest of the files that it was last restarted for. That is not repeated."""
+    stopped: str | None = None
+    """Why nothing more is restarted, until apply, rollout, pin or retune changes."""
+    withdrawn: tuple[str, ...] = ()
+    """The files and flags that no pod gets until then."""
+    settings: str | None = None
+    """A digest of those fields at the time."""
 
 
 class Status(Resource):
     observed_generation: int = 0
-    conditions: Annotated[tuple[Condition, ...], Field(json_schema_extra=_BY_TYPE)] = ()
+    conditions: Annotated[tuple[Condition, ...], Field(json_schema_extra=BY_TYPE)] = ()
     model: str | None = None
     devices_done: str | None = None
+    gain: str | None = None
+    """The range of the devices' gains of the MoE layer."""
+    needs: str | None = None
+    """The flags that those gains need."""
+    traffic: TrafficStatus | None = None
+    """What gains are weighted by, unless that is mixed traffic."""
     speedup: str | None = None
     """The range of the devices' mean speed-ups."""
     message: str | None = None
@@ -183,6 +302,8 @@ class Status(Resource):
     withheld_from: tuple[str, ...] | None = None
     """Digests of the servers that run another layer under a file's name, and so get no files."""
     devices: tuple[DeviceStatus, ...] = ()
+    next_images: tuple[NextImage, ...] | None = None
+    rollout: RolloutStatus | None = None
     discovered: tuple[Device, ...] | None = None
     """The GPU types found, remembered so that a pool may scale to zero."""
     left_out: tuple[LeftOut, ...] | None = None

@@ -33,6 +33,8 @@ class Settings(Resource):
     max_gpus: Annotated[int, Field(ge=1)] = 4
     patience_seconds: int = 300
     may_restart: bool = True
+    max_restarts: Annotated[int, Field(ge=1)] = 3  # workloads at once
+    default_policy: dict[str, Any] | None = None  # the spec of a policy to keep in place
     read_logs: bool = True
 
     tuner_image: str = f"moetune-tuner:{VERSION}"

@@ -8,6 +8,7 @@ from moetune._formats.arguments import Role
 from moetune._formats.engines import ENGINES, EngineName
 from moetune._planning.server_args import (
     UNKNOWN_FLAGS,
+    UNSET,
     ServerArgs,
     find_launch,
     flags_of,
@@ -43,6 +44,7 @@ class Server:
     mentions_lora: bool = False
     mentions_batched: bool = False
     mentions_more_flags: bool = False  # in a file or variable, for a program that is not known
+    may_get_more: bool = False  # whether an argument is a variable that only its image could set
 
     @property
     def has_lora(self) -> bool:
@@ -144,9 +146,9 @@ def _launched(command: Command) -> Server | None:
         return None
     # Among the wrappers there may be `env NAME=value`.
     given = dict(word.split("=", 1) for word in words[: len(words) - len(rest)] if "=" in word)
-    return Server(
-        ServerArgs.parse(engine, rest), _listed(engine, _texts(command, engine) | given), True
-    )
+    variables = _listed(engine, _texts(command, engine) | given)
+    is_open = any(word and not word.strip(UNSET) for word in rest)
+    return Server(ServerArgs.parse(engine, rest), variables, True, may_get_more=is_open)
 
 
 def _of_entrypoint(command: Command, image: str) -> Server:
@@ -175,7 +177,7 @@ def _agreed(servers: Sequence[Server]) -> Server:
     args = ServerArgs(every[0].engine, values, all(args.is_complete for args in every))
     shared = servers[0].variables.items()
     variables = {k: v for k, v in shared if all(each.variables.get(k) == v for each in servers)}
-    return Server(args, variables, is_launched=True)
+    return Server(args, variables, True, may_get_more=any(each.may_get_more for each in servers))
 
 
 def _annotated(annotations: Mapping[str, str], engine: str) -> ServerArgs | None:

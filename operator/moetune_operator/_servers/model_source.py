@@ -9,8 +9,8 @@ from typing import NamedTuple, Self
 
 from pydantic import ValidationError
 
+from moetune_operator._resource.model import Model
 from moetune_operator._resource.names import Manifest
-from moetune_operator._resource.spec import Model
 
 _TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 _MAX_MOUNTS, _MAX_TEXT = 16, 512

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
+from moetune._base.schema import digest
 from moetune_operator._kube.nodes import Node
 from moetune_operator._resource.names import GPU_RESOURCES, Manifest
 from moetune_operator._resource.selector import satisfies
@@ -46,6 +47,17 @@ class Placement:
             for term in self.terms or ([],)
         ]
         return {**self.selector, **dict(sorted(set.intersection(*fixed)))}
+
+    @property
+    def identity(self) -> str:
+        """A digest that a pod shares with its template, whatever tolerations Kubernetes adds."""
+        own = [
+            each
+            for each in self.tolerations
+            if not each.get("key", "").startswith(("node.kubernetes.io/", *GPU_RESOURCES))
+        ]
+        terms = [term for term in self.terms if term] if all(self.terms) else []
+        return digest(self.selector, terms, own, sorted(self.resources), length=12)
 
     def fits(self, node: Node) -> bool:
         # Kubernetes may itself tolerate the taint of a resource that the pod asks for.

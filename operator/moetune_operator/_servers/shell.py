@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from moetune._planning.server_args import UNKNOWN
+from moetune._planning.server_args import UNKNOWN, find_launch
 from moetune_operator._servers.shell_words import (
     Budget,
     Expander,
@@ -76,6 +76,35 @@ def commands_of(words: Sequence[str], variables: Variables, budget: Budget) -> l
     return script.commands
 
 
+def with_argument(script: str, argument: str, budget: Budget) -> str | None:
+    """Return a script with one more argument for each command that plainly starts a server."""
+    source, ends = script.encode(errors="replace"), []
+    nodes = [_parse(source, budget)]
+    while nodes:
+        budget.spend()
+        node = nodes.pop()
+        parts = [each for each in node.named_children if not each.type.endswith("redirect")]
+        words = list(map(text_of, parts))
+        if node.type != "command":
+            nodes += parts
+        elif find_launch(
+            re.findall(r"[^\s'\"]+", " ".join(words)) if "eval" in words[:1] else words
+        ):
+            ends.append(parts[-1].end_byte)
+    for end in sorted(ends, reverse=True):
+        source = b"%b %b%b" % (source[:end], argument.encode(), source[end:])
+    return source.decode() if ends else None
+
+
+def _parse(source: bytes, budget: Budget) -> Node:
+    symbols = len(re.findall(rb"[|<>()`]", source))
+    budget.spend(len(source) // 3 + _STEPS_PER_SYMBOL * symbols)
+    root = Parser(_BASH).parse(source).root_node
+    if root.has_error:
+        raise TooComplexError
+    return root
+
+
 class _Script:
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
@@ -102,14 +131,10 @@ class _Script:
         return _Exits(None, None) if ends else _Exits(variables, variables)
 
     def _parse(self, text: str) -> Node:
-        symbols = len(re.findall(r"[|<>()`]", text))
-        self._budget.spend(len(text) // 3 + _STEPS_PER_SYMBOL * symbols)
+        self._budget.spend(characters=len(text))
         # The grammar does not know the idiom of a comment in backticks between continued lines.
         plain = re.sub(r"`#[^`\n]{0,500}`", "", text.replace("\r\n", "\n"))
-        root = Parser(_BASH).parse(plain.encode(errors="replace")).root_node
-        if root.has_error:
-            raise TooComplexError
-        return root
+        return _parse(plain.encode(errors="replace"), self._budget)
 
     def _run(self, node: Node, state: Variables | None) -> _Exits:
         if state is None:

@@ -8,8 +8,10 @@ from moetune._records.server import ServerWork
 from moetune._records.task import PlanWork, Recordings, TuneWork
 from moetune_operator._kube.nodes import Node, resource_of, slices_among
 from moetune_operator._resource.images import is_listed, may_move
+from moetune_operator._resource.model import Claim, Hub, Model
 from moetune_operator._resource.names import DEVICE_LABEL, Manifest
-from moetune_operator._resource.spec import Claim, Device, Hub, Model, Pod, Spec
+from moetune_operator._resource.pod import Pod
+from moetune_operator._resource.spec import Device, Spec
 from moetune_operator._runtime.settings import Settings
 from moetune_operator._tasks.state import JobTemplate
 
@@ -77,10 +79,13 @@ def tune_work(
     server: ServerWork | None = None,
 ) -> TuneWork:
     replay = Recordings(folder=_RECORDINGS, device=device.name)
-    claim = _reused_claim(spec)
+    claim, options = _reused_claim(spec), spec.options
+    if settings.replay_config_map:  # It has no backends to find, so apply.backend asks for none.
+        asked = {"compare_backends": spec.tuning.compare_backends, "verify": spec.tuning.verify}
+        options = options.model_copy(update=asked)
     return TuneWork(
         shapes=tuple(shapes),
-        options=spec.options,
+        options=options,
         server=server,
         replay=replay if settings.replay_config_map else None,
         model_folder=claim and f"{_MODEL}/{claim.path.strip('/')}",

@@ -17,7 +17,10 @@ class RequestRegistry:
         self._unsynced: set[Key] = set()
 
     def mark_unsynced(self, job: Key) -> None:
-        """Keep tasks from deleting anything that this job may want, until it is reconciled."""
+        """Keep tasks from deleting anything that this job may want, until it is reconciled.
+
+        A key without a namespace stands for all of them.
+        """
         with self._lock:
             self._unsynced.add(job)
 
@@ -27,7 +30,7 @@ class RequestRegistry:
 
     def has_synced(self, namespace: str | None) -> bool:
         with self._lock:
-            return not any(namespace in (None, job[0]) for job in self._unsynced)
+            return not any(namespace in (None, job[0]) or not job[0] for job in self._unsynced)
 
     def set_requests(self, job: Key, task_requests: Sequence[TaskRequest]) -> None:
         """Replace all of a job's requests, and wake the tasks that this affects."""

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moetune._records.options import Lora, Options
-from moetune_operator._injection.inject import inject
+from moetune_operator._injection.inject import choose_mounts, inject
 from moetune_operator._jobs.serving_pods import ServingPod
 from moetune_operator._tasks.manifests import NOTES_ANNOTATION
 from tests.fuzzing import bounded_memory, mutations, seeded
@@ -98,7 +98,7 @@ def test_any_pod_keeps_what_is_its_own_and_stays_valid(spec, status, annotation)
         done = inject(spec, "qwen3", status)
         metadata = {"creationTimestamp": "", "annotations": {"moetune.dev/files": annotation}}
         pod = ServingPod.of({"metadata": metadata, "spec": done.spec | {"nodeName": "a"}})
-        pod.would_change("qwen3", status, ("",))
+        choose_mounts(pod.facts, "qwen3", status)
     assert done.files or done.warnings
     assert inject(done.spec, "qwen3", status) == done
     for before, after in zip(spec["containers"], done.spec["containers"], strict=True):

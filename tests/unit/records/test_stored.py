@@ -149,6 +149,7 @@ def test_a_tuned_job_stays_as_it_is():
     assert (world.config_maps, world.jobs) == (before, {})
     status, stored = world.status.manifest(), load("tuned-job-1.json")["status"]
     assert status["mounts"][0].pop("layouts")[0]["gpus"] == 1
+    assert (status.pop("gain"), status["devices"][0].pop("gain")["over"]) == ("1.25x", "TRITON")
     assert status | {"filesChanged": stored["filesChanged"]} == stored
 
 

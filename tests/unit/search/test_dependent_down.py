@@ -13,6 +13,7 @@ from moetune._search.timings import SearchTimings
 from moetune._tuning.checkpoint import Checkpoint
 from moetune_operator._jobs.publish import Cluster, publication
 from moetune_operator._jobs.run_records import Run
+from moetune_operator._jobs.setups import Setups
 from moetune_operator._resource.spec import Spec
 from tests.benchmarkers import Simulated, tune_and_store
 from tests.samples import FAST, IMAGE, SHAPE, SLOW, tuning_job
@@ -105,7 +106,9 @@ def test_a_portable_tuning_has_no_down_file_and_sets_an_earlier_one_aside(tmp_pa
 def test_pods_get_both_files_or_neither(wins):
     tuning = tuned(kernel(nearer_is_faster if wins else lambda *_: 50))
     run = Run(device="h100", images=[IMAGE], request="0", generation=1, result=tuning)
-    published = publication([run], [IMAGE], Spec.model_validate(tuning_job()["spec"]), Cluster())
+    published = publication(
+        [run], [IMAGE], Spec.model_validate(tuning_job()["spec"]), Cluster(), Setups()
+    )
     (mount,) = published.mounts
     assert {f.name: published.data[f.key] for f in mount.files} == (tuning.files() if wins else {})
 

@@ -42,7 +42,7 @@ def test_it_serves_between_the_tuned_counts_and_no_further_than_their_ranges():
 def test_a_win_between_the_tuned_counts_alone_is_told_and_mounted(guess_us, words, mounted):
     done = tune_and_store(kernel(lambda call: guess_us if call.tokens > 256 else 100), **HOW)
     assert words in next(sections(done, done.shapes[0])).lines[0]
-    world = World(tuning=HOW)
+    world = World(tuning=HOW, apply={"minGain": "0%"})
     world.end(output=done.model_dump_json())
     assert (world.status.speedup, list(world.served()[IMAGE])) == ("1.00x", mounted)
 

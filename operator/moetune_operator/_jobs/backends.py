@@ -1,0 +1,56 @@
+"""Finds the pods that may get a backend's flag: those whose every possible GPU type proved it."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from moetune_operator._jobs.run_records import Run
+from moetune_operator._jobs.setups import Setups
+from moetune_operator._kube.nodes import Node
+from moetune_operator._resource.spec import Device
+from moetune_operator._resource.status import MountedBackend
+from moetune_operator._servers.placement import Placement
+
+_MAX_PLACEMENTS = 32
+
+
+@dataclass(frozen=True)
+class Cluster:
+    devices: Sequence[Device] = ()  # the job's
+    nodes: Sequence[Node] = ()
+    placements: Sequence[Placement] = ()  # of its servers
+
+    def stays_on(self, placement: Placement, names: Collection[str]) -> bool:
+        """Return whether a pod can land only on the GPUs of these devices."""
+        own = [device for device in self.devices if device.name in names]
+        gpus = [node for node in self.nodes if node.resource or node.gpu_type]
+        # A pool that is scaled to zero has only its device's selector.
+        empty = (each for each in self.devices if not any(node.matches(each) for node in gpus))
+        return all(any(map(node.matches, own)) for node in gpus if placement.fits(node)) and all(
+            each in own for each in empty if placement.allows(each.node_selector)
+        )
+
+
+def mounted_backends(
+    runs: Iterable[Run], setups: Setups, cluster: Cluster
+) -> tuple[MountedBackend, ...] | None:
+    """`runs` are the served ones of one image."""
+    by_backend: dict[str, list[Run]] = {}
+    for run in runs:
+        if run.servers and (backend := setups.backend(run.result)):
+            by_backend.setdefault(backend, []).append(run)
+    found = (_mounted(name, own, cluster) for name, own in sorted(by_backend.items()))
+    return tuple(found) or None
+
+
+def _mounted(backend: str, runs: Sequence[Run], cluster: Cluster) -> MountedBackend:
+    names = {run.device for run in runs}
+    servers = tuple(sorted(set.intersection(*(set(run.servers) for run in runs))))
+    if cluster.stays_on(Placement(), names):
+        return MountedBackend(name=backend, servers=servers)
+    placements = {each.identity for each in cluster.placements if cluster.stays_on(each, names)}
+    return MountedBackend(
+        name=backend,
+        servers=servers,
+        node_selectors=tuple(each.node_selector for each in cluster.devices if each.name in names),
+        placements=tuple(sorted(placements))[:_MAX_PLACEMENTS],
+    )

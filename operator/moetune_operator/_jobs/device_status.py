@@ -1,0 +1,132 @@
+"""Builds the status of one of a job's devices."""
+
+from collections.abc import Mapping, Sequence
+from statistics import geometric_mean
+
+from moetune._records.backend_comparison import leads_text
+from moetune._records.gain import gain_of
+from moetune._records.result import Result
+from moetune_operator._jobs.effective import effective, headline, joined
+from moetune_operator._jobs.run_selection import DeviceOutcome
+from moetune_operator._jobs.setups import Setups
+from moetune_operator._resource.status import (
+    DeviceStatus,
+    EarlierRun,
+    Gain,
+    LoraSpeedup,
+    NextImage,
+    Speedup,
+    StepTime,
+    timestamp,
+)
+from moetune_operator._runtime.actions import one_line
+
+
+def next_images(
+    by_image: Mapping[str, Sequence[DeviceOutcome]], setups: Setups
+) -> tuple[NextImage, ...] | None:
+    images = (
+        NextImage(image=image, devices=tuple(device_status(each, setups) for each in outcomes))
+        for image, outcomes in by_image.items()
+    )
+    return tuple(images) or None
+
+
+def device_status(outcome: DeviceOutcome, setups: Setups) -> DeviceStatus:
+    state = outcome.state
+    earlier = (
+        EarlierRun(
+            run=run.id,
+            image=run.images[0],
+            created=timestamp(run.result.created),
+            speedup=round(run.result.speedup, 3),
+        )
+        for run in outcome.earlier
+    )
+    status = DeviceStatus(
+        name=outcome.name,
+        phase=state.phase,
+        reason=state.reason,
+        message=joined(state.message, state.note),
+        progress=state.percent,
+        job=state.batch_job,
+        job_namespace=outcome.job_namespace,
+        earlier_runs=tuple(earlier) or None,
+    )
+    if outcome.saved is None:
+        return status
+    result = outcome.saved.run.result.under(setups.traffic)
+    alone = {outcome.name: result}
+    env = result.environment
+    versions = {
+        env.engine: env.engine_version,
+        "triton": env.triton_version,
+        "torch": env.torch_version,
+    }
+    backends = dict.fromkeys(part.backend.name for part in result.shapes if part.backend)
+    origin = "Taken from an earlier run." if outcome.saved.run.reused else ""
+    facts = {
+        "message": joined(
+            state.message or f"{origin} {headline(alone, effective(alone, (), setups), setups)}",
+            state.note,
+        ),
+        "device_name": env.device_name,
+        "versions": {name: one_line(version) for name, version in versions.items()},
+        "run": outcome.saved.run.id,
+        "replay": result.replay,
+        "files": tuple(outcome.saved.run.files),
+        "address": outcome.saved.address,
+        "gain": _gain(result, setups),
+        "speedup": Speedup(mean=round(result.speedup, 3), best=round(result.best_speedup, 3)),
+        "shapes_from": result.planning and result.planning.source,
+        "backend": one_line(", ".join(backends)) or None,
+        "recommended_flag": result.advice and result.advice.flag,
+        "comparison": _comparison(result),
+        "lora": _lora(result),
+    }
+    return status.model_copy(update=facts)
+
+
+def _gain(result: Result, setups: Setups) -> Gain | None:
+    if (gain := gain_of(result)) is None:
+        return None
+    if gain.backend:
+        why_not = setups.why_no_flag(result)
+    else:
+        reasons = [setups.why_no_files(result, part) for part in result.shapes]
+        why_not = reasons[0] if all(reasons) and gain.layer > 1 else None
+    timed = gain.verifications[:1]
+    problems = (each.doubt(result.traffic) for each in timed if not (each.steps or gain.backend))
+    notes = [gain.slower, *(str(each.scope) for each in timed)]
+    notes += [f"Not verified: {problem}." for problem in problems]
+    return Gain(
+        layer=f"{gain.layer:.2f}x",
+        step=None if gain.step is None else f"{gain.step:.2f}x",
+        over=one_line(gain.over),
+        needs=gain.needs or None,
+        not_applied=why_not and one_line(why_not),
+        note=joined(*notes) or None,
+        steps=tuple(StepTime(**dict(step)) for each in timed for step in each.steps) or None,
+    )
+
+
+def _comparison(result: Result) -> str | None:
+    sentences = [
+        f"{part.shape}: {leads_text(part.standings.leads)}."
+        for part in result.shapes
+        if part.standings
+    ]
+    return joined(*sentences) or None
+
+
+def _lora(result: Result) -> tuple[LoraSpeedup, ...] | None:
+    """Return the LoRA speed-up of each adapter count and rank, as the mean over all shapes."""
+    speedups = (
+        LoraSpeedup(
+            **alike[0].adapters._asdict(),
+            mean=round(geometric_mean(each.speedup() for each in alike), 3),
+            with_plugin=round(geometric_mean(each.speedup(plugin=True) for each in alike), 3),
+        )
+        for alike in zip(*(part.lora for part in result.shapes), strict=True)
+    )
+    return tuple(speedups) or None

@@ -1,0 +1,92 @@
+"""Compares what a job's pods were given with what new ones would get. It has no side effects."""
+
+from collections.abc import Sequence
+
+from moetune_operator._injection.inject import (
+    Choice,
+    Files,
+    backend_for,
+    choose_mounts,
+    files_of,
+    files_read,
+    mount_for,
+)
+from moetune_operator._jobs.actions import Observation
+from moetune_operator._jobs.publish import gpu_prefix
+from moetune_operator._jobs.run_records import Run, SavedRun
+from moetune_operator._jobs.serving_pods import ServingPod
+from moetune_operator._resource.names import BACKEND_KEY
+from moetune_operator._resource.spec import Device
+from moetune_operator._resource.status import Pods, Status
+
+
+class PodFiles:
+    def __init__(
+        self,
+        seen: Observation,
+        status: Status,
+        devices: Sequence[Device],
+        runs: Sequence[SavedRun],
+    ) -> None:
+        self._seen, self.status, self._devices, self._runs = seen, status, devices, runs
+        self.pods = [pod for pod in seen.serving_pods if pod.node]
+
+    def count(self) -> Pods:
+        lacking = sum(map(self.lacks_files, self.pods))
+        return Pods(labelled=len(self.pods), without_current_files=lacking)
+
+    def lacks_files(self, pod: ServingPod) -> bool:
+        """Return whether the pod runs without the current set-up, for whatever reason.
+
+        Files that its backend does not read count neither way.
+        """
+        wanted: Files = {}
+        for container in pod.facts.containers:
+            if mount := mount_for(container.image, self.status):
+                backend, _ = backend_for(pod.facts, container, mount, pod.group)
+                wanted |= {file.key: file.digest for file in files_read(container, mount, backend)}
+                wanted |= {BACKEND_KEY: backend} if backend else {}
+        mounts = pod.mounts(self.status)
+        unread = files_of(mounts).keys() - wanted.keys()
+        has = {key: value for key, value in pod.files.items() if key not in unread}
+        return not (mounts and self._gpus(pod)) or self.own(pod, has) != self.own(pod, wanted)
+
+    def choice(self, pod: ServingPod) -> Choice:
+        """Return what the webhook would give a new pod in its place."""
+        return choose_mounts(pod.facts, self._seen.job.name, self.status, pod.group)
+
+    def own(self, pod: ServingPod, files: Files) -> Files:
+        """Return those of the files that count on the pod's node, and any backend."""
+        prefixes = (*self._gpus(pod), BACKEND_KEY)
+        return {key: value for key, value in files.items() if key.startswith(prefixes)}
+
+    def runs_for(self, published: Sequence[Run], pod: ServingPod) -> list[Run]:
+        """Return the published runs of a pod's image, those of its own GPU type first."""
+        images, devices = {each.images[0] for each in pod.mounts(self.status)}, self.devices_of(pod)
+        runs = (run for run in published if run.images[0] in images)
+        return sorted(runs, key=lambda run: run.device not in devices)
+
+    def withheld_file(self) -> str | None:
+        """Return the name of a file that pods do not get, because GPU types share that name."""
+        pods, mounts = self.pods, self.status.mounts[:1]
+        if not pods:
+            return next((f.name for m in mounts for f in m.files if f.node_selectors), None)
+        withheld = (
+            file.name
+            for pod in pods
+            for mount in pod.mounts(self.status)
+            for file in mount.files
+            if file.key.startswith(self._gpus(pod)) and not pod.facts.lands_on(file.node_selectors)
+        )
+        return next(withheld, None)
+
+    def devices_of(self, pod: ServingPod) -> set[str]:
+        """Return the names of the devices that the pod's node matches."""
+        node = self._seen.nodes.get(pod.node)
+        return {device.name for device in self._devices if node and node.matches(device)}
+
+    def _gpus(self, pod: ServingPod) -> tuple[str, ...]:
+        """Return the key prefixes of the pod's files. On an unknown GPU, all files count."""
+        if not (names := self.devices_of(pod)):
+            return ("",)
+        return tuple({gpu_prefix(saved.run) for saved in self._runs if saved.run.device in names})

@@ -1,0 +1,42 @@
+"""Asks the API server what a new pod would really get, by creating one as a dry run."""
+
+from kubernetes.dynamic.exceptions import ForbiddenError
+
+from moetune._base.errors import MoetuneError
+from moetune_operator._injection.inject import Files, annotated_files, annotations_of
+from moetune_operator._injection.mounts import without_mounts
+from moetune_operator._kube.client import Api
+from moetune_operator._resource.names import FILES_ANNOTATION, GPU_RESOURCES, Manifest
+
+# The scheduler, a debugger or admission has put these into the running pod.
+_NOT_OF_A_NEW_POD = ("nodeName", "ephemeralContainers", "priority", "preemptionPolicy", "overhead")
+
+
+def files_of_a_new_pod(api: Api, namespace: str, name: str) -> Files:
+    if (pod := api.get("Pod", namespace, name)) is None:
+        raise MoetuneError(f"the pod {name} is gone")
+    # A quota that the running pods fill would refuse one more, though it admits a replacement.
+    try:
+        admitted = api.create(_like(pod, free=GPU_RESOURCES), dry_run="All")
+    except ForbiddenError:
+        admitted = api.create(_like(pod, free=None), dry_run="All")
+    return annotated_files(admitted or {})
+
+
+def _like(pod: Manifest, free: tuple[str, ...] | None) -> Manifest:
+    """Return a new pod like this one. It asks for none of the `free` resources, or of any."""
+    spec, theirs = without_mounts(pod["spec"]), pod["metadata"]
+    for container in (*spec["containers"], *spec.get("initContainers", ())):
+        for kind in ("requests", "limits"):
+            amounts = container.get("resources", {}).get(kind, {})
+            amounts |= {key: "0" for key in amounts if free is None or key in free}
+    owners = theirs.get("ownerReferences", ())
+    metadata = {
+        "generateName": "moetune-dry-run-",
+        "namespace": theirs["namespace"],
+        "labels": theirs.get("labels", {}),
+        "annotations": {k: v for k, v in annotations_of(pod).items() if k != FILES_ANNOTATION},
+        "ownerReferences": [each | {"blockOwnerDeletion": False} for each in owners],
+    }
+    spec = {key: value for key, value in spec.items() if key not in _NOT_OF_A_NEW_POD}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}

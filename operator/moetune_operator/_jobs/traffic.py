@@ -1,0 +1,53 @@
+"""Chooses the traffic that a job's gains are weighted by. It has no side effects."""
+
+import shlex
+from collections.abc import Mapping
+
+from moetune._formats.arguments import Role
+from moetune._planning.server_args import ServerArgs
+from moetune._records.traffic import Traffic
+from moetune_operator._resource.spec import Spec
+from moetune_operator._resource.status import Bucket, TrafficStatus, TunedFor
+
+# The steps of the job's servers by bucket, or why they are not known. None before the first try.
+Reading = Mapping[int, float] | str | None
+# The share of all tokens that must have moved to other buckets, before a new reading counts.
+# Otherwise each reading would rewrite the status, and could switch a server's backend.
+_MIN_SHIFT = 0.2
+
+
+def traffic_status(spec: Spec, reading: Reading, before: TrafficStatus | None) -> TrafficStatus:
+    if (kind := spec.tuning.traffic) != "observed":
+        return TrafficStatus(kind=kind)
+    known = before if before and before.kind == "observed" else None
+    if isinstance(reading, Mapping):
+        total = sum(reading.values())
+        steps = tuple(Bucket(tokens=n, share=round(each / total, 6)) for n, each in reading.items())
+        new = TrafficStatus(kind="observed", steps=steps)
+        return known if known and _shift(known, new) < _MIN_SHIFT else new
+    if known or (reading is None and before and before.note):
+        return known or before or TrafficStatus(kind="mixed")
+    why = reading or "they have not been read yet"
+    return TrafficStatus(kind="mixed", note=f"Mixed traffic stands in for the servers' own: {why}.")
+
+
+def data_ranks(spec: Spec, tuned_for: TunedFor | None) -> int:
+    """Return the servers' data-parallel size. It is remembered while they have no pod."""
+    texts = tuned_for.args if tuned_for else ()
+    sizes = [ServerArgs.parse(spec.engine.name, shlex.split(t)).number(Role.DATA) for t in texts]
+    return max(filter(None, sizes), default=max(each.data for each in spec.parallelism))
+
+
+def traffic_of(status: TrafficStatus | None, data_ranks: int) -> Traffic:
+    if status is None or not status.steps:
+        return Traffic(kind=status.kind if status else "mixed", ranks=data_ranks)
+    return Traffic.observed({each.tokens: each.share for each in status.steps}, data_ranks)
+
+
+def _shift(old: TrafficStatus, new: TrafficStatus) -> float:
+    def tokens(status: TrafficStatus) -> dict[int, float]:
+        counts = {each.tokens: each.tokens * each.share for each in status.steps or ()}
+        return {bound: count / (sum(counts.values()) or 1) for bound, count in counts.items()}
+
+    before, after = tokens(old), tokens(new)
+    return sum(abs(before.get(n, 0) - after.get(n, 0)) for n in {*before, *after}) / 2

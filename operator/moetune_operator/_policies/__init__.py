@@ -1,0 +1,1 @@
+"""Finds the servers that a MoeTuningPolicy selects, and keeps one job for each."""

@@ -1,0 +1,185 @@
+"""Reconciles all policies together, since a server belongs to the first one that selects it."""
+
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from kubernetes.dynamic.exceptions import DynamicApiError, NotFoundError
+
+from moetune_operator._jobs.serving_pods import ServingPod
+from moetune_operator._kube.client import Api, refusal
+from moetune_operator._kube.nodes import Node
+from moetune_operator._policies.assessment import Assessment
+from moetune_operator._policies.default_policy import keep_default_policy
+from moetune_operator._policies.departures import Departures
+from moetune_operator._policies.discovery import Found, Policy, discover
+from moetune_operator._policies.jobs import OwnedJob, build_job, job_name, updated
+from moetune_operator._policies.status import Row, absent_row, policy_status, row_of
+from moetune_operator._policies.survey import requester_key, survey
+from moetune_operator._resource.names import KIND, POLICY_KIND, Key, Manifest
+from moetune_operator._resource.policy import PolicyStatus
+from moetune_operator._runtime.metrics import StatusSummary
+from moetune_operator._runtime.settings import Settings
+from moetune_operator._runtime.work_queue import ReconcileResult
+from moetune_operator._tasks.requests import RequestRegistry
+
+logger = logging.getLogger("moetune")
+
+ALL_POLICIES: Key = "", "policies"
+_NAMESPACE_SECONDS = 15  # Namespaces are polled, since a confined operator may not watch them.
+
+
+@dataclass(frozen=True)
+class Cluster:
+    pods: Mapping[str, Sequence[tuple[ServingPod, str | None]]]  # as `discover` takes them
+    nodes: Sequence[Node]
+    jobs: Mapping[Key, StatusSummary]
+    owned: Mapping[Key, OwnedJob]  # by the job's key
+
+
+class PolicyReconciler:
+    def __init__(
+        self,
+        api: Api,
+        requests: RequestRegistry,
+        settings: Settings,
+        wrote: Callable[[Manifest], None],
+    ) -> None:
+        self._api, self._requests, self._settings, self._wrote = api, requests, settings, wrote
+        self.departures = Departures(api)
+        self.statuses: dict[str, PolicyStatus] = {}  # by name, for the metrics
+        self._nodes: Sequence[Node] = ()
+        # By requester: what its last assessment was made from, and that assessment.
+        self._assessed: dict[Key, tuple[object, Assessment]] = {}
+
+    def read_policies(self) -> list[Manifest]:
+        """Return the policies, the oldest first, once the chart's own is in place."""
+        try:
+            bodies = self._api.select(POLICY_KIND, "", "")
+        except NotFoundError:  # The definition is not installed.
+            return []
+        try:
+            if keep_default_policy(self._api, self._settings.default_policy, bodies):
+                bodies = self._api.select(POLICY_KIND, "", "")
+        except DynamicApiError as error:
+            logger.warning("Cannot write the chart's policy: %s", refusal(error))
+        return [each for each in bodies if "deletionTimestamp" not in each["metadata"]]
+
+    def reconcile(self, bodies: Sequence[Manifest], cluster: Cluster) -> ReconcileResult:
+        policies = {each.name: each for each in map(Policy.of, bodies)}
+        by_labels = any(each.raw_spec.get("namespaceSelector") for each in policies.values())
+        labels = self._namespace_labels() if by_labels else {}
+        servers = discover(list(policies.values()), cluster.pods, labels)
+        ours = [found for found in servers if not found.users_job]
+        assessments = self._assess(ours, cluster.nodes)
+        by_server = {(key[0], job.server): job for key, job in cluster.owned.items()}
+        rows: dict[str, list[Row]] = {name: [] for name in policies}
+        for found in servers:
+            rows[found.policy.name].append(
+                self._serve(found, assessments[found.key], by_server.pop(found.key, None), cluster)
+                if not found.users_job
+                else _users_row(found, cluster)
+            )
+        delays = [_NAMESPACE_SECONDS] if by_labels else list[float]()
+        self.departures.keep_only({(key[0], job.name) for key, job in by_server.items()})
+        for (namespace, _), job in by_server.items():
+            policy = policies.get(job.policy)
+            is_wanted = policy and policy.selects("namespaceSelector", labels.get(namespace, {}))
+            left = self._absent(policy if is_wanted else None, namespace, job, cluster)
+            if left is None or left > 0:
+                summary = cluster.jobs.get((namespace, job.name), StatusSummary())
+                rows[job.policy].append(absent_row(namespace, job.name, job.workloads, summary))
+                delays += [left] if left else []
+        written = [self._write_status(body, rows[body["metadata"]["name"]]) for body in bodies]
+        self.statuses = {name: each for name, each in self.statuses.items() if name in policies}
+        has_error = any(row.is_stalled and not row.job for each in rows.values() for row in each)
+        return ReconcileResult(all(written) and not has_error, min(delays, default=None))
+
+    def _namespace_labels(self) -> dict[str, Mapping[str, str]]:
+        if names := self._settings.watch_namespaces:
+            found = list(filter(None, (self._api.get("Namespace", "", name) for name in names)))
+        else:
+            found = list(self._api.scan("Namespace"))
+        return {each["metadata"]["name"]: each["metadata"].get("labels", {}) for each in found}
+
+    def _assess(self, servers: Collection[Found], nodes: Sequence[Node]) -> dict[Key, Assessment]:
+        is_new, self._nodes = nodes != self._nodes, nodes
+        before, self._assessed = self._assessed, {}
+        for found in servers:
+            states = self._requests.states(key := requester_key(found))
+            if (known := before.pop(key, None)) is None or is_new or known[0] != (found, states):
+                assessment, requests = survey(found, nodes, states, self._settings)
+                self._requests.set_requests(key, requests)
+                known = (found, states), assessment
+            self._assessed[key] = known
+        for key in before:
+            self._requests.set_requests(key, [])
+        self._requests.mark_synced(ALL_POLICIES)
+        return {found.key: self._assessed[requester_key(found)][1] for found in servers}
+
+    def _serve(
+        self, found: Found, assessment: Assessment, job: OwnedJob | None, cluster: Cluster
+    ) -> Row:
+        """Create, update or delete a server's job. One that exists outlasts a passing doubt."""
+        policy, namespace = found.policy, found.namespace
+        is_wanted = assessment.tunable or (job and assessment.tunable is None)
+        if policy.mode == "Survey" or not is_wanted:
+            if job:
+                self._api.delete(KIND, namespace, job.name, job.uid)
+            return row_of(found, assessment, None, None, "")
+        args, name = found.pods[0].serving.server.args, job.name if job else job_name(found)
+        engine = args.engine if args else ""
+        error = self._write(
+            build_job(policy, namespace, name, found.server, engine, found.workloads), job
+        )
+        summary = None if error else cluster.jobs.get((namespace, name), StatusSummary())
+        return row_of(found, assessment, None if error and not job else name, summary, error)
+
+    def _absent(
+        self, policy: Policy | None, namespace: str, job: OwnedJob, cluster: Cluster
+    ) -> float | None:
+        """Keep or delete a job whose server has no pods. Return any seconds that it has left."""
+        left: float | None = 0
+        if policy and policy.mode != "Survey":
+            with_pods = {pod.owner for pod, _ in cluster.pods.get(namespace, ())}
+            left = self.departures.seconds_left((namespace, job.name), job.workloads, with_pods)
+        if policy and (left is None or left > 0):
+            self._write(
+                build_job(policy, namespace, job.name, job.server, job.engine, job.workloads), job
+            )
+        else:
+            self._api.delete(KIND, namespace, job.name, job.uid)
+        return left
+
+    def _write(self, wanted: Manifest, known: OwnedJob | None) -> str:
+        """Bring a job up to date. Return why that failed, which holds up no other server."""
+        namespace, name = wanted["metadata"]["namespace"], wanted["metadata"]["name"]
+        new = OwnedJob.of(wanted)
+        if known and new and (known.written, known.workloads) == (new.written, new.workloads):
+            return ""
+        try:
+            if (present := self._api.get(KIND, namespace, name)) is None:
+                self._api.create(wanted)
+            elif OwnedJob.of(present) is None:
+                return f"A job of another owner has the name {name}."
+            elif (body := updated(present, wanted)) != present:
+                self._api.replace(body)
+        except DynamicApiError as error:
+            return f"Its job cannot be written: {refusal(error)}"
+        return ""
+
+    def _write_status(self, body: Manifest, rows: Sequence[Row]) -> bool:
+        policy, before = Policy.of(body), PolicyStatus.model_validate(body.get("status") or {})
+        status = self.statuses[policy.name] = policy_status(policy, rows, before, datetime.now(UTC))
+        if status == before:
+            return True
+        whole = body | {"apiVersion": policy.reference["apiVersion"], "kind": POLICY_KIND}
+        if written := self._api.write_status(whole, status.manifest()):
+            self._wrote(written)
+        return written is not None
+
+
+def _users_row(found: Found, cluster: Cluster) -> Row:
+    job = str(found.users_job)
+    return row_of(found, Assessment(), job, cluster.jobs.get((found.namespace, job)), "")

@@ -1,0 +1,116 @@
+"""Builds a policy's status from its servers and their jobs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from moetune_operator._jobs.status import condition_of
+from moetune_operator._policies.assessment import Assessment
+from moetune_operator._policies.discovery import Found, Policy
+from moetune_operator._policies.survey import PLANNING
+from moetune_operator._resource.policy import PolicyStatus, SurveyedServer
+from moetune_operator._resource.status import Truth
+from moetune_operator._runtime.actions import one_line
+from moetune_operator._runtime.metrics import StatusSummary
+
+_MAX_SERVERS, _MAX_BYTES, _MAX_WORKLOADS, _MAX_TEXT = 1000, 900_000, 3, 240
+
+
+@dataclass(frozen=True)
+class Row:
+    server: SurveyedServer
+    job: StatusSummary | None = None  # if the policy keeps one for it
+    is_stalled: bool = False
+
+
+def row_of(
+    found: Found, assessment: Assessment, job: str | None, summary: StatusSummary | None, error: str
+) -> Row:
+    """`error` says why its job could not be written."""
+    main = found.pods[0].serving
+    args = main.server.args
+    reason = f"The job {found.users_job} has it." if found.users_job else assessment.reason
+    reason = error or (summary.message if summary and not summary.ready else reason)
+    texts = {
+        "model": str(main.model or (args and args.model) or ""),
+        "layer": assessment.layer,
+        "likely_backend": assessment.likely_backend,
+        "reason": reason,
+    }
+    server = SurveyedServer(
+        namespace=found.namespace,
+        workloads=tuple(found.workloads[:_MAX_WORKLOADS]),
+        pods=len(found.pods),
+        engine=args.engine if args else None,
+        tunable=assessment.tunable,
+        job=job,
+        gain=summary and summary.gain,
+        needs=summary and summary.needs,
+        **{key: one_line(text or "")[:_MAX_TEXT] or None for key, text in texts.items()},
+    )
+    own = None if found.users_job else summary
+    return Row(server, own, bool(error or (own and own.is_stalled)))
+
+
+def absent_row(namespace: str, job: str, workloads: Sequence[str], summary: StatusSummary) -> Row:
+    return Row(
+        SurveyedServer(
+            namespace=namespace,
+            workloads=tuple(workloads[:_MAX_WORKLOADS]),
+            pods=0,
+            reason="It has no pods now. Its job is kept while they may come back.",
+            job=job,
+            gain=summary.gain,
+            needs=summary.needs,
+        )
+    )
+
+
+def policy_status(
+    policy: Policy, rows: Sequence[Row], before: PolicyStatus, now: datetime
+) -> PolicyStatus:
+    jobs = [row.job for row in rows if row.job]
+    ready, stalled = sum(job.ready for job in jobs), sum(row.is_stalled for row in rows)
+    tuning = sum(not (job.ready or job.is_stalled) for job in jobs)
+    reading = sum(row.server.reason == PLANNING and not row.job for row in rows)
+    tunable = sum(bool(row.server.tunable) for row in rows)
+    unknown = sum(row.server.tunable is None and not row.server.job for row in rows) - reading
+    reason = "Surveying" if reading else "Tuning" if tuning else "JobsStalled" if stalled else ""
+    counts = {
+        "being read": reading,
+        "cannot be told": unknown,
+        "being tuned": tuning,
+        "stalled": stalled,
+    }
+    message = f"Servers: {len(rows)} found, {tunable} tunable"
+    message += "".join(f", {count} {what}" for what, count in counts.items() if count) + "."
+    states = {"Ready": not reason, "Reconciling": bool(reading or tuning), "Stalled": bool(stalled)}
+    reason = reason or ("Surveyed" if policy.mode == "Survey" else "Tuned")
+    conditions = []
+    for kind, is_true in states.items():
+        truth: Truth = "True" if is_true else "False"
+        finding = truth, reason, message
+        conditions.append(condition_of(before.conditions, kind, finding, policy.generation, now))
+    return PolicyStatus(
+        observed_generation=policy.generation,
+        conditions=tuple(conditions),
+        found=len(rows),
+        tunable=tunable,
+        jobs_ready=None if policy.mode == "Survey" else f"{ready}/{len(jobs)}",
+        message=message,
+        servers=_listed(rows),
+    )
+
+
+def _listed(rows: Sequence[Row]) -> tuple[SurveyedServer, ...]:
+    def order(row: Row) -> tuple[object, ...]:
+        own = row.server
+        return not row.is_stalled, own.tunable is False, own.namespace, own.workloads, own.job or ""
+
+    servers, size = [], 0
+    for row in sorted(rows, key=order)[:_MAX_SERVERS]:
+        if (
+            size := size + len(row.server.model_dump_json(exclude_none=True).encode())
+        ) < _MAX_BYTES:
+            servers.append(row.server)
+    return tuple(servers)

@@ -1,0 +1,51 @@
+"""Assesses one of a policy's servers, by the same steps with which its job would begin."""
+
+from collections.abc import Mapping, Sequence
+
+from pydantic import ValidationError
+
+from moetune._base.errors import MoetuneError
+from moetune._base.schema import explain
+from moetune_operator._jobs.plans import Plans
+from moetune_operator._jobs.target import follow_pods, resolve
+from moetune_operator._jobs.task_requests import Requester, TaskRequests
+from moetune_operator._kube.nodes import Node
+from moetune_operator._policies.assessment import Assessment, assess, why_skipped
+from moetune_operator._policies.discovery import Found
+from moetune_operator._policies.jobs import job_spec
+from moetune_operator._resource.names import Key
+from moetune_operator._resource.spec import Spec
+from moetune_operator._runtime.settings import Settings
+from moetune_operator._tasks.state import TaskRequest, TaskState
+
+REQUESTER_PREFIX = "policy_"  # No job's name has an underscore.
+PLANNING = "Reading the model's config."
+
+
+def requester_key(found: Found) -> Key:
+    return found.namespace, REQUESTER_PREFIX + found.server
+
+
+def survey(
+    found: Found, nodes: Sequence[Node], states: Mapping[str, TaskState], settings: Settings
+) -> tuple[Assessment, list[TaskRequest]]:
+    """Return the assessment, and the request for a pod that reads the model's config."""
+    policy, followed = found.policy, follow_pods(found.pods)
+    server = followed.containers[0].server
+    assert server.args is not None
+    if why := why_skipped(server):
+        return Assessment(False, why), []
+    try:
+        spec = Spec.model_validate(job_spec(policy, found.server, server.args.engine))
+        target = resolve(spec, followed, nodes, None, settings)
+    except ValidationError as error:
+        return Assessment(None, f"The policy's template is not valid: {explain(error)}."), []
+    except MoetuneError as error:
+        return Assessment(None, str(error)), []
+    requester = Requester(requester_key(found), policy.uid, policy.generation, policy.reference)
+    requests = TaskRequests(requester, states, settings, paused=False)
+    plan = Plans(policy.uid, target, settings, requests).of_job()
+    if not isinstance(plan, TaskState):
+        return assess(server, plan.shapes, target.placements, nodes), requests.all
+    is_settled = plan.phase == "Failed" and bool(plan.cause)
+    return Assessment(False if is_settled else None, plan.message), requests.all
