@@ -71,6 +71,14 @@ class Player(Tenant):
         self.end(gpu, 0, name, image_id, image, output=result.model_dump_json())
         return result
 
+    def succeed_with_large_files(self, gpu):
+        """Nine such files are too many for one ConfigMap, and six are not."""
+        work = samples.work_of(self.pod_of(gpu))
+        body = samples.result(work.shapes, gpu, replay=True).model_dump(mode="json")
+        for part in body["shapes"]:
+            part["configs"] = dict.fromkeys(range(1, 1025), samples.FAST.settings())
+        self.end(gpu, output=json.dumps(body, separators=(",", ":")))
+
     def tuned(self, name="qwen3", **spec):
         """Apply a job of one device, and see it through."""
         self.apply_manual("gpu", name=name, **spec)

@@ -146,18 +146,11 @@ def test_bad_results_are_refused_and_the_last_good_files_stay(user):
 
 
 def test_files_past_the_config_maps_limit_are_refused_and_the_others_stay(user):
-    def succeed(device):
-        work = samples.work_of(user.pod_of(device))
-        body = samples.result(work.shapes, device, replay=True).model_dump(mode="json")
-        for part in body["shapes"]:
-            part["configs"] = dict.fromkeys(range(1, 1025), FAST.settings())
-        user.end(device, output=json.dumps(body, separators=(",", ":")))
-
     user.apply_manual("a", "b", "c", parallelism=[{"tensor": n} for n in (1, 2, 4)])
-    succeed("a")
-    succeed("b")
+    user.succeed_with_large_files("a")
+    user.succeed_with_large_files("b")
     user.wait(lambda status: len(mounted(status)) == 6)
-    succeed("c")
+    user.succeed_with_large_files("c")
     status = user.wait_because("PublishFailed")
     assert "a ConfigMap holds 1024" in status["message"]
     assert len(mounted(status)) == len(user.published()) == 6

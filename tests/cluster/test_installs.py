@@ -17,7 +17,7 @@ from hack.processes import wait_for
 from moetune import __version__
 from tests.cluster.player import Player, manual
 from tests.samples import H100_FILE, tuning_job
-from tests.tenant import serving_pod
+from tests.tenant import serving_pod, workload
 
 WEBHOOK = ("mutatingwebhookconfiguration", "moetune-webhook")
 SECRET = ("secret", "moetune-webhook", "-n", NAMESPACE)
@@ -89,6 +89,11 @@ def test_limited_to_a_namespace_and_signed_as_cert_manager_would(cluster, tmp_pa
     inside, outside = Player(cluster), Player(cluster)
     values = {"watchNamespaces": [inside.namespace]}
     values["webhook"] = {"certificate": {"source": "certManager"}}
+    values["policy"] = {"mode": "Survey"}
+    for user in (inside, outside):
+        server = workload(job=None, nodeSelector={MANUAL: "true"})
+        server["spec"]["template"]["spec"]["containers"][0]["args"] = ["--config=/etc/vllm.yaml"]
+        user.apply(server)
     objects = {
         each["kind"]: each
         for each in yaml.safe_load_all(cluster.helm("template", values=values))
@@ -122,6 +127,15 @@ def test_limited_to_a_namespace_and_signed_as_cert_manager_would(cluster, tmp_pa
         outside.kubectl(
             "auth", "can-i", "list", "pods", f"--as=system:serviceaccount:{NAMESPACE}:moetune"
         )
+
+    def surveyed():
+        status = cluster.kubectl.get("mtp", "default").get("status", {})
+        return [row["namespace"] for row in status.get("servers", ())]
+
+    assert wait_for("the chart's policy", surveyed) == [inside.namespace]
+    cluster.install()
+    wait_for("that policy to go", lambda: not cluster.kubectl.get("mtp")["items"])
+    cluster.kubectl("delete", "deployments", "-A", "-l", "!app.kubernetes.io/name")
 
 
 def test_a_refused_bucket_and_an_image_without_vllm_are_said(cluster):

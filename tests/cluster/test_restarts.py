@@ -221,6 +221,25 @@ def test_nothing_restarts_while_a_new_pod_would_get_no_files(cluster, user):
     wait_for_pods(cluster, user, 1, 1)
 
 
+def test_a_server_whose_images_files_did_not_fit_is_not_restarted(cluster, user):
+    new = recreated("new")
+    new["spec"]["template"]["spec"]["containers"][0]["image"] = NEW
+    user.apply(recreated("old"))
+    user.apply(new)
+    wait_for_pods(cluster, user, 2, 0)
+    user.apply_manual("a", "b", parallelism=[{"tensor": n} for n in (1, 2, 4)])
+    for image in (IMAGE, NEW):
+        user.edit(engine={"image": image})
+        user.succeed_with_large_files("a")
+        user.succeed_with_large_files("b")
+        status = user.wait_until("Ready")
+    assert [mount["images"] for mount in status["mounts"]] == [[NEW]]
+    user.edit(rollout={"policy": "OnChange", "maxConcurrent": 2})
+    wait_for_pods(cluster, user, 2, 1)
+    at_rest(user)
+    assert user.get("deployment", "old")["metadata"]["generation"] == 1
+
+
 def test_the_next_images_pods_start_tuned_and_the_off_switch_takes_them_back(cluster, user):
     user.tuned(engine={"image": IMAGE}, rollout={"policy": "OnChange"})
     user.apply(server())

@@ -51,6 +51,13 @@ def test_a_store_that_cannot_be_used_is_named(minio):
         open_store("gs://bucket")
 
 
+def test_a_page_is_written_from_a_runs_address(moetune, tmp_path, minio):
+    address = open_store("s3://moetune/pages").put("team", result())
+    assert moetune("report", address).returncode == 0
+    assert H100_FILE in (tmp_path / "report.html").read_text()
+    assert "There is no result of moetune in" in moetune("report", "s3://moetune/empty").stderr
+
+
 def test_an_equal_run_is_reused_and_a_new_triton_tunes_again(moetune, tmp_path, minio):
     def tune(recording, out):
         args = ("--effort", "quick", "--store", "s3://moetune/cli", "--out", out)
