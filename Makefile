@@ -3,9 +3,9 @@ PYTHON ?= python3
 REGISTRY ?= localhost
 BIN := .venv/bin
 VENV := .venv/.installed
-VERSION = $(shell $(BIN)/moetune --version)
+VERSION := $(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' tuner_image/moetune/_base/version.py)
 
-.PHONY: demo test test-unit lint prepare crds images constraints bench-acceptance bench-search bench-fleet bench-tenants clean
+.PHONY: demo test test-unit lint prepare crds images push publish constraints bench-acceptance bench-search bench-fleet bench-tenants clean
 
 demo: $(VENV)
 	$(BIN)/python -m hack.prepare cluster
@@ -32,10 +32,24 @@ lint: $(VENV)
 
 crds: $(VENV)
 	$(BIN)/python -m moetune_operator._resource.crd crds charts/moetune/files
+	sed -i -E 's/^(version|appVersion):.*/\1: "$(VERSION)"/' charts/moetune/Chart.yaml
 
-images: $(VENV)
+images:
 	docker build -t $(REGISTRY)/moetune-operator:$(VERSION) .
 	docker build -t $(REGISTRY)/moetune-tuner:$(VERSION) -f tuner_image/Dockerfile .
+
+push: images
+	docker push $(REGISTRY)/moetune-operator:$(VERSION)
+	docker push $(REGISTRY)/moetune-tuner:$(VERSION)
+
+# The published chart names the published images.
+publish:
+	@test "$(TAG)" = v$(VERSION) || { echo 'TAG is "$(TAG)", but this is v$(VERSION).' >&2; exit 1; }
+	$(MAKE) push
+	rm -rf dist && mkdir dist && cp -r charts/moetune dist/
+	sed -i 's|repository: moetune-|repository: $(REGISTRY)/moetune-|' dist/moetune/values.yaml
+	helm package dist/moetune --destination dist
+	helm push dist/moetune-$(VERSION).tgz oci://$(REGISTRY)/charts
 
 constraints: $(VENV)
 	head -1 constraints.txt > .venv/constraints.txt

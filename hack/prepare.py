@@ -21,6 +21,7 @@ _PROGRAMS = (
     *("kubernetes-server 1.34.*", "kubernetes-node 1.34.*", "kubernetes-client 1.34.*"),
     *("kubernetes-helm", "etcd", "minio-server", "openssl"),
     "lua",  # for Argo CD's health check
+    "actionlint",
 )
 _PIP = (sys.executable, "-m", "pip", "--quiet")
 _UV = Path(sys.executable).with_name("uv")

@@ -1,4 +1,4 @@
-# No images are published yet. `make images REGISTRY=...` builds these two.
+# `make push REGISTRY=...` builds and pushes the two images.
 operator:
   image:
     repository: moetune-operator
