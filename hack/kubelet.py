@@ -22,8 +22,8 @@ from hack.control_plane import ControlPlane
 from hack.kubectl import CommandError, Kubectl, Manifest
 from hack.paths import ROOT
 from hack.processes import Process
+from moetune_operator._injection.init_containers import PAYLOAD
 from moetune_operator._resource.names import FILES_ANNOTATION, GPU_RESOURCES
-from moetune_operator._tasks.pod_specs import PAYLOAD
 
 # On a node with this label, pods are left for a test to play.
 MANUAL = "hack.moetune.dev/manual"

@@ -12,10 +12,12 @@ from hack.paths import RECORDINGS
 from moetune import __version__
 from moetune._formats.engines import ENGINES
 from moetune._kernel.config import Config
+from moetune._kernel.decode_config import DecodeConfig, DecodeTile
 from moetune._kernel.lora_config import LoraConfig, Tile
 from moetune._kernel.setup import Backend, Environment
 from moetune._kernel.shape import Shape
 from moetune._records.backend_comparison import BackendComparison, DefaultBackend
+from moetune._records.decode_result import DecodeResult, DecodeRow
 from moetune._records.lora_result import LoraResult, LoraRow
 from moetune._records.options import Options
 from moetune._records.result import Result, Row, ShapeResult
@@ -135,6 +137,15 @@ def against(*default, others=None, shapes=(SHAPE,), options=None, **how):
     update = {"rows": rows, "default": timed if default else None, "standings": standings}
     parts = tuple(part.model_copy(update=update) for part in whole.shapes)
     return whole.model_copy(update={"shapes": parts})
+
+
+def decoding(tuned):
+    """The result with a decode kernel that is twice as fast as tuned Triton at 8 tokens."""
+    config = DecodeConfig(DecodeTile(2, 1024, 4), DecodeTile(4, 256, 4))
+    decode = DecodeResult(rows=[DecodeRow(tokens=8, before_us=80, after_us=40, config=config)])
+    parts = tuple(part.model_copy(update={"decode": decode}) for part in tuned.shapes)
+    options = tuned.options.model_copy(update={"decode_kernel": True})
+    return tuned.model_copy(update={"shapes": parts, "options": options})
 
 
 def verified(tuned, backend, flags=(), *, speedup=1.2, **more):

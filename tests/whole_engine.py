@@ -1,8 +1,10 @@
 """A stand-in for the whole engine. Its faults are chosen by --moe-backend."""
 
 import os
+from importlib import import_module, metadata
 
 from moetune._base.errors import MoetuneError
+from moetune._formats.vllm_decode import ACTIVE
 from moetune._kernel.protocol import WorkerFactory, Workers
 from tests.samples import H100_FILE
 
@@ -33,6 +35,9 @@ class Server:
         folder = self.backend == "triton" and os.getenv("VLLM_TUNED_CONFIG_FOLDER")
         if folder:
             print(f"Using configuration from {folder}/{H100_FILE} for MoE layer.", flush=True)
+        plugins = metadata.entry_points(group="vllm.general_plugins")
+        if folder and plugins and import_module(next(iter(plugins)).module).read_choices():
+            print(ACTIVE, flush=True)
         self.is_fast = bool(folder) or self.backend in ("cutlass", "wrong", "nan")
         return {"absent_ranks": arguments.get("tensor_parallel_size", 1) - 1}
 
@@ -42,6 +47,9 @@ class Server:
     def prefill(self, tokens):
         times = {"wall": (40, 50, 60), "GPU": (29.99, 30, 30.01)}
         return {c: [ms * (0.99 if self.is_fast else 1) for ms in each] for c, each in times.items()}
+
+    def site_packages(self):
+        return "/opt/venv/lib/python3.12/site-packages"
 
     def keep_logits(self):
         pass

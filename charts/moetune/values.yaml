@@ -48,6 +48,9 @@ policy:
   # Such as {apply: {backend: true}, rollout: {policy: OnChange, method: Evict}}
   template: {}
 
+# Lets jobs set apply.decodeKernel, which brings code from the tuner's image into their servers.
+allowDecodeKernel: false
+
 rollout:
   # Off takes away the rights to patch workloads and evict pods, and with them OnChange.
   enabled: true

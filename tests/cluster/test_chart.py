@@ -101,7 +101,7 @@ def test_the_charts_values_reach_the_pods_that_plan_and_tune(cluster):
     (controller,) = objects["Deployment", "m-moetune"]["spec"]["template"]["spec"]["containers"]
     given = json.loads(controller["env"][0]["value"])
     settings = Settings.model_validate(given)
-    assert given.keys() <= settings.manifest().keys()
+    assert given.keys() <= settings.model_dump(by_alias=True).keys()
     assert not any(kind == "PriorityClass" for kind, _ in objects)
 
     planning, tuning = World(settings, model={"name": "a/b"}), World(settings, nodes={})

@@ -8,9 +8,8 @@ import pytest
 
 from hack.kubelet import MANUAL
 from hack.processes import wait_for
-from tests import samples
 from tests.cluster.player import manual, mounted
-from tests.samples import FAST, H100_FILE, tuning_job
+from tests.samples import H100_FILE, tuning_job
 from tests.tenant import condition, serving_pod, workload
 
 FAULTY = Path(__file__).with_name("faulty_operator.py")
@@ -45,7 +44,8 @@ def test_the_operator_is_killed_after_each_write_of_a_run(cluster, user, tmp_pat
     assert [
         made(cluster, user, *what) for what in (("create", "jobs"), ("patch", "deployments"))
     ] == [1, 1]
-    assert len(user.items("configmaps", "-l", "moetune.dev/task")) == 1
+    # A new controller deletes nothing until it has seen every job.
+    wait_for("one report", lambda: len(user.items("configmaps", "-l", "moetune.dev/task")) == 1)
     deaths = steps.read_text()
     for step in (
         "serviceaccounts",

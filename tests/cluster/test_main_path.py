@@ -47,9 +47,11 @@ def test_from_apply_to_a_pods_files_on_every_gpu_type(cluster, user, hub, tmp_pa
     header, row = user.kubectl("get", "mtj").splitlines()
     assert (
         " ".join(header.split())
-        == "NAME MODEL DEVICES SPEEDUP READY EFFECTIVE STALE-PODS AGE MESSAGE"
+        == "NAME MODEL DEVICES GAIN NEEDS READY EFFECTIVE STALE-PODS AGE MESSAGE"
     )
-    assert row.split()[:7] == ["qwen3", "acme/gated", "2/2", "1.02x", "(replay)", "True", "Unknown"]
+    gain = user.status()["gain"].removesuffix(" (replay)")
+    assert row.split()[:7] == ["qwen3", "acme/gated", "2/2", gain, "(replay)", "True", "Unknown"]
+    assert " SPEEDUP " in user.kubectl("get", "mtj", "-o", "wide")
 
     def reasons():
         events = user.items("events", "--field-selector=involvedObject.kind=MoeTuningJob")
@@ -97,7 +99,8 @@ def test_the_tuners_own_message_reaches_the_status_without_retries(user):
 
 def test_the_examples_are_accepted_and_belong_together(user):
     done = user.kubectl("apply", "--dry-run=server", "-o", "json", "-f", ROOT / "examples")
-    deployment, job = json.loads(done)["items"]
+    deployment, job, policy = json.loads(done)["items"]
+    assert policy["kind"] == "MoeTuningPolicy"
     assert job["spec"]["workloadRef"]["name"] == deployment["metadata"]["name"]
     (server,) = in_manifests([deployment])
     assert (server["tp"], server["unknown"]) == (4, [])

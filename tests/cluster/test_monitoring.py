@@ -109,7 +109,7 @@ def as_lua(value):
     ],
 )
 def test_argo_cd_gets_a_jobs_health(world, generation, health):
-    checks = yaml.safe_load((ROOT / "examples" / "argocd-health.yaml").read_text())["data"]
+    checks = yaml.safe_load((ROOT / "examples" / "argocd" / "health.yaml").read_text())["data"]
     body = {"metadata": {"generation": generation}}
     body |= {"status": world().status.manifest()} if world else {}
     for script in checks.values():

@@ -113,9 +113,11 @@ def test_a_leader_worker_set_is_followed_and_restarted(cluster, user):
     pod = serving_pod()
     pod["spec"]["containers"].append(serving_pod("envoy", name="proxy")["spec"]["containers"][0])
     pod["metadata"]["labels"]["leaderworkerset.sigs.k8s.io/name"] = "server"
+    uid = user.get("leaderworkerset", "server")["metadata"]["uid"]
+    pod["metadata"]["ownerReferences"] = [head | {"name": "server", "uid": uid, "controller": True}]
     user.apply(pod | {"spec": pod["spec"] | ON_MANUAL})
     user.succeed()
-    wait_for("the restart", lambda: restarts(cluster, user))
+    user.wait(lambda status: restarts(cluster, user))
     templates = user.get("leaderworkerset", "server")["spec"]["leaderWorkerTemplate"].values()
     assert ["moetune.dev/restarted-for" in t["metadata"]["annotations"] for t in templates] == [
         True

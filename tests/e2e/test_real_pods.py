@@ -12,7 +12,8 @@ from hack.paths import CHART, CLUSTER, SANDBOX, prepared
 from hack.processes import OFFLINE, wait_for
 from moetune._formats.sglang import ENGINE
 from moetune_operator._injection.inject import inject
-from moetune_operator._resource.status import Mount, MountedFile, Status
+from moetune_operator._injection.mounts import add_mount
+from moetune_operator._resource.status import Mount, MountedFile, MountedPlugin, Status
 from tests.samples import H100_FILE, H100_RECORDING, QWEN, server_log, tuning_job
 from tests.tenant import Tenant, serving_pod
 
@@ -32,6 +33,11 @@ print(json.dumps({
     "python": platform.python_version(),
     "packages": {d.name.lower(): d.version for d in m.distributions()},
 }))
+"""
+FINDS_PLUGIN = """
+import importlib.metadata, os
+(point,) = importlib.metadata.entry_points(group="vllm.general_plugins")
+print(point.name, point.load().__name__, os.environ["PYTHONPATH"])
 """
 
 
@@ -139,6 +145,24 @@ def test_an_sglang_server_sees_our_files_over_its_own(kubectl):
     user.apply(pod)
     wait_for("the server", lambda: user.get("pod", "server")["status"]["phase"] in ENDED, 120)
     assert user.kubectl("logs", "server", "-c", "vllm") == "own" + "tuned"
+
+
+def test_a_servers_python_finds_the_plugin_and_keeps_its_own_path(kubectl):
+    user = Tenant(kubectl, "plugin")
+    user.kubectl("create", "configmap", "files", "--from-literal=a.decode.json={}")
+    plugin = MountedPlugin(
+        image=sandbox.TUNER_IMAGE,
+        pull_policy="IfNotPresent",
+        site_packages="/opt/python/lib/python3.12/site-packages",
+    )
+    files = [MountedFile(name="moetune-decode,a.json", key="a.decode.json")]
+    pod = serving_pod(OLD_ENGINE, job=None, command=["python3", "-c", FINDS_PLUGIN])
+    (server,) = pod["spec"]["containers"]
+    server["securityContext"]["readOnlyRootFilesystem"] = True
+    add_mount(pod["spec"], server, Mount(images=[OLD_ENGINE], files=files, plugin=plugin), "files")
+    user.apply(pod)
+    wait_for("the server", lambda: user.get("pod", "server")["status"]["phase"] in ENDED, 120)
+    assert user.kubectl("logs", "server", "-c", "vllm") == "moetune register /image/own\n"
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 import subprocess
 from dataclasses import asdict, fields, replace
 from pathlib import Path
@@ -87,11 +88,21 @@ def lora_flags():
 
 def server_flags():
     """By flag of the engine: whether it takes a value, its default, and its spellings."""
-    flags = {}
+    flags = {"port": (True, frontend_default("port"), ["port"])}
     for action in EngineArgs.add_cli_args(FlexibleArgumentParser())._actions:
         names = [name.lstrip("-") for name in action.option_strings]
         flags |= dict.fromkeys(names[:1], (action.nargs != 0, str(action.default), names))
     return flags
+
+
+def frontend_default(name):
+    """Read from the source, since importing it takes the whole HTTP server."""
+    (path,) = (
+        path
+        for path in Path(envs.__file__).parent.glob("entrypoints/**/cli_args.py")
+        if "class FrontendArgs" in path.read_text()
+    )
+    return re.search(rf"^    {name}: \w+ = (.+)", path.read_text(), re.MULTILINE)[1]
 
 
 def variables():

@@ -1,11 +1,21 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from hack.paths import OLD_VLLMS, ROOT, SGLANG, VLLM, prepared
+from hack.paths import OLD_VLLMS, ROOT, SGLANG, VLLM, WHEELS, prepared
+
+
+@pytest.fixture(scope="session")
+def plugin(tmp_path_factory):
+    """Installed as a user does."""
+    folder = tmp_path_factory.mktemp("plugin")
+    pip = [sys.executable, "-m", "pip", "install", "--no-index", "--find-links", prepared(WHEELS)]
+    subprocess.run([*pip, "--target", folder, ROOT / "vllm_plugin"], check=True)
+    return folder
 
 
 @pytest.fixture(scope="module")

@@ -4,8 +4,10 @@ Attention is left out, as in vLLM's profiling run. The engine around the model n
 """
 
 import json
+import os
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 
@@ -54,7 +56,11 @@ class Worker(Extension):
 
 
 def run(model, arguments, fault=None):
-    """`fault` is "padded", as other backends are, or "wrong"."""
+    """`fault` is "padded", as other backends are, or "wrong", or a folder for the plugin."""
+    if fault and Path(fault).is_dir():
+        os.environ["VLLM_TUNED_CONFIG_FOLDER"] = fault
+        import_module("moetune_vllm_plugin").register()
+        import_module("moetune_vllm_plugin.decode")._has_pdl = lambda: False
     routed, widths, apply = [], [], TritonExperts.apply
     fp8.refine_fp8_moe_block_shape = (lambda *args: None) if fault == "padded" else REFINE
 
@@ -77,7 +83,8 @@ def run(model, arguments, fault=None):
             logits = worker.logits()
             worker.moetune_silence_experts()
             silent = worker.logits()
-    return {"logits": logits, "silent": silent, "routed": routed[0], "width": widths[0]}
+    first = {"routed": routed[0], "width": widths[0]} if routed else {}
+    return {"logits": logits, "silent": silent} | first
 
 
 cases = json.loads(Path(sys.argv[1]).read_text())

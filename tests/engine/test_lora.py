@@ -1,21 +1,8 @@
-import subprocess
-import sys
-
 import pytest
 
-from hack.paths import ROOT, WHEELS, prepared
 from moetune._formats.vllm import ENGINE
 
 ALL = [1, 2, 3, 4, 5, 32, 33, 64, 65, 97]
-
-
-@pytest.fixture(scope="module")
-def plugin(tmp_path_factory):
-    """Installed as a user does."""
-    folder = tmp_path_factory.mktemp("plugin")
-    pip = [sys.executable, "-m", "pip", "install", "--no-index", "--find-links", prepared(WHEELS)]
-    subprocess.run([*pip, "--target", folder, ROOT / "vllm_plugin"], check=True)
-    return folder
 
 
 @pytest.fixture(scope="module", params=ENGINE.tested_versions)

@@ -2,9 +2,13 @@
 
 import pytest
 
+from moetune import plan
+from moetune._base.plugin_folder import write_plugin
+from moetune._formats.vllm_decode import file_name, file_text
+from moetune._kernel.decode_config import DecodeConfig, DecodeTile
 from moetune._records.verification import MAX_OUTPUT_ERROR
 from moetune._tuning.verify_server import _error
-from tests.samples import BLOCK_FP8, QWEN, write_json
+from tests.samples import BLOCK_FP8, H100, QWEN, write_json
 
 TINY = QWEN | {
     "torch_dtype": "float16",  # Triton's interpreter has no bfloat16.
@@ -28,16 +32,27 @@ CASES = {
     "wrong": [TINY, TP, "wrong"],
     "dp": [TINY, DP],
     "ep": [TINY, TP | DP | {"enable_expert_parallel": True}],
+    "tp and ep": [TINY, TP | {"enable_expert_parallel": True}],
     "fp8": [FP8, TP],
     "padded": [FP8, TP, "padded"],
     "int8 while loading": [TINY, TP | {"quantization": "int8_per_channel_weight_only"}],
 }
+WITH_PLUGIN = ("tp", "tp and ep", "fp8", "dp")
 
 
 @pytest.fixture(scope="module")
 def ran(in_vllm, tmp_path_factory):
-    cases = write_json(tmp_path_factory.mktemp("cases") / "cases.json", CASES)
-    return in_vllm("drive_one_rank.py", cases, TRITON_INTERPRET="1", VLLM_HOST_IP="127.0.0.1")[0]
+    folder = tmp_path_factory.mktemp("cases")
+    write_plugin(folder)
+    table = {4: DecodeConfig(DecodeTile(16, 128, 4), DecodeTile(16, 64, 4))}
+    for model, layout in ((TINY, {}), (FP8, {}), (TINY, {"ep": True})):
+        (shape,) = plan(write_json(folder / "config.json", model), tp=2, **layout)
+        (folder / file_name(shape, H100)).write_text(file_text(shape, H100, table))
+    # Last, since the plugin stays once it is installed.
+    cases = CASES | {f"{name}, plugin": [*CASES[name], str(folder)] for name in WITH_PLUGIN}
+    settings = {"TRITON_INTERPRET": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    path = write_json(folder / "cases.json", cases)
+    return in_vllm("drive_one_rank.py", path, beside=[folder], **settings)[0]
 
 
 def error(ours, stock):
@@ -45,7 +60,7 @@ def error(ours, stock):
 
 
 def test_the_experts_show_in_the_logits_of_every_layout(ran):
-    assert {name: error(each, each) for name, each in ran.items()} == dict.fromkeys(CASES, 0)
+    assert {name: error(each, each) for name, each in ran.items()} == dict.fromkeys(ran, 0)
 
 
 def test_a_rank_has_its_share_of_the_layer_and_the_tokens_of_all_data_parallel_ranks(ran):
@@ -63,6 +78,13 @@ def test_the_weights_are_the_same_however_a_backend_holds_them(ran):
     assert error(ran["padded"], ran["fp8"]) < MAX_OUTPUT_ERROR / 2
     assert error(ran["fp8"], ran["tp"]) < MAX_OUTPUT_ERROR / 2
     assert error(ran["int8 while loading"], ran["tp"]) < MAX_OUTPUT_ERROR / 2
+
+
+@pytest.mark.parametrize("name", WITH_PLUGIN)
+def test_the_plugin_takes_a_models_own_layers_and_gives_its_logits(ran, name):
+    ours = ran[f"{name}, plugin"]
+    assert ("routed" in ours) == (name == "dp")  # Only there do vLLM's experts still run.
+    assert error(ours, ran[name]) < (0.15 if name == "fp8" else 0.01)
 
 
 def test_wrong_experts_are_found(ran):

@@ -66,7 +66,9 @@ def test_a_replay_writes_the_files_and_says_what_it_is(moetune, tmp_path):
     lines = [line.split() for line in done.stdout.splitlines()]
     assert ["tokens", "before", "(us)", "after", "(us)", "speed-up", "config"] in lines
     last = stored.shapes[0].rows[-1]
-    assert lines[-1][:4] == ["4096", f"{last.before_us:.1f}", "864.4", f"{last.speedup:.3f}x"]
+    cells = ["4096", f"{last.before_us:.1f}", "864.4", f"{last.speedup:.3f}x"]
+    assert cells in [line[:4] for line in lines]
+    assert lines[-1][:4] == ["Gain", "over", "the", "server's"]
     assert "configs tried" in done.stderr
     assert "\x1b" not in done.stderr
 

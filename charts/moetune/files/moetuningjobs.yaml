@@ -796,6 +796,11 @@ spec:
                     description: Time all of vLLM's MoE backends, prove the fastest on the whole engine,
                       and add its flag.
                     type: boolean
+                  decodeKernel:
+                    default: false
+                    description: Tune the decode kernel, prove it on the whole engine, and bring its plugin
+                      into the pods.
+                    type: boolean
                   minGain:
                     default: 1%
                     description: Nothing is given for a smaller gain of the MoE layer.
@@ -1137,7 +1142,35 @@ spec:
                             items:
                               type: string
                             type: array
+                          needsPlugin:
+                            type: boolean
+                            description: True if it was proven only together with the decode kernel.
                       type: array
+                    plugin:
+                      description: The plugin that comes with the decode kernel's files.
+                      required:
+                      - image
+                      - pullPolicy
+                      type: object
+                      properties:
+                        image:
+                          type: string
+                        pullPolicy:
+                          type: string
+                        pullSecrets:
+                          description: A pod needs one of these, if there are any.
+                          items:
+                            type: string
+                          type: array
+                        sitePackages:
+                          description: Where the engine is installed, and so where the plugin is mounted.
+                          type: string
+                        servers:
+                          description: Digests of the models and flags that the whole engine was timed
+                            with.
+                          items:
+                            type: string
+                          type: array
                     whyNone:
                       type: string
                       description: Why there are no files.
@@ -1257,6 +1290,9 @@ spec:
                                 - within noise
                                 type: string
                           type: array
+                    decodeKernel:
+                      type: string
+                      description: 'With apply.decodeKernel: where it is used, or why not.'
                     speedup:
                       description: 'Of the MoE layer alone: tuned over untuned Triton.'
                       required: &id007
@@ -1423,6 +1459,9 @@ spec:
                                       enum: *id006
                                       type: string
                                 type: array
+                          decodeKernel:
+                            type: string
+                            description: 'With apply.decodeKernel: where it is used, or why not.'
                           speedup:
                             description: 'Of the MoE layer alone: tuned over untuned Triton.'
                             required: *id007

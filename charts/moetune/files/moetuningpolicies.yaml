@@ -242,6 +242,11 @@ spec:
                         description: Time all of vLLM's MoE backends, prove the fastest on the whole engine,
                           and add its flag.
                         type: boolean
+                      decodeKernel:
+                        default: false
+                        description: Tune the decode kernel, prove it on the whole engine, and bring its
+                          plugin into the pods.
+                        type: boolean
                       minGain:
                         default: 1%
                         description: Nothing is given for a smaller gain of the MoE layer.

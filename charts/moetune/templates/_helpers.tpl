@@ -90,6 +90,7 @@ subjects:
   "maxRestarts" (.Values.rollout.maxConcurrent | default 3)
   "defaultPolicy" (include "moetune.defaultPolicy" . | fromJson | default nil)
   "readLogs" (include "moetune.readsLogs" . | eq "true")
+  "allowDecodeKernel" (.Values.allowDecodeKernel | default false)
   "hub" .Values.hub
   "certificateFor" (include "moetune.certificateFor" .)
   "leaseName" (include "moetune.name" .)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
+from pathlib import PurePosixPath
 
 from moetune._base.schema import digest
 from moetune._formats.engine import Feature
@@ -10,16 +12,18 @@ from moetune._records.backend_comparison import TRITON
 from moetune_operator._injection.backend_flag import with_flag
 from moetune_operator._injection.layouts import lora_server, mismatch
 from moetune_operator._injection.mounts import add_mount, without_mounts
+from moetune_operator._injection.plugin import plugin_paths
 from moetune_operator._injection.pod_facts import TOO_LARGE, ContainerFacts, PodFacts
 from moetune_operator._kube.workloads import Group
 from moetune_operator._resource.images import same_image
-from moetune_operator._resource.names import BACKEND_KEY, FILES_ANNOTATION, Manifest
+from moetune_operator._resource.names import BACKEND_KEY, FILES_ANNOTATION, Manifest, is_decode_key
 from moetune_operator._resource.status import Mount, MountedFile, Status
 from moetune_operator._servers.shell_words import Budget
 
 # The digest of each file's content, by its key in the ConfigMap, and any backend by BACKEND_KEY.
 Files = dict[str, str]
-_UNREAD = "its MoE backend reads no file."
+_UNREAD = "it would read none of the files."
+_NOT_VERIFIED = "its model, flags or variables are not plainly those that were verified"
 _MAX_ANNOTATION = 2**15  # of ours, which users can write too. That is room for 450 files.
 
 
@@ -82,11 +86,12 @@ def inject(
 ) -> Injection:
     """Return the spec with the job's files mounted, and a warning for each container without.
 
-    `status` is None if there is no such job. The function is idempotent. It adds no flag, since
-    in a pod template that would outlive the image for which it was proven.
+    `status` is None if there is no such job. The function is idempotent. It adds no flag and no
+    plugin, since in a pod template those would outlive the image for which they were proven.
     """
     if status:
-        mounts = tuple(each.model_copy(update={"backends": None}) for each in status.mounts)
+        plain = {"backends": None, "plugin": None}
+        mounts = tuple(each.model_copy(update=plain) for each in status.mounts)
         status = status.model_copy(update={"mounts": mounts})
     return inject_first(spec, PodFacts.of(spec, annotations), [(job, status)])
 
@@ -132,7 +137,7 @@ def choose_mounts(
             continue
         backend, _ = backend_for(pod, container, mount, group)
         choice.backends.update({index: backend} if backend else {})
-        read = files_read(container, mount, backend)
+        read = files_read(pod, container, mount, backend)
         if backend and not read:
             continue
         files = tuple(file for file in read if pod.lands_on(file.node_selectors))
@@ -171,20 +176,43 @@ def backend_for(
     if group:  # Its ranks must all have the same backend, and the webhook sees only one pod.
         return None, "its server may span several pods"
     if not (proven := [each for each in mount.backends if container.set_up in each.servers]):
-        return None, "its model, flags or variables are not plainly those that were verified"
+        return None, _NOT_VERIFIED
+    if any(each.needs_plugin for each in proven) and why_no_plugin(pod, container, mount):
+        return None, "that was proven only with the decode kernel, which it does not get"
     for each in proven:
         if pod.lands_on(each.node_selectors) or pod.placement.identity in each.placements:
             return each.name, None
     return None, "it can land on a GPU type where that backend is not proven to be faster"
 
 
-def files_read(container: ContainerFacts, mount: Mount, added: str | None) -> list[MountedFile]:
+def why_no_plugin(pod: PodFacts, container: ContainerFacts, mount: Mount) -> str | None:
+    if (plugin := mount.plugin) is None:
+        return "it is not proven"
+    if container.set_up not in plugin.servers or container.server.has_lora:
+        return _NOT_VERIFIED
+    if not container.may_load_plugin:
+        return "its VLLM_PLUGINS does not name moetune"
+    if plugin.pull_secrets and not set(plugin.pull_secrets) & set(pod.pull_secrets):
+        return f"it lacks the pull secret {plugin.pull_secrets[0]}, for the tuner's image"
+    if container.mount_paths is None:
+        return "it has too many mounts"
+    # Its vLLM is then not the image's, and a mount inside a read-only one would fail.
+    for ours, theirs in product(plugin_paths(plugin), map(PurePosixPath, container.mount_paths)):
+        if ours.is_relative_to(theirs) or theirs.is_relative_to(ours.parent):
+            return f"it has a mount of its own at {theirs}"
+    return None
+
+
+def files_read(
+    pod: PodFacts, container: ContainerFacts, mount: Mount, added: str | None
+) -> list[MountedFile]:
     """Return the files that a container may read, with the backend that it has or is given."""
-    args = container.server.args
+    args, has_plugin = container.server.args, why_no_plugin(pod, container, mount) is None
+    files = [file for file in mount.files if has_plugin or not is_decode_key(file.key)]
     backend = added or (args and args.moe_backend)
     if backend in (None, TRITON) or container.server.has_lora:
-        return list(mount.files)
-    return [file for file in mount.files if backend == "auto" and not file.needs_triton]
+        return files
+    return [file for file in files if backend == "auto" and not file.needs_triton]
 
 
 def _nothing(why: str) -> Choice:

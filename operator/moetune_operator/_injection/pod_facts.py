@@ -31,7 +31,7 @@ TOO_LARGE = (
     f"or a spec of over {_MAX_SPEC_KIB} KiB."
 )
 _MAX_ANNOTATION_BYTES = 256 * 1024  # Kubernetes refuses a pod with more, keys included.
-_MAX_SECRETS, _MAX_TEXT = 16, 512
+_MAX_SECRETS, _MAX_MOUNTS, _MAX_TEXT = 16, 32, 512
 
 
 _OF_A_SET_UP = tuple(role for role in Role if role not in (Role.PORT, Role.TOKEN_LIMIT, Role.FILE))
@@ -54,6 +54,8 @@ class ContainerFacts:
     pull_policy: str | None = None
     hub_name: str | None = None  # from the pod's annotation
     why_no_flag: str | None = "its command cannot be read"
+    may_load_plugin: bool = False
+    mount_paths: tuple[str, ...] | None = None  # None if it has too many to keep
 
     @property
     def identity(self) -> str:
@@ -110,6 +112,8 @@ class PodFacts:
                 each.get("imagePullPolicy"),
                 others.get(MODEL_ANNOTATION, "").strip()[:_MAX_TEXT] or None,
                 why_no_flag(each, server, others, budget),
+                _may_load_plugin(each),
+                _mount_paths(each),
             )
             for each, server in zip(own, servers, strict=True)
         )
@@ -163,6 +167,16 @@ def _is_too_large(spec: Manifest) -> bool:
 
 def _identity(container: Manifest) -> tuple[str, str]:
     return container["name"][:_MAX_TEXT], container.get("image", "")[:_MAX_TEXT]
+
+
+def _may_load_plugin(container: Manifest) -> bool:
+    lists = (each for each in container.get("env", ()) if each["name"] == "VLLM_PLUGINS")
+    return all("moetune" in each.get("value", "").split(",") for each in lists)
+
+
+def _mount_paths(container: Manifest) -> tuple[str, ...] | None:
+    paths = tuple(each["mountPath"][:_MAX_TEXT] for each in container.get("volumeMounts", ()))
+    return paths if len(paths) <= _MAX_MOUNTS else None
 
 
 def _conflicts(container: Manifest) -> dict[str, str]:

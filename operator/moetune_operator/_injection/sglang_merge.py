@@ -4,6 +4,7 @@ SGLang's folder variable replaces the bundled files, so the folder has to hold b
 """
 
 from moetune._formats.engine import Engine
+from moetune_operator._injection.init_containers import resources_like
 from moetune_operator._resource.names import Manifest
 
 # Finds the package without importing it, which would take many seconds and want a GPU.
@@ -22,7 +23,6 @@ for root in [*bundled, ours]:
 _SHELL = 'mkdir -p "$2/{hidden_folder}"; python3 -c "$0" "$1" "$2" || true'
 # With these fields it finds the same package as the server, and passes the same policies.
 _ALIKE = ("image", "imagePullPolicy", "workingDir", "env", "envFrom", "securityContext")
-_AMOUNTS = ("cpu", "memory", "ephemeral-storage")
 
 
 def merged_volume(volume: str) -> str:
@@ -30,15 +30,7 @@ def merged_volume(volume: str) -> str:
 
 
 def build_merger(server: Manifest, volume: str, engine: Engine) -> Manifest:
-    """Return the init container.
 
-    It requests the server's own CPU and memory, so the pod's total and its QoS class do not change.
-    """
-    resources = {
-        kind: {name: amount for name, amount in amounts.items() if name in _AMOUNTS}
-        for kind, amounts in server.get("resources", {}).items()
-        if kind in ("requests", "limits")
-    }
     ours, merged = (f"/etc/moetune/{engine.name}/{folder}" for folder in ("tuned", "merged"))
     scripts = (text.format_map(vars(engine)) for text in (_SHELL, _SCRIPT))
     mounts = [
@@ -48,6 +40,6 @@ def build_merger(server: Manifest, volume: str, engine: Engine) -> Manifest:
     return {key: server[key] for key in _ALIKE if key in server} | {
         "name": volume,
         "command": ["sh", "-c", *scripts, ours, merged],
-        "resources": {kind: amounts for kind, amounts in resources.items() if amounts},
+        "resources": resources_like(server),
         "volumeMounts": [*server.get("volumeMounts", ()), *mounts],
     }

@@ -1,13 +1,13 @@
-"""Finds the pods that may get a backend's flag: those whose every possible GPU type proved it."""
+"""Finds the pods that may get a backend's flag or the plugin: those for which it was proven."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from moetune_operator._jobs.run_records import Run
-from moetune_operator._jobs.setups import Setups
+from moetune_operator._jobs.setups import Setups, site_packages
 from moetune_operator._kube.nodes import Node
 from moetune_operator._resource.spec import Device
-from moetune_operator._resource.status import MountedBackend
+from moetune_operator._resource.status import MountedBackend, MountedPlugin
 from moetune_operator._servers.placement import Placement
 
 _MAX_PLACEMENTS = 32
@@ -38,13 +38,28 @@ def mounted_backends(
     for run in runs:
         if run.servers and (backend := setups.backend(run.result)):
             by_backend.setdefault(backend, []).append(run)
-    found = (_mounted(name, own, cluster) for name, own in sorted(by_backend.items()))
+    found = []
+    for name, own in sorted(by_backend.items()):
+        alone = all(setups.backend(run.result.without_decode()) == name for run in own)
+        needs = {"needs_plugin": None if alone else True}
+        found.append(_mounted(name, own, cluster).model_copy(update=needs))
     return tuple(found) or None
 
 
+def mounted_plugin(runs: Iterable[Run], setups: Setups) -> MountedPlugin | None:
+    """On a GPU type that has not proven it, the plugin finds no file and does nothing."""
+    if not (setups.plugin and (own := [r for r in runs if not setups.why_no_plugin(r.result)])):
+        return None
+    proven = {"servers": _servers_of(own), "site_packages": site_packages(own[0].result)}
+    return setups.plugin.model_copy(update=proven)
+
+
+def _servers_of(runs: Sequence[Run]) -> tuple[str, ...]:
+    return tuple(sorted(set.intersection(*(set(run.servers) for run in runs))))
+
+
 def _mounted(backend: str, runs: Sequence[Run], cluster: Cluster) -> MountedBackend:
-    names = {run.device for run in runs}
-    servers = tuple(sorted(set.intersection(*(set(run.servers) for run in runs))))
+    names, servers = {run.device for run in runs}, _servers_of(runs)
     if cluster.stays_on(Placement(), names):
         return MountedBackend(name=backend, servers=servers)
     placements = {each.identity for each in cluster.placements if cluster.stays_on(each, names)}

@@ -32,7 +32,7 @@ from moetune_operator._jobs.run_records import Run, read_records
 from moetune_operator._jobs.run_selection import DeviceOutcome, RunSelection
 from moetune_operator._jobs.server_states import ServerStates
 from moetune_operator._jobs.serving_pods import running_digests
-from moetune_operator._jobs.setups import Setups
+from moetune_operator._jobs.setups import Setups, plugin_source
 from moetune_operator._jobs.status import summarise, with_effective
 from moetune_operator._jobs.target import (
     Followed,
@@ -150,7 +150,8 @@ class _Decider:
         self._update(traffic=None if traffic == TrafficStatus(kind="mixed") else traffic)
         ranks = data_ranks(spec, self._status.tuned_for)
         withdrawn = carried_over(before.rollout, spec).withdrawn
-        self._setups = Setups(spec.apply, traffic_of(traffic, ranks), withdrawn)
+        plugin = plugin_source(self._settings)
+        self._setups = Setups(spec.apply, traffic_of(traffic, ranks), withdrawn, plugin)
 
     def _next_images(self) -> list[str]:
         """Return the further images to tune. A policy's server may run several at once."""

@@ -55,8 +55,8 @@ def device_status(outcome: DeviceOutcome, setups: Setups) -> DeviceStatus:
     )
     if outcome.saved is None:
         return status
-    result = outcome.saved.run.result.under(setups.traffic)
-    alone = {outcome.name: result}
+    whole = outcome.saved.run.result
+    result, alone = setups.as_served(whole), {outcome.name: whole}
     env = result.environment
     versions = {
         env.engine: env.engine_version,
@@ -77,6 +77,7 @@ def device_status(outcome: DeviceOutcome, setups: Setups) -> DeviceStatus:
         "files": tuple(outcome.saved.run.files),
         "address": outcome.saved.address,
         "gain": _gain(result, setups),
+        "decode_kernel": _decode_kernel(whole, setups) if setups.apply.decode_kernel else None,
         "speedup": Speedup(mean=round(result.speedup, 3), best=round(result.best_speedup, 3)),
         "shapes_from": result.planning and result.planning.source,
         "backend": one_line(", ".join(backends)) or None,
@@ -94,7 +95,8 @@ def _gain(result: Result, setups: Setups) -> Gain | None:
         why_not = setups.why_no_flag(result)
     else:
         reasons = [setups.why_no_files(result, part) for part in result.shapes]
-        why_not = reasons[0] if all(reasons) and gain.layer > 1 else None
+        is_unused = all(reasons) and gain.layer > 1 and not gain.decode_kernel
+        why_not = reasons[0] if is_unused else None
     timed = gain.verifications[:1]
     problems = (each.doubt(result.traffic) for each in timed if not (each.steps or gain.backend))
     notes = [gain.slower, *(str(each.scope) for each in timed)]
@@ -108,6 +110,13 @@ def _gain(result: Result, setups: Setups) -> Gain | None:
         note=joined(*notes) or None,
         steps=tuple(StepTime(**dict(step)) for each in timed for step in each.steps) or None,
     )
+
+
+def _decode_kernel(result: Result, setups: Setups) -> str:
+    if why := setups.why_no_plugin(result):
+        return one_line(f"Not used, since {why}.")
+    counts = sorted({count for part in result.shapes if part.decode for count in part.decode.table})
+    return f"Used at {', '.join(map(str, counts))} tokens."
 
 
 def _comparison(result: Result) -> str | None:

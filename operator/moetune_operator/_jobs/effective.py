@@ -42,7 +42,7 @@ def _ignored(results: Mapping[str, Result], setups: Setups) -> Finding | None:
     for name, result in results.items():
         for part in () if setups.backend(result) else result.shapes:
             if (
-                part.won
+                (part.won or (part.decode and part.decode.table))
                 and part.backend
                 and (warning := backend_warning(part.backend, result.engine))
             ):
@@ -55,7 +55,9 @@ def _unused(results: Mapping[str, Result], setups: Setups) -> Finding | None:
     if any(map(setups.gives_anything, results.values())):
         return None
     if first := next((each for each in results.values() if each.won), None):
-        why = setups.why_no_files(first, max(first.shapes, key=lambda part: part.won))
+        best = max(first.shapes, key=lambda part: part.won)
+        only_decode = first.has_decode and not best.won
+        why = setups.why_no_plugin(first) if only_decode else setups.why_no_files(first, best)
         return "False", "NotApplied", f"Nothing is mounted, since {why}."
     title = next(iter(results.values())).engine.title
     return "False", "NothingWon", f"Nothing beat {title}'s own choice, so nothing is mounted."
@@ -64,11 +66,14 @@ def _unused(results: Mapping[str, Result], setups: Setups) -> Finding | None:
 def headline(results: Mapping[str, Result], finding: Finding, setups: Setups) -> str:
     """Return the message of a job or device that is tuned."""
     notes = []
-    for name, result in ((name, each.under(setups.traffic)) for name, each in results.items()):
+    for name, whole in results.items():
+        result = setups.as_served(whole)
         found, why = gain.gain_of(result), setups.why_no_flag(result)
         if found is None or found.backend or not all(part.is_read for part in result.shapes):
             notes.append(f"{name}: {gain.headline(result)}")
         notes += [f"The flag is not added, since {why}."] if why else []
+        if setups.apply.decode_kernel and (why := setups.why_no_plugin(whole)):
+            notes.append(f"The decode kernel is not used, since {why}.")
         notes += [f"{name}: {text}"] if (text := gain.recommendation(result)) else []
     warnings = (warning for result in results.values() for warning in result.warnings)
     untested = filter(None, map(untested_version, results.values()))

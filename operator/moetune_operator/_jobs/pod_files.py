@@ -44,7 +44,8 @@ class PodFiles:
         for container in pod.facts.containers:
             if mount := mount_for(container.image, self.status):
                 backend, _ = backend_for(pod.facts, container, mount, pod.group)
-                wanted |= {file.key: file.digest for file in files_read(container, mount, backend)}
+                read = files_read(pod.facts, container, mount, backend)
+                wanted |= {file.key: file.digest for file in read}
                 wanted |= {BACKEND_KEY: backend} if backend else {}
         mounts = pod.mounts(self.status)
         unread = files_of(mounts).keys() - wanted.keys()

@@ -5,13 +5,21 @@ from dataclasses import dataclass
 
 from moetune._base.errors import MoetuneError
 from moetune._base.schema import digest
+from moetune._formats import vllm_decode
 from moetune_operator._injection.layouts import layouts_of
 from moetune_operator._injection.mounts import variable_of
-from moetune_operator._jobs.backends import Cluster, mounted_backends
+from moetune_operator._jobs.backends import Cluster, mounted_backends, mounted_plugin
 from moetune_operator._jobs.run_records import Run
 from moetune_operator._jobs.setups import WITHDRAWN, Setups
 from moetune_operator._resource.job import TuningJob
-from moetune_operator._resource.names import Manifest, published_name, slug, variable_map_name
+from moetune_operator._resource.names import (
+    DECODE_SUFFIX,
+    Manifest,
+    is_decode_key,
+    published_name,
+    slug,
+    variable_map_name,
+)
 from moetune_operator._resource.spec import Spec
 from moetune_operator._resource.status import LoraServer, Mount, MountedFile, MountedLora
 
@@ -130,6 +138,7 @@ def _publication(runs: Sequence[Run], spec: Spec, cluster: Cluster, setups: Setu
             engine=own[0].result.options.engine,
             lora=_lora(usable, cluster),
             backends=mounted_backends(usable, setups, cluster),
+            plugin=mounted_plugin(usable, setups),
             why_none=None if files else next(filter(None, reasons), None if usable else WITHDRAWN),
             layouts=layouts_of(part.shape for run in own for part in run.result.shapes),
         )
@@ -142,17 +151,14 @@ def _add(
 ) -> Iterator[MountedFile]:
     """Put the run's files into `data`, and yield those that pods are to mount."""
     result = run.result
-    groups = [
-        (
-            list(map(result.path_of, part.tables)),
-            setups.why_no_files(result, part) is None,
-            # Where the server pins a backend, the default is not known.
-            result.options.moe_backend == "auto"
-            and part.backend
-            and part.backend.reads_files is False,
-        )
-        for part in result.shapes
-    ]
+    groups, has_plugin = [], setups.why_no_plugin(result) is None
+    for part in result.shapes:
+        # Where the server pins a backend, the default is not known.
+        is_default = result.options.moe_backend == "auto"
+        is_unread = bool(is_default and part.backend and part.backend.reads_files is False)
+        has_files = setups.why_no_files(result, part) is None
+        groups.append((list(map(result.path_of, part.tables)), has_files, is_unread))
+        groups.append(([name for name, _ in result.decode_file(part)], has_plugin, is_unread))
     # The LoRA files are mounted even if they gain nothing, since their absence would be a loss.
     others = run.files.keys() - {name for names, *_ in groups for name in names}
     for names, wanted, needs_triton in [*groups, (sorted(others), with_lora, False)]:
@@ -162,17 +168,20 @@ def _add(
         for name, key in keys.items():
             data[key] = run.files[name]
             if wanted:
-                content, needs = digest(data[key], length=8), bool(needs_triton) or None
+                content, needs = digest(data[key], length=8), needs_triton or None
                 yield MountedFile(name=name, key=key, digest=content, needs_triton=needs)
 
 
 def _key(run: Run, name: str) -> str:
     """Return a file's key. It is the same in each run, so a restarted container gets the newest."""
-    return f"{gpu_prefix(run)}{digest(run.images[0], name, length=10)}.json"
+    suffix = DECODE_SUFFIX if name.startswith(vllm_decode.PREFIX) else ".json"
+    return f"{gpu_prefix(run)}{digest(run.images[0], name, length=10)}{suffix}"
 
 
 def _is_withdrawn(run: Run, setups: Setups) -> bool:
-    entries = (f"{_key(run, name)}={digest(text, length=8)}" for name, text in run.files.items())
+    """Return whether a file of the engine's is withdrawn. The plugin's goes alone."""
+    texts = ((_key(run, name), text) for name, text in run.files.items())
+    entries = (f"{key}={digest(text, length=8)}" for key, text in texts if not is_decode_key(key))
     return bool(setups.withdrawn) and any(each in setups.withdrawn for each in entries)
 
 

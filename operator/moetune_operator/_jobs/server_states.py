@@ -12,7 +12,7 @@ from moetune._kernel.shape import Shape
 from moetune._planning.sharding import shard
 from moetune._records.backend_comparison import TRITON
 from moetune._records.result import Result, backend_warning
-from moetune_operator._injection.inject import backend_for, group_identity, mount_for
+from moetune_operator._injection.inject import backend_for, group_identity, mount_for, why_no_plugin
 from moetune_operator._injection.layouts import layouts_of, mismatch
 from moetune_operator._injection.mounts import MOUNT_ROOT
 from moetune_operator._injection.pod_facts import ContainerFacts
@@ -20,7 +20,12 @@ from moetune_operator._jobs.plans import JobPlan, ModelPlan, Plans
 from moetune_operator._jobs.pod_files import PodFiles
 from moetune_operator._jobs.run_records import Run
 from moetune_operator._jobs.serving_pods import ServingPod
-from moetune_operator._resource.names import ARGS_ANNOTATION, BACKEND_KEY, MODEL_ANNOTATION
+from moetune_operator._resource.names import (
+    ARGS_ANNOTATION,
+    BACKEND_KEY,
+    MODEL_ANNOTATION,
+    is_decode_key,
+)
 from moetune_operator._resource.status import Mount, ServerState, ServerStatus
 from moetune_operator._runtime.actions import one_line
 from moetune_operator._servers.log_facts import LogFacts
@@ -88,16 +93,19 @@ class ServerStates:
         if added and added != TRITON:
             has_said = log.args is not None and log.args.moe_backend == added
             return "Confirmed" if has_said else "Mounted", f"It was given the backend {added}."
+        if any(map(is_decode_key, self._files.own(pod, pod.files))):
+            if log.has_decode_kernel:
+                return "Confirmed", "The decode kernel is active."
+            return "Mounted", "It has the plugin, but its log does not show the decode kernel."
+        unplugged = _without_plugin(pod, mount)
         if any(path.startswith(f"{MOUNT_ROOT}/") for path in log.loaded) and pod.files:
-            return "Confirmed", ""
+            return "Confirmed", unplugged
         if not added and (why := _unknown(container, model, results, was_asked)):
             return "Unknown", why
         if not pod.files:
-            return (
-                "Stock",
-                f"It gets no files, since {(mount and mount.why_none) or 'none is for its GPU'}.",
-            )
-        return "Mounted", f"It gets no flag, since {why_no_flag}." if why_no_flag else ""
+            why = (mount and mount.why_none) or "none is for its GPU"
+            return "Stock", unplugged or f"It gets no files, since {why}."
+        return "Mounted", f"It gets no flag, since {why_no_flag}." if why_no_flag else unplugged
 
     def _backend(self, pod: ServingPod, mount: Mount | None) -> tuple[str | None, str | None]:
         return (
@@ -152,6 +160,11 @@ class ServerStates:
             elif pod.group and not pod.group.is_leader:
                 self._withheld.append(group_identity(pod.group))
         return f"It runs {other}, but the tuning is for {(tuned or planned)[0]}."
+
+
+def _without_plugin(pod: ServingPod, mount: Mount | None) -> str:
+    why = mount and mount.plugin and why_no_plugin(pod.facts, pod.facts.serving, mount)
+    return f"It gets no decode kernel, since {why}." if why else ""
 
 
 def _timed(shape: Shape) -> Shape:

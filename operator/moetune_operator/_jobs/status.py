@@ -57,7 +57,7 @@ def summarise(
     remarks += [f"{each.name}: {each.state.message}" for each in skipped]
     remarks += _progress_notes(job.status)
     first = headline(results, effective, setups) if ready[0] == "True" else ready[2]
-    gains = [gain for each in results.values() if (gain := gain_of(each.under(setups.traffic)))]
+    gains = [gain for each in results.values() if (gain := gain_of(setups.as_served(each)))]
     is_replay = any(result.replay for result in results.values())
     update = {
         "observed_generation": job.generation,

@@ -88,6 +88,8 @@ class Apply(Resource):
     """False is the off switch: pods get nothing, and OnChange takes running ones back to stock."""
     backend: bool = False
     """Time all of vLLM's MoE backends, prove the fastest on the whole engine, and add its flag."""
+    decode_kernel: bool = False
+    """Tune the decode kernel, prove it on the whole engine, and bring its plugin into the pods."""
     min_gain: Annotated[str, Field(pattern=r"^[0-9]{1,3}(\.[0-9]{1,2})?%$")] = "1%"
     """Nothing is given for a smaller gain of the MoE layer."""
 
@@ -264,6 +266,9 @@ class Spec(Resource):
         tuning, lora, engine = self.tuning, self.lora, self.engine
         may_pin = self.apply.backend and self.serving.moe_backend == "auto"
         finds_backend = may_pin and Feature.VERIFY in ENGINES[engine.name].features
+        decodes = (
+            self.apply.decode_kernel and Feature.DECODE_KERNEL in ENGINES[engine.name].features
+        )
         return Options(
             tokens=tuning.tokens,
             moe_backend=self.serving.moe_backend,
@@ -278,6 +283,7 @@ class Spec(Resource):
             engine=engine.name,
             lora=lora and LoraOptions(max_loras=(lora.max_loras,), ranks=lora.ranks),
             compare_backends=tuning.compare_backends or finds_backend,
-            verify=tuning.verify or finds_backend,
+            verify=tuning.verify or finds_backend or decodes,
+            decode_kernel=decodes,
             candidate=None if tuning.candidate is None else _candidate(tuning.candidate),
         )

@@ -116,6 +116,8 @@ class DeviceStatus(Resource):
     address: str | None = None
     """Where the run is in the bucket."""
     gain: Gain | None = None
+    decode_kernel: str | None = None
+    """With apply.decodeKernel: where it is used, or why not."""
     speedup: Speedup | None = None
     shapes_from: Literal["engine", "plan"] | None = None
     """Who named the shapes, in a tuning that was given the server's arguments."""
@@ -169,6 +171,21 @@ class MountedBackend(Resource):
     """A pod needs one of these or of placements, since the cluster has other GPU types too."""
     placements: tuple[str, ...] = ()
     """Digests of the selectors, affinities and tolerations that keep a pod to those GPU types."""
+    needs_plugin: bool | None = None
+    """True if it was proven only together with the decode kernel."""
+
+
+class MountedPlugin(Resource):
+    """The plugin that comes with the decode kernel's files."""
+
+    image: str
+    pull_policy: str
+    pull_secrets: tuple[str, ...] = ()
+    """A pod needs one of these, if there are any."""
+    site_packages: str = ""
+    """Where the engine is installed, and so where the plugin is mounted."""
+    servers: tuple[str, ...] = ()
+    """Digests of the models and flags that the whole engine was timed with."""
 
 
 class LoraServer(Resource):
@@ -226,6 +243,7 @@ class Mount(Resource):
     layouts: tuple[Layout, ...] = ()
     """A pod whose flags show another layout gets no files."""
     backends: tuple[MountedBackend, ...] | None = None
+    plugin: MountedPlugin | None = None
     why_none: str | None = None
     """Why there are no files."""
 

@@ -36,6 +36,7 @@ class Settings(Resource):
     max_restarts: Annotated[int, Field(ge=1)] = 3  # workloads at once
     default_policy: dict[str, Any] | None = None  # the spec of a policy to keep in place
     read_logs: bool = True
+    allow_decode_kernel: bool = False
 
     tuner_image: str = f"moetune-tuner:{VERSION}"
     tuner_pull_policy: str = "IfNotPresent"

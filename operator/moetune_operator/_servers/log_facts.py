@@ -9,6 +9,7 @@ from typing import Self
 from moetune._formats.arguments import Kind, Role
 from moetune._formats.engine import Engine
 from moetune._formats.engines import ENGINES
+from moetune._formats.vllm_decode import ACTIVE
 from moetune._planning.server_args import ServerArgs
 
 MAX_BYTES = 2**20
@@ -27,6 +28,7 @@ class LogFacts:
     missing: tuple[str, ...] = ()  # the names of those that it looked for in vain
     backends: tuple[str, ...] | None = None  # of its MoE layers, if the log lists its layers
     has_started: bool = False
+    has_decode_kernel: bool = False  # The plugin says so before vLLM names a config file.
 
     @classmethod
     def of(cls, log: str) -> Self:
@@ -34,7 +36,8 @@ class LogFacts:
         started = re.compile("|".join(engine.log.started for engine in ENGINES.values()))
         start = list(takewhile(lambda line: not started.search(line[:_MAX_LINE]), lines))
         short = [line[:_MAX_LINE] for line in start]
-        facts = cls(has_started=len(start) < len(lines))
+        is_active = any(ACTIVE in line for line in short)
+        facts = cls(has_started=len(start) < len(lines), has_decode_kernel=is_active)
         for engine in ENGINES.values():
             missing = (paths.rpartition("/")[2] for paths in _captures(engine.log.missing, short))
             facts = replace(

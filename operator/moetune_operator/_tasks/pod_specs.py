@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 from moetune._base.schema import digest
+from moetune._base.version import VERSION
 from moetune._kernel.shape import Shape
 from moetune._records.server import ServerWork
 from moetune._records.task import PlanWork, Recordings, TuneWork
+from moetune_operator._injection.init_containers import LOCKED_DOWN, PAYLOAD
 from moetune_operator._kube.nodes import Node, resource_of, slices_among
 from moetune_operator._resource.images import is_listed, may_move
 from moetune_operator._resource.model import Claim, Hub, Model
@@ -15,13 +17,9 @@ from moetune_operator._resource.spec import Device, Spec
 from moetune_operator._runtime.settings import Settings
 from moetune_operator._tasks.state import JobTemplate
 
-PAYLOAD = "/opt/moetune"  # in the tuner's image
 _SHARED, _MODEL, _RECORDINGS, _CA = "/mnt/moetune", "/mnt/model", "/mnt/recordings", "/mnt/ca"
-_LOCKED_DOWN = {
-    "allowPrivilegeEscalation": False,
-    "capabilities": {"drop": ["ALL"]},
-    "readOnlyRootFilesystem": True,
-}
+
+_NO_DECODE = {"decode_kernel": False}
 # The tuner's copy, and room for Triton's cache and Ray's logs. A pod that uses more of the node's
 # disk than it has requested is the first to be evicted.
 _TUNING_STORAGE = {"ephemeral-storage": "2Gi"}
@@ -79,10 +77,12 @@ def tune_work(
     server: ServerWork | None = None,
 ) -> TuneWork:
     replay = Recordings(folder=_RECORDINGS, device=device.name)
+    if not settings.allow_decode_kernel:
+        spec = spec.model_copy(update={"apply": spec.apply.model_copy(update=_NO_DECODE)})
     claim, options = _reused_claim(spec), spec.options
     if settings.replay_config_map:  # It has no backends to find, so apply.backend asks for none.
         asked = {"compare_backends": spec.tuning.compare_backends, "verify": spec.tuning.verify}
-        options = options.model_copy(update=asked)
+        options = options.model_copy(update=asked | _NO_DECODE)
     return TuneWork(
         shapes=tuple(shapes),
         options=options,
@@ -102,6 +102,8 @@ def request_key(spec: Spec, device: Device, work: TuneWork, new_digest: str | No
     nodes = device.node_selector, device.allow_sliced
     if claim := _reused_claim(spec):
         asked["claim"] = claim.name
+    if work.options.decode_kernel:  # Each version brings a plugin of its own, which is verified.
+        asked["plugin"] = VERSION
     return digest(spec.engine.image, new_digest, nodes, asked, env, length=32)
 
 
@@ -154,7 +156,7 @@ def tune_template(
             "command": ["cp", "-RT", "--preserve=links,timestamps", PAYLOAD, payload],
             "volumeMounts": [{"name": "payload", "mountPath": _SHARED}],
             "resources": _PLAN_RESOURCES,
-            "securityContext": _LOCKED_DOWN,
+            "securityContext": LOCKED_DOWN,
             "terminationMessagePolicy": "FallbackToLogsOnError",
         }
     ]
@@ -184,7 +186,7 @@ def _container(
         "workingDir": "/tmp",
         "env": list((defaults | given).values()),
         "resources": resources,
-        "securityContext": _LOCKED_DOWN,
+        "securityContext": LOCKED_DOWN,
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [],
     }

@@ -2,4 +2,4 @@
 ARG BASE
 FROM ${BASE}
 COPY python /opt/python
-ENV PATH=/opt/python/bin:/usr/bin:/bin
+ENV PATH=/opt/python/bin:/usr/bin:/bin PYTHONPATH=/image/own

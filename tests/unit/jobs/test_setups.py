@@ -51,7 +51,9 @@ def admit(world, line="acme/moe", labels=None, **spec):
         jobs, group = [("qwen3", world.status)], group_of(labels or {})
         inject_first(pod["spec"], PodFacts.of(pod["spec"]), jobs, group).apply_to(pod)
     files = [
-        item["path"] for v in pod["spec"].get("volumes", ()) for item in v["configMap"]["items"]
+        item["path"]
+        for volume in pod["spec"].get("volumes", ())
+        for item in volume.get("configMap", {}).get("items", ())
     ]
     return pod, pod["spec"]["containers"][0]["command"][len(own) :], files
 

@@ -7,7 +7,7 @@ from hack.paths import ROOT
 from moetune import MoetuneError
 from moetune_operator._kubectl.commands import app
 
-EXAMPLES = "---\n".join(path.read_text() for path in sorted((ROOT / "examples").iterdir()))
+EXAMPLES = "---\n".join(path.read_text() for path in sorted((ROOT / "examples").glob("*.yaml")))
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from moetune._tuning.fewer_layers import with_layers
 from moetune._tuning.latency import Comparison, Latency
 from moetune._tuning.prove import prove
 from moetune._tuning.verify_server import Server, Setup, _error, verify
-from tests.samples import QWEN, against, result
+from tests.samples import QWEN, against, decoding, result
 from tests.whole_engine import WORKERS
 
 
@@ -126,6 +126,20 @@ def test_a_tuning_proves_the_winner_of_each_kind_of_traffic():
     page = render_report(proven)
     assert "<td>decode 16</td><td>10.000</td><td>8.000</td><td>1.250x</td>" in page
     assert "One rank of 2 ran, without communication" in page
+
+
+def test_the_engine_is_proven_with_and_without_the_decode_kernel(tmp_path):
+    work = ServerWork(flags=[[]], packed_files=pack({"config.json": QWEN}))
+    proven = prove(decoding(against(2, 2)), work, WORKERS, lambda step: None)
+    found = [(v.decode_kernel, v.site_packages, v.problem) for v in proven.verifications]
+    assert found == [(True, "/opt/venv/lib/python3.12/site-packages", ""), (False, "", "")]
+
+    proven.write(tmp_path)
+    setup = _setup(tmp_path, None, is_pinned=False)
+    next(tmp_path.glob("moetune-decode,*")).write_text("{}")
+    server = Server({"config.json": QWEN}, ServerArgs("vllm"))
+    with pytest.raises(MoetuneError, match="The decode kernel did not become active"):
+        verify(server, setup, [1], [], 1, lambda step: None, WORKERS)
 
 
 def test_without_the_models_config_nothing_is_proven():

@@ -95,7 +95,8 @@ def verify(
     with console.showing_progress(replay=False) as listener:
         outcome = verify_server.verify(server, setup, *steps, runs, listener)
     if as_json:
-        print(json.dumps({"backend": setup.backend} | outcome.model_dump(), indent=2))
+        used = {"backend": setup.backend, "decode_kernel": setup.decode_kernel}
+        print(json.dumps(used | outcome.model_dump(), indent=2))
     else:
         console.print_verification(outcome, str(setup))
     if (outcome.output_error or 0) > MAX_OUTPUT_ERROR:
@@ -104,14 +105,16 @@ def verify(
 
 def _setup(configs: Path, traffic: str | None, *, is_pinned: bool) -> verify_server.Setup:
     """Return the fastest set-up of a tuning. If that is the server as it is, return the files."""
-    if is_pinned or not (configs / RESULT_FILE).is_file():
+    if not (configs / RESULT_FILE).is_file():
         return verify_server.Setup(configs)
     result = Result.read(configs / RESULT_FILE)
+    if is_pinned:
+        return verify_server.Setup(configs, None, result.has_decode)
     gain = gain_of(result.under(read_traffic(traffic, result.traffic.ranks)) if traffic else result)
     if gain and gain.backend not in (None, TRITON):
         return verify_server.Setup(None, gain.backend)
     needs_flag = any(part.backend and part.backend.flag for part in result.shapes)
-    return verify_server.Setup(configs, TRITON if needs_flag else None)
+    return verify_server.Setup(configs, TRITON if needs_flag else None, result.has_decode)
 
 
 def export(

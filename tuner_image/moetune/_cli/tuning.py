@@ -29,6 +29,8 @@ from moetune._store.runs import open_store
 if TYPE_CHECKING:
     from moetune._tuning.run import RunContext
 
+_OF_A_GAIN = ("layer", "over", "needs", "decode_kernel")
+
 
 def plan(
     model: flags.Model = None,
@@ -85,6 +87,9 @@ def tune(
     lora_ranks: Annotated[
         str | None, typer.Option(help="Also tune LoRA, for servers with these --max-lora-rank.")
     ] = None,
+    decode_kernel: Annotated[
+        bool, typer.Option("--decode-kernel", help="Also try the plugin's kernel for a few tokens.")
+    ] = False,
     effort: flags.EffortOption = Effort.STANDARD,
     search_space: Annotated[
         Path | None, typer.Option(help="JSON or YAML: a list of configs, or values for each key.")
@@ -142,6 +147,7 @@ def tune(
         portable=portable,
         engine=args.engine if args else engine,
         lora=lora,
+        decode_kernel=decode_kernel,
         candidate=read_candidate(candidate) if candidate else None,
     )
     context = tuning.RunContext(ray_address=ray_address)
@@ -267,7 +273,7 @@ def _finish(result: Result, out: Path | None, *, as_json: bool) -> None:
     whole = {
         "environment": asdict(result.environment),
         "recommended": recommended,
-        "gain": gain and {name: getattr(gain, name) for name in ("layer", "over", "needs")},
+        "gain": gain and {name: getattr(gain, name) for name in _OF_A_GAIN},
         "summary": " ".join(text.closing(result)),
         "shapes": shapes,
     }

@@ -9,7 +9,8 @@ from moetune._formats.engines import describe
 from moetune._kernel.config import Config
 from moetune._kernel.setup import Routing
 from moetune._records.backend_comparison import BackendComparison, DefaultBackend, leads, leads_text
-from moetune._records.gain import gain_of, headline, recommendation
+from moetune._records.decode_result import DecodeResult
+from moetune._records.gain import gain_of, headline, recommendation, setup_text
 from moetune._records.lora_result import LoraResult
 from moetune._records.result import (
     Result,
@@ -63,7 +64,7 @@ def closing(result: Result) -> list[str]:
 
 def verification_sections(result: Result) -> Iterator[Section]:
     for each in result.verifications:
-        change = result.engine.backend_flag(each.backend) if each.backend else "the tuned files"
+        change = setup_text(result.engine, each.backend, decode_kernel=each.decode_kernel)
         server = " ".join(each.flags) or "no flags"
         doubt = each.doubt(result.traffic)
         verdict = (
@@ -99,6 +100,8 @@ def notes(result: Result, shape_result: ShapeResult) -> Iterator[tuple[str, bool
 
 def sections(result: Result, shape_result: ShapeResult) -> Iterator[Section]:
     yield _experts(result, shape_result)
+    if shape_result.decode:
+        yield _decode(shape_result.decode, [name for name, _ in result.decode_file(shape_result)])
     yield from map(_lora, shape_result.lora)
     if shape_result.default and shape_result.default.time_ratios:
         yield _default(shape_result, shape_result.default)
@@ -142,6 +145,25 @@ def _experts(result: Result, shape_result: ShapeResult) -> Section:
     return Section(
         lines, columns, [cells(result, row) for row in shape_result.rows], ends_in_text=True
     )
+
+
+def _decode(decode: DecodeResult, files: Sequence[str]) -> Section:
+    if decode.problem:
+        return Section([f"The decode kernel is not used, since {decode.problem.rstrip('.')}."])
+    lines = [f"The decode kernel over tuned Triton. It needs the plugin, and {f}" for f in files]
+    columns = ("tokens", "Triton (us)", "after (us)", "speed-up", "over roofline", "config")
+    rows = [
+        (
+            str(row.tokens),
+            *map(_us, (row.before_us, row.after_us)),
+            f"{row.before_us / row.after_us:.3f}x",
+            f"{row.after_us / row.floor_us:.2f}x" if row.floor_us else "",
+            str(row.config or "tuned Triton"),
+        )
+        for row in decode.rows
+    ]
+    lost = ["The decode kernel did not repeatably beat tuned Triton."]
+    return Section(lines or lost, columns, rows, ends_in_text=True)
 
 
 def _lora(lora: LoraResult) -> Section:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from statistics import geometric_mean
 
+from moetune._formats.engine import Engine
 from moetune._kernel.setup import AUTOTUNER_FAILED
 from moetune._records.backend_comparison import TRITON, choose
 from moetune._records.result import Result, ShapeResult
@@ -21,6 +22,7 @@ class Gain:
     over: str  # the server's own backend, by the engine's name for it
     backend: str | None  # the --moe-backend that the gain needs
     needs: tuple[str, ...]  # that, as the server's flags
+    decode_kernel: bool  # whether it also needs the plugin
     slower: str  # where that backend is slower than the server's own
     verifications: tuple[Verification, ...]
     step: float | None  # the speed-up of the whole engine's step
@@ -40,12 +42,19 @@ def gain_of(result: Result) -> Gain | None:
     }
     backend = choose(gains, None)
     names = (part.backend.name if part.backend else TRITON.upper() for part in parts)
-    verified = tuple(each for each in result.verifications if each.backend == backend)
+    on_triton = (part for part in parts if backend == TRITON or (not backend and part.is_read))
+    decode = any(part.decode and part.decode.table for part in on_triton)
+    verified = tuple(
+        each
+        for each in result.verifications
+        if (each.backend, each.decode_kernel) == (backend, decode)
+    )
     return Gain(
         layer=gains[backend],
         over=", ".join(dict.fromkeys(names)),
         backend=backend,
         needs=(result.engine.backend_flag(backend),) if backend else (),
+        decode_kernel=decode,
         slower=_slower(stock, [each[backend] for each in by_part]),
         verifications=verified,
         step=step_gain(verified, traffic),
@@ -70,11 +79,17 @@ def headline(result: Result) -> str:
     if gain.layer <= 1:
         return f"Nothing is faster{under} than the server as it is, with {gain.over}."
     step = "" if gain.step is None else f" and {gain.step:.2f}x in a whole step"
-    needs = [*gain.needs, *(["the tuned files"] if gain.backend in (None, TRITON) else [])]
+    needs = setup_text(result.engine, gain.backend, decode_kernel=gain.decode_kernel)
     return (
         f"Gain over the server's {gain.over}{under}: {gain.layer:.2f}x in the MoE layer{step}, "
-        f"with {' and '.join(needs)}. {gain.slower}"
+        f"with {needs}. {gain.slower}"
     ).strip()
+
+
+def setup_text(engine: Engine, backend: str | None, *, decode_kernel: bool) -> str:
+    parts = [engine.backend_flag(backend)] if backend else []
+    parts += ["the tuned files"] if backend in (None, TRITON) else []
+    return " and ".join([*parts, "the plugin's decode kernel"] if decode_kernel else parts)
 
 
 def recommendation(result: Result) -> str | None:
@@ -102,14 +117,16 @@ def _scaled(part: ShapeResult, ratios: Mapping[int, float]) -> _Times | None:
 
 def _setups(part: ShapeResult, stock: _Times) -> dict[str | None, _Times]:
     """Return a shape's times by --moe-backend. None leaves the server's flags as they are."""
-    setups: dict[str | None, _Times] = {None: _tuned_times(part) if part.is_read else stock}
+    decode = part.decode.time_ratios if part.decode else {}
+    ours = {count: us * decode.get(count, 1) for count, us in _tuned_times(part).items()}
+    setups: dict[str | None, _Times] = {None: ours if part.is_read else stock}
     compared = part.standings.times if part.standings else {}
     for name, times in compared.items():
         ratios = {count: times[count] / us for count, us in compared[TRITON].items()}
         if name != TRITON and (scaled := _scaled(part, ratios)):
             setups[name] = scaled
     if part.is_read or (part.backend and part.backend.flag):
-        setups[TRITON] = _tuned_times(part)
+        setups[TRITON] = ours
     return setups
 
 

@@ -76,6 +76,7 @@ class Options(Record):
     compare_backends: bool = False
     # Also time the whole engine. Left out while it is off, as results of release 0.1 have it.
     verify: bool = Field(default=False, exclude_if=lambda value: not value)
+    decode_kernel: bool = Field(default=False, exclude_if=lambda value: not value)
     # An existing file's content, to beat.
     candidate: (
         Annotated[dict[Count, Launchable], Field(min_length=1, max_length=MAX_ENTRIES)] | None
@@ -106,6 +107,7 @@ class Options(Record):
             (Feature.LORA, self.lora, "Tuning LoRA is"),
             (Feature.COMPARE, self.compare_backends, "Comparing backends is"),
             (Feature.VERIFY, self.verify, "Timing the whole engine is"),
+            (Feature.DECODE_KERNEL, self.decode_kernel, "The decode kernel is"),
             (Feature.PORTABLE, self.portable, "--portable is"),
         ):
             if asked and feature not in engine.features:

@@ -13,6 +13,7 @@ from moetune._base.errors import MoetuneError
 from moetune._base.files import prepare_folder, read_json, write_text
 from moetune._base.schema import Record, explain
 from moetune._base.version import has_current_method
+from moetune._formats import vllm_decode
 from moetune._formats.engine import Engine, down_name
 from moetune._formats.engines import ENGINES
 from moetune._kernel.config import Config, ConfigByTokens, Settings
@@ -21,6 +22,7 @@ from moetune._kernel.setup import Backend, BaselineSource, Environment
 from moetune._kernel.shape import Shape
 from moetune._records.backend_comparison import Advice, BackendComparison, DefaultBackend, advise
 from moetune._records.config_checks import Count, Launchable, LaunchableDown, Microseconds
+from moetune._records.decode_result import DecodeResult
 from moetune._records.lora_result import LoraResult
 from moetune._records.options import DEFAULT_TOKENS, Options
 from moetune._records.run_name import run_name
@@ -87,6 +89,7 @@ class ShapeResult(Record):
     lora: Annotated[tuple[LoraResult, ...], Field(max_length=16)] = ()
     standings: BackendComparison | None = None
     default: DefaultBackend | None = Field(default=None, exclude_if=lambda value: value is None)
+    decode: DecodeResult | None = Field(default=None, exclude_if=lambda value: value is None)
 
     @property
     def is_read(self) -> bool:
@@ -114,6 +117,9 @@ class ShapeResult(Record):
     @property
     def won(self) -> bool:
         return self.won_between or any(row.won for row in self.rows)
+
+    def without_decode(self) -> "ShapeResult":
+        return self.model_copy(update={"decode": None})
 
     def as_reused(self) -> "ShapeResult":
         """Mark it as reused, and drop the comparison, which a fingerprint does not cover."""
@@ -156,6 +162,8 @@ class Result(Record):
                 raise ValueError(f"{shape_result.file[:80]!r} is not the file's name for its shape")
             if [each.adapters for each in shape_result.lora] != adapters:
                 raise ValueError("the LoRA results are not those that the options ask for")
+            if shape_result.decode and not self.options.decode_kernel:
+                raise ValueError("the options do not ask for the decode kernel")
         return self
 
     def _check_configs(self, shape_result: ShapeResult) -> None:
@@ -175,10 +183,15 @@ class Result(Record):
 
     @property
     def won(self) -> bool:
-        return any(
+        return self.has_decode or any(
             shape_result.won or any(each.won for each in shape_result.lora)
             for shape_result in self.shapes
         )
+
+    @property
+    def has_decode(self) -> bool:
+        """Whether the decode kernel won anywhere."""
+        return any(each.decode and each.decode.table for each in self.shapes)
 
     @property
     def is_from_engine(self) -> bool:
@@ -207,6 +220,10 @@ class Result(Record):
     def under(self, traffic: Traffic) -> Self:
         """Return the result with other traffic. Its timings and files hold for any."""
         return self.model_copy(update={"traffic": traffic})
+
+    def without_decode(self) -> Self:
+        """Return the result for a server that lacks the plugin."""
+        return self.model_copy(update={"shapes": tuple(s.without_decode() for s in self.shapes)})
 
     @classmethod
     def read(cls, path: Path | str) -> Self:
@@ -243,7 +260,15 @@ class Result(Record):
             for shape_result in self.shapes
             for path, text in self.files_of(shape_result).items()
         }
-        return experts | self.lora_files()
+        decode = {name: text for each in self.shapes for name, text in self.decode_file(each)}
+        return experts | self.lora_files() | decode
+
+    def decode_file(self, shape_result: ShapeResult) -> list[tuple[str, str]]:
+        """Return the name and text of the plugin's file, if the decode kernel won anywhere."""
+        if not (table := shape_result.decode and shape_result.decode.table):
+            return []
+        where = shape_result.shape, self.environment.device_name
+        return [(vllm_decode.file_name(*where), vllm_decode.file_text(*where, table))]
 
     def files_of(self, shape_result: ShapeResult) -> dict[str, str]:
         # The only key that vLLM ignores, and so the only place for the mark.
@@ -263,16 +288,14 @@ class Result(Record):
         return self.engine.subfolder(self.environment.triton_version) + name
 
     def stale_files(self, folder: Path) -> list[Path]:
-        """Return the `_down` files of another run, which the engine would pair with this run's."""
-        downs = [
-            down_name(shape_result.file)
-            for shape_result in self.shapes
-            if not shape_result.down_configs
-        ]
+        """Return another run's `_down` and decode files, which would be used with this run's."""
+        downs = [down_name(each.file) for each in self.shapes if not each.down_configs]
+        lost = (each.shape for each in self.shapes if not self.decode_file(each))
+        names = downs + [vllm_decode.file_name(s, self.environment.device_name) for s in lost]
         own = folder / self.path_of("")
         # SGLang falls back to the folders of other Triton versions.
         places = sorted(own.parent.glob("*")) if own != folder else [own]
-        return [place / name for place in places for name in downs if (place / name).is_file()]
+        return [place / name for place in places for name in names if (place / name).is_file()]
 
     def write(self, folder: Path | str) -> None:
         """Write the engine's files and result.json."""

@@ -13,7 +13,7 @@ from moetune._records.options import BackendName
 from moetune._records.traffic import Traffic
 
 DECODE_BATCHES, PREFILL_TOKENS = (1, 16, 128), (512, 4096)
-MAX_VERIFICATIONS = 24
+MAX_VERIFICATIONS = 48  # 8 layouts, 3 kinds of traffic, and with or without the decode kernel
 # Of the difference that the experts make to the logits. Wrong experts give 1 or more.
 MAX_OUTPUT_ERROR = 0.5
 Verdict = Literal["faster", "slower", "within noise"]
@@ -54,6 +54,9 @@ class Verification(Record):
 
     flags: Annotated[tuple[Reason, ...], Field(max_length=64)] = ()  # the layout's own
     backend: BackendName | None = None  # the --moe-backend that was added
+    decode_kernel: bool = Field(default=False, exclude_if=lambda value: not value)
+    # With the decode kernel: where the engine is installed, and so where its plugin belongs.
+    site_packages: Reason = Field(default="", exclude_if=lambda value: not value)
     scope: Scope = Scope()
     steps: Annotated[tuple[Step, ...], Field(max_length=16)] = ()
     output_error: Annotated[float, Field(ge=0)] | None = None

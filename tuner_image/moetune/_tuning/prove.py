@@ -29,10 +29,11 @@ def prove(
 
     A server's traffic may change, or be known only later. So it does not decide what is verified.
     """
-    gains = (gain_of(result.under(Traffic(kind=kind))) for kind in PRESETS)
-    backends = dict.fromkeys(gain.backend for gain in gains if gain and gain.layer > 1)
+    forms = product((result, result.without_decode()), PRESETS)
+    gains = (gain_of(each.under(Traffic(kind=kind))) for each, kind in forms)
+    winners = dict.fromkeys((g.backend, g.decode_kernel) for g in gains if g and g.layer > 1)
     if server is None or not server.packed_files:
-        failed = (Verification(backend=backend, problem=_NO_MODEL) for backend in backends)
+        failed = (Verification(backend=b, decode_kernel=d, problem=_NO_MODEL) for b, d in winners)
         return result.model_copy(update={"verifications": tuple(failed)})
 
     def report(progress: Progress) -> None:
@@ -40,19 +41,21 @@ def prove(
 
     files, verifications = unpack(server.packed_files), []
     with tempfile.TemporaryDirectory() as folder:
-        result.write(folder)
-        for flags, backend in product(server.flags, backends):
+        for flags, (backend, decode) in product(server.flags, winners):
+            # The image may have the plugin already, so only its file tells the two apart.
+            (result if decode else result.without_decode()).write(folder)
             layout = Server(files, ServerArgs.parse(result.engine.name, flags))
-            setup = Setup(Path(folder) if backend in (None, TRITON) else None, backend)
+            setup = Setup(Path(folder) if backend in (None, TRITON) else None, backend, decode)
             found: dict[str, object]
             try:
                 steps = DECODE_BATCHES, PREFILL_TOKENS
                 outcome = verify(layout, setup, *steps, _RUNS, report, workers)
                 found = {"steps": _steps(outcome.comparisons), "scope": outcome.scope}
                 found["output_error"] = outcome.output_error
+                found["site_packages"] = outcome.site_packages[:MAX_REASON] if decode else ""
             except MoetuneError as error:
                 found = {"problem": str(error)[:MAX_REASON]}
-            known = {"flags": flags, "backend": backend}
+            known = {"flags": flags, "backend": backend, "decode_kernel": decode}
             verifications.append(Verification.model_validate(known | found))
     return result.model_copy(update={"verifications": tuple(verifications)})
 

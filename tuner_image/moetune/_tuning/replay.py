@@ -102,9 +102,11 @@ def replay_workers(options: Options, *recordings: Recording) -> Workers:
     if options.expert_counts or options.routing is not Routing.BOTH:
         raise MoetuneError("A recording has its own routing, so a replay cannot be given one.")
     can_replay = Feature.REPLAY in ENGINES[options.engine].features
-    if not can_replay or options.lora or options.compare_backends or options.verify:
+    more = options.lora, options.compare_backends, options.verify, options.decode_kernel
+    if not can_replay or any(more):
         raise MoetuneError(
-            "A recording is of vLLM's Triton experts: no SGLang, LoRA, backends or whole engine."
+            "A recording is of vLLM's Triton experts: no SGLang, LoRA, backends, decode kernel "
+            "or whole engine."
         )
     for recording in recordings:
         if unknown := [count for count in options.tokens or () if count not in recording.defaults]:

@@ -30,6 +30,7 @@ from moetune._store.runs import Store, open_store
 from moetune._tuning.ask_engine import Answer, Question
 from moetune._tuning.checkpoint import Checkpoint, CheckpointStore
 from moetune._tuning.compare_backends import lacks_default, with_backends
+from moetune._tuning.decode import lacks_decode, with_decode
 from moetune._tuning.prove import prove
 from moetune._tuning.shape import SearchHooks, fingerprint, tune_shape
 
@@ -58,6 +59,7 @@ def tune(
     max_loras: Iterable[int] | None = None,
     lora_ranks: Iterable[int] | None = None,
     compare_backends: bool = False,
+    decode_kernel: bool = False,
 ) -> Result:
     """Tune the shapes from `plan` on this machine's GPUs, with the installed engine."""
     counts = None if tokens is None else tuple(tokens)
@@ -69,6 +71,7 @@ def tune(
         engine=engine,
         lora=lora_of(max_loras, lora_ranks),
         compare_backends=compare_backends,
+        decode_kernel=decode_kernel,
     )
     context = RunContext(store=None if store is None else open_store(os.fspath(store)))
     result = run(shapes, options, context)
@@ -175,7 +178,7 @@ class _Run:
         ask_first = (context.store or context.earlier) and not needs_benchmarker
         environment = probe(self._workers) if ask_first else None
         known = self._known(environment) if environment else []
-        shape_results = [each for each in known if each and not lacks_default(each, self._options)]
+        shape_results = [each for each in known if each and self._is_whole(each)]
         if environment is None or len(shape_results) < len(self._shapes):
             environment, shape_results = self._measure()
         return Result(
@@ -193,6 +196,9 @@ class _Run:
             shapes=tuple(shape_results),
             planning=self._answer.planning,
         )
+
+    def _is_whole(self, known: ShapeResult) -> bool:
+        return not (lacks_default(known, self._options) or lacks_decode(known, self._options))
 
     def _with_backend(self, shape_result: ShapeResult) -> ShapeResult:
         """Name the backend that the engine chose for the server's own layer, if it was asked."""
@@ -219,6 +225,8 @@ class _Run:
         store, replay = self._context.store, environment.recording is not None
         keys = [fingerprint(environment, each, self._limited(environment)) for each in self._shapes]
         found = (finished.get(k) or (store.find(k, replay=replay) if store else None) for k in keys)
+        if not self._options.decode_kernel:
+            found = (each and each.without_decode() for each in found)
         return [each and self._with_backend(each) for each in found]
 
     def _measure(self) -> tuple[Environment, list[ShapeResult]]:
@@ -241,6 +249,7 @@ class _Run:
                     )
                     self._save(Checkpoint(finished=(*self._checkpoint.finished, shape_result)))
                 report = partial(self._report, index, 0.95)
+                shape_result = with_decode(benchmarker, shape_result, options, report)
                 shape_results.append(with_backends(benchmarker, shape_result, options, report))
             return benchmarker.environment, shape_results
 

@@ -41,7 +41,8 @@ class SearchHooks:
 
 def fingerprint(environment: Environment, shape: Shape, options: Options) -> str:
     # A run that a time limit cut short is never reused, and one that it did not is the same.
-    asked = options.model_dump(exclude={"time_limit", "engine", "compare_backends", "verify"})
+    later_steps = {"compare_backends", "verify", "decode_kernel"}
+    asked = options.model_dump(exclude={"time_limit", "engine", *later_steps})
     parts = (
         {k: v for k, v in d.items() if v or k not in _OPTIONAL} for d in (asdict(shape), asked)
     )

@@ -4,18 +4,25 @@ The MoE layer is only part of a step, and a backend that suits one layer may not
 """
 
 import math
+import os
+import tempfile
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from moetune._base.errors import MoetuneError
+from moetune._base.plugin_folder import write_plugin
 from moetune._base.progress import Listener, Progress
 from moetune._base.schema import Record
 from moetune._formats.vllm import ENGINE, FOLDER_VARIABLE, loaded_files
+from moetune._formats.vllm_decode import ACTIVE
 from moetune._kernel.protocol import WorkerFactory, Workers
 from moetune._planning.server_args import ServerArgs
+from moetune._records.gain import setup_text
 from moetune._records.verification import Scope
 from moetune._runner.process import START_SECONDS, EngineProcess
 from moetune._runner.ray_runtime import local_worker_env
@@ -44,10 +51,10 @@ class Setup:
 
     configs: Path | None
     backend: str | None = None
+    decode_kernel: bool = False
 
     def __str__(self) -> str:
-        flag = [ENGINE.backend_flag(self.backend)] if self.backend else []
-        return " and ".join([*flag, *(["the tuned files"] if self.configs else [])])
+        return setup_text(ENGINE, self.backend, decode_kernel=self.decode_kernel)
 
 
 class Outcome(Record):
@@ -55,6 +62,7 @@ class Outcome(Record):
     scope: Scope
     # How far the logits differ, as a fraction of what the experts add to them.
     output_error: float | None
+    site_packages: str = Field(default="", exclude=True)  # the folder that holds the engine
 
 
 def verify(
@@ -72,13 +80,12 @@ def verify(
     if not steps:
         raise MoetuneError("There is nothing to time: give --decode or --prefill.")
     assert workers.server is not None
-    folder = setup.configs and setup.configs.resolve()
     times: dict[tuple[str, int, str], dict[bool, list[list[float]]]] = {}
     logits: dict[str, _Logits] = {}
     # Our set-up comes first, to learn soon if it fails. Then the sides alternate, against drift.
     order = [ours for run in range(runs) for ours in ((False, True) if run % 2 else (True, False))]
-    model = None
-    with closing(_engines(workers.server, folder, order)) as engines:
+    model, site_packages = None, ""
+    with closing(_engines(workers.server, setup, order)) as engines:
         for index, (ours, engine) in enumerate(engines):
             text = f"vLLM with {setup}" if ours else "vLLM as the server has it"
             listener(Progress(percent=100 * index // len(order), text=text))
@@ -94,15 +101,9 @@ def verify(
                     if step_ms:  # A model may run in a way that the GPU's clock does not see.
                         sides = times.setdefault((*step, clock), {False: [], True: []})
                         sides[ours].append(step_ms)
-            if (
-                ours
-                and folder
-                and all(Path(p).parent != folder for p in loaded_files(engine.log()))
-            ):
-                raise MoetuneError(
-                    f"vLLM loaded no file from {setup.configs}. They are for another shape or GPU, "
-                    "or its backend ignores them: see --tp and --moe-backend triton."
-                )
+            if ours:
+                _check_use(setup, engine.log())
+                site_packages = engine.call("site_packages", timeout_seconds=START_SECONDS)
             if index < 2:
                 logits |= _logits(engine, list(steps), ours=ours)
     comparisons = (
@@ -110,7 +111,26 @@ def verify(
         for step, sides in times.items()
     )
     scope = Scope(layers=layers, **left_out)
-    return Outcome(comparisons=tuple(comparisons), scope=scope, output_error=_error(**logits))
+    return Outcome(
+        comparisons=tuple(comparisons),
+        scope=scope,
+        output_error=_error(**logits),
+        site_packages=site_packages,
+    )
+
+
+def _check_use(setup: Setup, log: str) -> None:
+    folder = setup.configs and setup.configs.resolve()
+    if folder and all(Path(path).parent != folder for path in loaded_files(log)):
+        raise MoetuneError(
+            f"vLLM loaded no file from {setup.configs}. They are for another shape or GPU, "
+            "or its backend ignores them: see --tp and --moe-backend triton."
+        )
+    if setup.decode_kernel and ACTIVE not in log:
+        raise MoetuneError(
+            "The decode kernel did not become active. It leaves some layers to vLLM, as under "
+            "data parallelism, and VLLM_PLUGINS must name moetune if it is set."
+        )
 
 
 def _model(server: Server, workers: Workers) -> tuple[object, tuple[int, int] | None]:
@@ -151,7 +171,7 @@ def _error(ours: _Logits, stock: _Logits, without_experts: _Logits) -> float | N
 
 
 def _engines(
-    server: WorkerFactory, folder: Path | None, order: Sequence[bool]
+    server: WorkerFactory, setup: Setup, order: Sequence[bool]
 ) -> Generator[tuple[bool, EngineProcess], None, None]:
     """Yield the engines' processes, each after the last has freed the GPU.
 
@@ -160,10 +180,16 @@ def _engines(
     worker_env = local_worker_env()
     with ExitStack() as cleanup:
         cleanup.callback(worker_env.clean_up)
+        changes = {FOLDER_VARIABLE: str(setup.configs.resolve()) if setup.configs else None}
+        if setup.decode_kernel:
+            plugin = cleanup.enter_context(tempfile.TemporaryDirectory())
+            write_plugin(Path(plugin))
+            paths = plugin, worker_env.env["PYTHONPATH"]
+            changes["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         for at in range(0, len(order), 2):
             pair = []
             for ours in order[at : at + 2]:
-                env = {**worker_env.env, FOLDER_VARIABLE: str(folder) if ours and folder else None}
+                env = {**worker_env.env, **(changes if ours else {FOLDER_VARIABLE: None})}
                 pair.append((ours, EngineProcess(replace(worker_env, env=env), server)))
                 cleanup.callback(pair[-1][1].close)
             for ours, engine in pair:

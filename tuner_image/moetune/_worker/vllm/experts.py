@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -98,28 +99,31 @@ class VllmExperts:
         self._layer = layer_config(shape, "triton")
         quantisation = _quant_config(shape, workload.up, workload.down)
         experts = TritonWNA16Experts if shape.group_size else TritonExperts
-        self._kernel = FusedMoEKernel(
+        self.kernel = FusedMoEKernel(
             maybe_make_prepare_finalize(self._layer, quantisation, allow_new_interface=True),
             experts(moe_config=self._layer, quant_config=quantisation),
         )
         self._expert_map = expert_map(shape, workload.up.values.device)
 
     def __call__(self, config: Config, batch: Batch, copy: int = 0) -> torch.Tensor:
-        up, down = self._workload.copies[copy]
         if self._down_is_off:
             config = config.with_down(Config.from_settings(DOWN_OFF))
         with as_if_in_file(config):
-            return self._kernel.apply(
-                hidden_states=batch.inputs,
-                w1=up,
-                w2=down,
-                topk_weights=batch.expert_weights,
-                topk_ids=batch.expert_ids,
-                activation=self._layer.activation,
-                global_num_experts=self._shape.routed_experts,
-                expert_map=self._expert_map,
-                apply_router_weight_on_input=False,
-            )
+            return self.kernel.apply(**self.arguments(batch, copy))
+
+    def arguments(self, batch: Batch, copy: int = 0) -> dict[str, Any]:
+        up, down = self._workload.copies[copy]
+        return {
+            "hidden_states": batch.inputs,
+            "w1": up,
+            "w2": down,
+            "topk_weights": batch.expert_weights,
+            "topk_ids": batch.expert_ids,
+            "activation": self._layer.activation,
+            "global_num_experts": self._shape.routed_experts,
+            "expert_map": self._expert_map,
+            "apply_router_weight_on_input": False,
+        }
 
     def down_file(self, tokens: Iterable[int]) -> DownFile | None:
         """Return the `_down` file if a trial launch shows that vLLM reads one."""
@@ -140,7 +144,7 @@ class VllmExperts:
 
     def poison(self, tokens: int) -> None:
         shape, dtype = self._shape, self._workload.dtype
-        sizes = self._kernel.fused_experts.workspace_shapes(
+        sizes = self.kernel.fused_experts.workspace_shapes(
             tokens,
             shape.up_width,
             shape.hidden,

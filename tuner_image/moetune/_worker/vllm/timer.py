@@ -15,7 +15,7 @@ from moetune._formats.vllm import ENGINE
 from moetune._kernel.config import ConfigByTokens
 from moetune._kernel.parameters import MIN_BLOCK_M
 from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
-from moetune._worker.gpu.benchmark import KernelBenchmark
+from moetune._worker.gpu.benchmark import KernelBenchmark, KernelCall
 from moetune._worker.gpu.lora_workload import LoraReference, LoraWorkload
 from moetune._worker.gpu.timer import Gpu, GpuTimer, check_fp8, fitting
 from moetune._worker.gpu.workload import Workload
@@ -81,7 +81,8 @@ class VllmTimer(GpuTimer):
             workload = Workload(spec, current_platform.fp8_dtype(), self._gpu.device)
             experts = VllmExperts(shape, workload, spec.with_lora)
             experts.poison(spec.max_tokens)  # Sizes the buffers before a graph points into them.
-            self._prepare(shape, workload, experts)
+            call, why_no_decode = self._with_decode(spec, workload, experts)
+            self._prepare(shape, workload, call)
         self._loaded = spec, workload, experts
         return replace(
             self._kernel_info(spec, baseline, source),
@@ -91,7 +92,23 @@ class VllmTimer(GpuTimer):
             optional_keys=lookup.optional_keys(shape),
             min_block_m=MIN_BLOCK_M,
             down=None if spec.with_lora else experts.down_file(spec.tokens),
+            why_no_decode=why_no_decode,
         )
+
+    def _with_decode(
+        self, spec: BenchmarkSpec, workload: Workload, experts: VllmExperts
+    ) -> tuple[KernelCall, str | None]:
+        """Return what to time, and why that lacks the decode kernel which the spec asks for."""
+        if not spec.with_decode:
+            return experts, None
+        from moetune._worker.vllm.decode import DecodeOrExperts
+        from moetune._worker.vllm.plugin.decode_kernels import KERNELS
+
+        self._functions += KERNELS
+        try:
+            return DecodeOrExperts(spec.shape, workload, experts), None
+        except MoetuneError as error:
+            return experts, str(error)
 
     def _load_lora(self, spec: BenchmarkSpec) -> KernelInfo:
         from moetune._worker.vllm.lora import FUNCTIONS, LoraKernels

@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +78,9 @@ class Server:
             prompts.append(self._drain())
         timed = prompts[_WARM_UP:]
         return {clock: [sum(each[clock]) for each in timed if each[clock]] for clock in timed[0]}
+
+    def site_packages(self) -> str:
+        return str(Path(str(metadata.distribution("vllm").locate_file(""))).absolute())
 
     def keep_logits(self) -> None:
         self._in_worker("keep_logits")

@@ -1,34 +1,21 @@
-"""A vLLM plugin that honours `naive_block_assignment` in the fused-MoE LoRA config files.
-
-It is also shipped by itself, so it imports nothing of moetune.
-"""
+"""Makes vLLM honour `naive_block_assignment` in the fused-MoE LoRA config files."""
 
 import functools
 import inspect
 import logging
 from collections.abc import Mapping
-from importlib import import_module, metadata
+from importlib import import_module
 from typing import Any
 
 KEY = "naive_block_assignment"
-KNOWN_VERSIONS = ("0.26", "0.35", "0.36")
 _CHOICE = "_moetune_naive"
 
 
-def knows(version: str) -> bool:
-    return ".".join(version.split(".")[:2]) in KNOWN_VERSIONS
-
-
-def register() -> None:
-    """Install the plugin. vLLM calls this in each of its processes, maybe more than once."""
-    log, version = logging.getLogger("vllm.moetune"), metadata.version("vllm")
-    if not knows(version):
-        log.warning("moetune's plugin does not know vLLM %s, and does nothing.", version)
-        return
+def install() -> None:
     wrapper = import_module("vllm.lora.punica_wrapper.punica_gpu").PunicaWrapperGPU
     if not hasattr(wrapper, _CHOICE):
         _wrap(wrapper)
-        log.info("moetune's plugin honours %s.", KEY)
+        logging.getLogger("vllm.moetune").info("moetune's plugin honours %s.", KEY)
 
 
 def _wrap(wrapper: Any) -> None:

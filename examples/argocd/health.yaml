@@ -1,5 +1,5 @@
 # Teaches Argo CD the health of moetune's resources:
-#   kubectl patch configmap argocd-cm -n argocd --patch-file examples/argocd-health.yaml
+#   kubectl patch configmap argocd-cm -n argocd --patch-file examples/argocd/health.yaml
 data:
   resource.customizations.health.moetune.dev_MoeTuningJob: &health |
     local status = obj.status or {}
