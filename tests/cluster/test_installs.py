@@ -16,7 +16,7 @@ from hack.paths import CHART
 from hack.processes import wait_for
 from moetune import __version__
 from tests.cluster.player import Player, manual
-from tests.samples import H100_FILE, tuning_job
+from tests.samples import H100_FILE, QWEN, against, decoding, tuning_job, verified, work_of
 from tests.tenant import serving_pod, workload
 
 WEBHOOK = ("mutatingwebhookconfiguration", "moetune-webhook")
@@ -136,6 +136,41 @@ def test_limited_to_a_namespace_and_signed_as_cert_manager_would(cluster, tmp_pa
     cluster.install()
     wait_for("that policy to go", lambda: not cluster.kubectl.get("mtp")["items"])
     cluster.kubectl("delete", "deployments", "-A", "-l", "!app.kubernetes.io/name")
+
+
+def test_a_proven_flag_and_plugin_reach_a_running_server_and_leave_it_again(cluster):
+    cluster.install({"trials": {"replayConfigMap": ""}, "allowDecodeKernel": True})
+    user = Player(cluster)
+    user.add_model(QWEN)
+    volumes = [{"name": "model", "configMap": {"name": "model"}}]
+    where = {"nodeSelector": {MANUAL: "true"}, "tolerations": [{"operator": "Exists"}]}
+    server = workload(volumes=volumes, **where)
+    server["spec"]["template"]["spec"]["containers"][0] |= {
+        "command": ["sh", "-c", "exec vllm serve /model"],
+        "volumeMounts": [{"name": "model", "mountPath": "/model"}],
+    }
+    user.apply(server)
+    spec = {"model": None, "engine": None, "workloadRef": {"name": "server"}}
+    spec |= {"apply": {"backend": True, "decodeKernel": True}, "rollout": {"policy": "OnChange"}}
+    user.apply_manual("gpu", **spec)
+    tuned = decoding(against(2, 2, options=work_of(user.pod_of()).options))
+    tuned = verified(tuned, "triton", decode_kernel=True, site_packages="/opt/lib/site-packages")
+    user.end(output=verified(tuned, "triton").model_dump_json())
+
+    def only_pod_with(copiers):
+        pods = [pod["spec"] for pod in user.items("pods", "-l", "app=server")]
+        return len(pods) == 1 and len(pods[0].get("initContainers", ())) == copiers and pods[0]
+
+    pod = wait_for("the plugin", lambda: only_pod_with(1))
+    assert pod["containers"][0]["command"][2] == "exec vllm serve /model --moe-backend=triton"
+    assert pod["initContainers"][0]["image"] == f"moetune-tuner:{__version__}"
+    status = user.wait(lambda status: status["servers"][0]["state"] == "Mounted")
+    assert (status["gain"], status["needs"]) == ("2.83x", "--moe-backend=triton")
+
+    user.edit(apply={"files": False})
+    pod = wait_for("the off switch", lambda: only_pod_with(0))
+    assert pod["containers"][0]["command"][2] == "exec vllm serve /model"
+    user.kubectl("delete", "deployment", "server")
 
 
 def test_a_refused_bucket_and_an_image_without_vllm_are_said(cluster):

@@ -12,7 +12,7 @@ import cpu_ops
 import hopper
 import interpreted
 import torch
-from vllm import envs
+from vllm import envs, logger
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.plugins import load_general_plugins
@@ -150,6 +150,7 @@ def in_a_server():
 
 hopper.pretend(GPU)
 cpu_ops.install()
+logger._configure_vllm_root_logger()  # as an engine does
 import_module("moetune._worker.vllm.plugin.decode")._has_pdl = lambda: False
 answers = {"timer": in_the_timer(), "random": {}}
 for number, (name, weights) in enumerate(WEIGHTS.items()):

@@ -86,7 +86,8 @@ def _is_plain(kernel: Any) -> bool:
         type(stock) is TritonExperts  # Its subclasses emulate other types.
         and type(kernel.prepare_finalize) is MoEPrepareAndFinalizeNoDPEPModular
         and not (stock.moe_config.is_lora_enabled or stock._lora_context)
-        and not (stock.quantization_emulation or stock.defer_finalize or stock.post_gemm2_hook)
+        and not (stock.quantization_emulation or stock.post_gemm2_hook)
+        and not getattr(stock, "defer_finalize", False)  # since vLLM 0.36
         and stock.w1_bias is None
         and stock.w2_bias is None
         and stock.activation_config == type(stock.activation_config)()  # It has no clamp.
