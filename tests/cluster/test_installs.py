@@ -92,7 +92,10 @@ def test_limited_to_a_namespace_and_signed_as_cert_manager_would(cluster, tmp_pa
     values["policy"] = {"mode": "Survey"}
     for user in (inside, outside):
         server = workload(job=None, nodeSelector={MANUAL: "true"})
-        server["spec"]["template"]["spec"]["containers"][0]["args"] = ["--config=/etc/vllm.yaml"]
+        server["spec"]["template"]["spec"]["containers"][0] |= {
+            "args": ["--config=/etc/vllm.yaml"],
+            "resources": {"limits": {"nvidia.com/gpu": 0}},
+        }
         user.apply(server)
     objects = {
         each["kind"]: each
