@@ -154,6 +154,16 @@ def test_a_job_outlasts_a_pause_and_an_upgrade_but_not_its_server(cluster, admin
     before, kept = jobs(), rows["stays"]["job"]
     assert len(user.items("jobs", "-l", "moetune.dev/device")) == 1  # Their layers are the same.
 
+    def surveys():
+        return cluster.metric("controller", "moetune_reconcile_seconds_count", kind="policy")
+
+    user.wait(lambda status: status["servers"][0]["state"] == "Stale", kept)
+    version = cluster.kubectl.get("mtp", "all")["metadata"]["resourceVersion"]
+    cluster.start("controller")
+    wait_for("the models", lambda: cluster.metric("controller", "moetune_policy_servers") == 3)
+    wait_for("a look at the answers", lambda: surveys() >= 3)
+    assert cluster.kubectl.get("mtp", "all")["metadata"]["resourceVersion"] == version
+
     user.kubectl("scale", "deployment/stays", "--replicas=0")
     user.kubectl("delete", "deployment/leaves")
     own = tuning_job("mine", model=None, engine=None, podSelector={"matchLabels": {"app": "taken"}})

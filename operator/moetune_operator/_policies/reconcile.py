@@ -1,6 +1,7 @@
 """Reconciles all policies together, since a server belongs to the first one that selects it."""
 
 import logging
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -28,6 +29,7 @@ logger = logging.getLogger("moetune")
 
 ALL_POLICIES: Key = "", "policies"
 _NAMESPACE_SECONDS = 15  # Namespaces are polled, since a confined operator may not watch them.
+_CATCH_UP_SECONDS = 300  # the longest that a new controller keeps the last one's statuses
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class PolicyReconciler:
         self._nodes: Sequence[Node] = ()
         # By requester: what its last assessment was made from, and that assessment.
         self._assessed: dict[Key, tuple[object, Assessment]] = {}
+        self._unanswered: set[Key] = set()  # requesters
+        self._catching_up_until = time.monotonic() + _CATCH_UP_SECONDS
 
     def read_policies(self) -> list[Manifest]:
         """Return the policies, the oldest first, once the chart's own is in place."""
@@ -81,7 +85,7 @@ class PolicyReconciler:
                 if not found.users_job
                 else _users_row(found, cluster)
             )
-        delays = [_NAMESPACE_SECONDS] if by_labels else list[float]()
+        delays: list[float] = [_NAMESPACE_SECONDS] if by_labels else []
         self.departures.keep_only({(key[0], job.name) for key, job in by_server.items()})
         for (namespace, _), job in by_server.items():
             policy = policies.get(job.policy)
@@ -91,6 +95,11 @@ class PolicyReconciler:
                 summary = cluster.jobs.get((namespace, job.name), StatusSummary())
                 rows[job.policy].append(absent_row(namespace, job.name, job.workloads, summary))
                 delays += [left] if left else []
+        # Until its tasks have answered, a new controller knows less than the last one did.
+        if not self._unanswered:
+            self._catching_up_until = 0
+        if (left := self._catching_up_until - time.monotonic()) > 0:
+            delays.append(left)
         written = [self._write_status(body, rows[body["metadata"]["name"]]) for body in bodies]
         self.statuses = {name: each for name, each in self.statuses.items() if name in policies}
         has_error = any(row.is_stalled and not row.job for each in rows.values() for row in each)
@@ -112,9 +121,12 @@ class PolicyReconciler:
                 assessment, requests = survey(found, nodes, states, self._settings)
                 self._requests.set_requests(key, requests)
                 known = (found, states), assessment
+                is_answered = all(each.id in states for each in requests)
+                (self._unanswered.discard if is_answered else self._unanswered.add)(key)
             self._assessed[key] = known
         for key in before:
             self._requests.set_requests(key, [])
+            self._unanswered.discard(key)
         self._requests.mark_synced(ALL_POLICIES)
         return {found.key: self._assessed[requester_key(found)][1] for found in servers}
 
@@ -171,7 +183,10 @@ class PolicyReconciler:
 
     def _write_status(self, body: Manifest, rows: Sequence[Row]) -> bool:
         policy, before = Policy.of(body), PolicyStatus.model_validate(body.get("status") or {})
-        status = self.statuses[policy.name] = policy_status(policy, rows, before, datetime.now(UTC))
+        is_current = before.observed_generation == policy.generation
+        is_kept = is_current and time.monotonic() < self._catching_up_until
+        status = before if is_kept else policy_status(policy, rows, before, datetime.now(UTC))
+        self.statuses[policy.name] = status
         if status == before:
             return True
         whole = body | {"apiVersion": policy.reference["apiVersion"], "kind": POLICY_KIND}
