@@ -89,9 +89,10 @@ def sandbox_images() -> None:
     stand_ins = [sandbox.SCRIPT, *engine.iterdir()]
     sources = [ROOT / "Dockerfile", ROOT / "pyproject.toml", _CONSTRAINTS, sandbox.SCRIPT]
     sources += [path for part in ("operator", "tuner_image") for path in (ROOT / part).rglob("*")]
+    sources = [path for path in sources if "__pycache__" not in path.parts]
     _together(
         partial(_step, "stand-in engine images", partial(_engine_images, engine), stand_ins),
-        partial(_step, "moetune's images", _product, [p for p in sources if p.suffix != ".pyc"]),
+        partial(_step, "moetune's images", _product, sources),
     )
 
 
