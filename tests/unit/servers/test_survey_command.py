@@ -40,3 +40,12 @@ def test_manifests_are_read_without_a_cluster(survey, encoding):
 def test_a_bad_manifest_is_named(survey, data, why):
     with pytest.raises(MoetuneError, match=why):
         survey(data)
+
+
+@pytest.mark.parametrize(
+    ("head", "name"), [("kind: Pod\nmetadata: {name: }", "Pod"), ("kind:", "Object")]
+)
+def test_an_empty_kind_or_name_reads_like_a_missing_one(survey, head, name):
+    spec = "spec: {containers: [{name: a, image: vllm/vllm-openai, args: [acme/moe]}]}"
+    (server,) = json.loads(survey(f"{head}\n{spec}".encode(), "--json"))["servers"]
+    assert server["name"] == name
