@@ -46,8 +46,8 @@ def in_pods(pods: Iterable[Manifest]) -> list[tuple[Row, tuple[str, ServingPod]]
 
 
 def _in_object(body: Manifest) -> list[Row]:
-    metadata = body.get("metadata") if isinstance(body.get("metadata"), dict) else None
-    name = f"{body.get('kind') or 'Object'}/{(metadata or {}).get('name') or ''}".rstrip("/")
+    metadata = body["metadata"] if isinstance(body.get("metadata"), dict) else {}
+    name = f"{body.get('kind') or 'Object'}/{metadata.get('name') or ''}".rstrip("/")
     try:
         return _rows(name, body)
     except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -17,7 +17,7 @@ from moetune_operator._policies.departures import Departures
 from moetune_operator._policies.discovery import Found, Policy, discover
 from moetune_operator._policies.jobs import OwnedJob, build_job, job_name, updated
 from moetune_operator._policies.status import Row, absent_row, policy_status, row_of
-from moetune_operator._policies.survey import requester_key, survey
+from moetune_operator._policies.survey import SurveyResult, requester_key, survey
 from moetune_operator._resource.names import KIND, POLICY_KIND, Key, Manifest
 from moetune_operator._resource.policy import PolicyStatus
 from moetune_operator._runtime.metrics import StatusSummary
@@ -52,9 +52,8 @@ class PolicyReconciler:
         self.departures = Departures(api)
         self.statuses: dict[str, PolicyStatus] = {}  # by name, for the metrics
         self._nodes: Sequence[Node] = ()
-        # By requester: what its last assessment was made from, and that assessment.
-        self._assessed: dict[Key, tuple[object, Assessment]] = {}
-        self._unanswered: set[Key] = set()  # requesters
+        # By requester: what its last survey was made from, and that survey's result.
+        self._assessed: dict[Key, tuple[object, SurveyResult]] = {}
         self._catching_up_until = time.monotonic() + _CATCH_UP_SECONDS
 
     def read_policies(self) -> list[Manifest]:
@@ -96,7 +95,7 @@ class PolicyReconciler:
                 rows[job.policy].append(absent_row(namespace, job.name, job.workloads, summary))
                 delays += [left] if left else []
         # Until its tasks have answered, a new controller knows less than the last one did.
-        if not self._unanswered:
+        if all(each.is_answered for _, each in self._assessed.values()):
             self._catching_up_until = 0
         if (left := self._catching_up_until - time.monotonic()) > 0:
             delays.append(left)
@@ -118,17 +117,14 @@ class PolicyReconciler:
         for found in servers:
             states = self._requests.states(key := requester_key(found))
             if (known := before.pop(key, None)) is None or is_new or known[0] != (found, states):
-                assessment, requests = survey(found, nodes, states, self._settings)
-                self._requests.set_requests(key, requests)
-                known = (found, states), assessment
-                is_answered = all(each.id in states for each in requests)
-                (self._unanswered.discard if is_answered else self._unanswered.add)(key)
+                result = survey(found, nodes, states, self._settings)
+                self._requests.set_requests(key, result.requests)
+                known = (found, states), result
             self._assessed[key] = known
         for key in before:
             self._requests.set_requests(key, [])
-            self._unanswered.discard(key)
         self._requests.mark_synced(ALL_POLICIES)
-        return {found.key: self._assessed[requester_key(found)][1] for found in servers}
+        return {found.key: self._assessed[requester_key(found)][1].assessment for found in servers}
 
     def _serve(
         self, found: Found, assessment: Assessment, job: OwnedJob | None, cluster: Cluster

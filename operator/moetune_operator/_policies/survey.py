@@ -1,6 +1,7 @@
 """Assesses one of a policy's servers, by the same steps with which its job would begin."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
@@ -26,26 +27,35 @@ def requester_key(found: Found) -> Key:
     return found.namespace, REQUESTER_PREFIX + found.server
 
 
+class SurveyResult(NamedTuple):
+    assessment: Assessment
+    requests: Sequence[TaskRequest] = ()
+    is_answered: bool = True  # whether each of those requests has a state yet
+
+
 def survey(
     found: Found, nodes: Sequence[Node], states: Mapping[str, TaskState], settings: Settings
-) -> tuple[Assessment, list[TaskRequest]]:
+) -> SurveyResult:
     """Return the assessment, and the request for a pod that reads the model's config."""
     policy, followed = found.policy, follow_pods(found.pods)
     server = followed.containers[0].server
     assert server.args is not None
     if why := why_skipped(server):
-        return Assessment(False, why), []
+        return SurveyResult(Assessment(False, why))
     try:
         spec = Spec.model_validate(job_spec(policy, found.server, server.args.engine))
         target = resolve(spec, followed, nodes, None, settings)
     except ValidationError as error:
-        return Assessment(None, f"The policy's template is not valid: {explain(error)}."), []
+        why = f"The policy's template is not valid: {explain(error)}."
+        return SurveyResult(Assessment(None, why))
     except MoetuneError as error:
-        return Assessment(None, str(error)), []
+        return SurveyResult(Assessment(None, str(error)))
     requester = Requester(requester_key(found), policy.uid, policy.generation, policy.reference)
     requests = TaskRequests(requester, states, settings, paused=False)
     plan = Plans(policy.uid, target, settings, requests).of_job()
-    if not isinstance(plan, TaskState):
-        return assess(server, plan.shapes, target.placements, nodes), requests.all
-    is_settled = plan.phase == "Failed" and bool(plan.cause)
-    return Assessment(False if is_settled else None, plan.message), requests.all
+    if isinstance(plan, TaskState):
+        is_settled = plan.phase == "Failed" and bool(plan.cause)
+        assessment = Assessment(False if is_settled else None, plan.message)
+    else:
+        assessment = assess(server, plan.shapes, target.placements, nodes)
+    return SurveyResult(assessment, requests.all, requests.is_answered)
