@@ -54,7 +54,7 @@ class PolicyReconciler:
         self._nodes: Sequence[Node] = ()
         # By requester: what its last survey was made from, and that survey's result.
         self._assessed: dict[Key, tuple[object, SurveyResult]] = {}
-        self._catching_up_until = time.monotonic() + _CATCH_UP_SECONDS
+        self._catching_up_until: float | None = None
 
     def read_policies(self) -> list[Manifest]:
         """Return the policies, the oldest first, once the chart's own is in place."""
@@ -94,15 +94,23 @@ class PolicyReconciler:
                 summary = cluster.jobs.get((namespace, job.name), StatusSummary())
                 rows[job.policy].append(absent_row(namespace, job.name, job.workloads, summary))
                 delays += [left] if left else []
-        # Until its tasks have answered, a new controller knows less than the last one did.
-        if all(each.is_answered for _, each in self._assessed.values()):
-            self._catching_up_until = 0
-        if (left := self._catching_up_until - time.monotonic()) > 0:
-            delays.append(left)
-        written = [self._write_status(body, rows[body["metadata"]["name"]]) for body in bodies]
+        if catching_up := self._seconds_to_catch_up():
+            delays.append(catching_up)
+        written = [
+            self._write_status(body, rows[body["metadata"]["name"]], keep=catching_up > 0)
+            for body in bodies
+        ]
         self.statuses = {name: each for name, each in self.statuses.items() if name in policies}
         has_error = any(row.is_stalled and not row.job for each in rows.values() for row in each)
         return ReconcileResult(all(written) and not has_error, min(delays, default=None))
+
+    def _seconds_to_catch_up(self) -> float:
+        """Return how much longer a new controller waits for its tasks' first answers."""
+        if all(each.is_answered for _, each in self._assessed.values()):
+            self._catching_up_until = 0
+        elif self._catching_up_until is None:  # Only now, since a standby may have waited long.
+            self._catching_up_until = time.monotonic() + _CATCH_UP_SECONDS
+        return max(0, self._catching_up_until - time.monotonic())
 
     def _namespace_labels(self) -> dict[str, Mapping[str, str]]:
         if names := self._settings.watch_namespaces:
@@ -177,10 +185,10 @@ class PolicyReconciler:
             return f"Its job cannot be written: {refusal(error)}"
         return ""
 
-    def _write_status(self, body: Manifest, rows: Sequence[Row]) -> bool:
+    def _write_status(self, body: Manifest, rows: Sequence[Row], *, keep: bool) -> bool:
+        """Write a policy's status. With `keep`, one that is of its current spec stays."""
         policy, before = Policy.of(body), PolicyStatus.model_validate(body.get("status") or {})
-        is_current = before.observed_generation == policy.generation
-        is_kept = is_current and time.monotonic() < self._catching_up_until
+        is_kept = keep and before.observed_generation == policy.generation
         status = before if is_kept else policy_status(policy, rows, before, datetime.now(UTC))
         self.statuses[policy.name] = status
         if status == before:
