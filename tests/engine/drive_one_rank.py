@@ -19,13 +19,14 @@ hopper.pretend()
 cpu_ops.install()
 cpu_ops.install_for_models()
 import interpreted  # noqa: E402, F401
-from vllm.config import set_current_vllm_config  # noqa: E402
+from vllm.config import CUDAGraphMode, set_current_vllm_config  # noqa: E402
 from vllm.engine.arg_utils import EngineArgs  # noqa: E402
 from vllm.forward_context import set_forward_context  # noqa: E402
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts  # noqa: E402
 from vllm.model_executor.layers.fused_moe.oracle import fp8  # noqa: E402
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader  # noqa: E402
 from vllm.model_executor.models import registry  # noqa: E402
+from vllm.v1.worker.gpu import dp_utils  # noqa: E402
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment  # noqa: E402
 from vllm.v1.worker.workspace import init_workspace_manager  # noqa: E402
 
@@ -53,6 +54,13 @@ class Worker(Extension):
         with set_forward_context(None, self.config, num_tokens=len(IDS)):
             self.model.compute_logits(self.model(IDS, torch.arange(len(IDS))))
         return self.moetune_read_logits()
+
+
+def batches_of_ranks(ranks):
+    """Return each data-parallel rank's tokens, as the model runner learns them before a step."""
+    batch = dp_utils.BatchExecutionDescriptor(CUDAGraphMode.NONE, len(IDS), 1)
+    _, agreed = dp_utils.sync_cudagraph_and_dp_padding(None, batch, len(IDS), 1, None, ranks, 0)
+    return agreed.num_tokens_across_dp.tolist()
 
 
 def run(model, arguments, fault=None):
@@ -83,8 +91,9 @@ def run(model, arguments, fault=None):
             logits = worker.logits()
             worker.moetune_silence_experts()
             silent = worker.logits()
+            batches = "data_parallel_size" in arguments and batches_of_ranks(2)
     first = {"routed": routed[0], "width": widths[0]} if routed else {}
-    return {"logits": logits, "silent": silent} | first
+    return {"logits": logits, "silent": silent, "batches": batches} | first
 
 
 cases = json.loads(Path(sys.argv[1]).read_text())

@@ -68,6 +68,10 @@ def test_a_rank_has_its_share_of_the_layer_and_the_tokens_of_all_data_parallel_r
     assert shares == {"tp": (64, 4), "dp": (64, 8), "ep": (128, 8)}
 
 
+def test_the_absent_data_parallel_ranks_report_the_same_batch(ran):
+    assert ran["dp"]["batches"] == [4, 4]
+
+
 def test_tokens_spread_over_the_experts(ran):
     assert len({tuple(each) for each in ran["tp"]["routed"]}) == 4
     assert ran["dp"]["routed"][:4] != ran["dp"]["routed"][4:]

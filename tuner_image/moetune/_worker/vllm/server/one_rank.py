@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import torch
 from vllm.config import get_current_vllm_config
+from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators.all2all import AgRsAll2AllManager
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 from vllm.distributed.device_communicators.cuda_communicator import CudaCommunicator
@@ -49,6 +50,8 @@ def as_only_rank(ranks: int) -> Iterator[None]:
             patch.dict(os.environ, variables),
             patch.object(type(current_platform), "get_device_communicator_cls", communicator),
             patch.object(torch.distributed, "all_reduce", _all_reduce),
+            # Newer versions have this too. It would add memory that no other rank has filled.
+            patch.object(parallel_state, "cpu_all_reduce_", _all_reduce, create=True),
             patch.object(VocabParallelEmbedding, "forward", embed_here),
         ):
             stack.enter_context(each)
@@ -56,10 +59,11 @@ def as_only_rank(ranks: int) -> Iterator[None]:
         yield
 
 
-def _all_reduce(tensor: torch.Tensor, *args: Any, **options: Any) -> None:
+def _all_reduce(tensor: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
     """Data-parallel ranks tell each other their batches in a table, with a column for each."""
     if tensor.dim() == 2 and tensor.dtype == torch.int32:
         tensor.copy_(tensor[:, :1].clone())
+    return tensor
 
 
 class LocalCommunicator(CudaCommunicator):  # type: ignore[misc]
