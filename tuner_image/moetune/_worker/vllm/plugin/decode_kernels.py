@@ -1,6 +1,7 @@
 """The MoE layer for a few tokens, in two launches, with no sort and no quantising of the inputs.
 
-Each sum has a fixed order, so every run gives the same bits.
+Each sum has a fixed order, so every run gives the same bits. Tokens are each grid's first axis, so
+that those which share an expert read its rows at the same time, and all but one find them in L2.
 """
 
 from typing import Any, NamedTuple
@@ -61,7 +62,7 @@ def project_up(
     PDL: tl.constexpr,
 ) -> None:
     """Compute ROWS of the gated activations, for one of a token's experts."""
-    first, pair = tl.program_id(0) * ROWS, tl.program_id(1)
+    pair, first = tl.program_id(0), tl.program_id(1) * ROWS
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
     expert = _local(tl.load(ids + pair), expert_map, ROUTED)
@@ -116,7 +117,7 @@ def project_down(
     PDL: tl.constexpr,
 ) -> None:
     """Compute ROWS of a token's output, as the weighted sum over its experts."""
-    first, token = tl.program_id(0) * ROWS, tl.program_id(1)
+    token, first = tl.program_id(0), tl.program_id(1) * ROWS
     slots = tl.arange(0, SLOTS)[:, None, None]
     pairs = token * TOP_K + slots
     experts = _local(tl.load(ids + pairs, slots < TOP_K, -1), expert_map, ROUTED)
@@ -189,12 +190,12 @@ class Experts(NamedTuple):
         inner, outputs = inputs.new_empty(tokens * top_k, width), torch.empty_like(inputs)
         both = {"ids": ids, "expert_map": self.expert_map, "ROUTED": self.routed_experts}
         both |= {"HIDDEN": hidden, "WIDTH": width, "TOP_K": top_k, "PDL": self.has_pdl}
-        project_up[width // up.rows, tokens * top_k](
+        project_up[tokens * top_k, width // up.rows](
             inputs, inner, ACTIVATION=self.activation, **both, **self.up.arguments(up)
         )
         both |= {"launch_pdl": True} if self.has_pdl else {}  # AMD's Triton has no such option.
         slots = triton.next_power_of_2(top_k)
-        project_down[hidden // down.rows, tokens](
+        project_down[tokens, hidden // down.rows](
             inner, outputs, shares=shares, SLOTS=slots, **both, **self.down.arguments(down)
         )
         return outputs
