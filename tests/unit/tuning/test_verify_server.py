@@ -74,7 +74,7 @@ def test_our_flag_is_on_one_side_only_and_what_is_left_out_is_said(run):
     assert (outcome.comparisons[0].speedup, outcome.output_error) == (1.25, 0.05)
     assert str(outcome.scope) == (
         "One rank of 4 ran, without communication, so a real server gains less. "
-        "55 of the model's 94 layers ran, since no more fit."
+        "55 of the model's 94 layers ran."
     )
 
 

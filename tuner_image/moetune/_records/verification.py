@@ -45,7 +45,7 @@ class Scope(Record):
         if self.replaced_all_to_all:
             notes.append("vLLM's default all-to-all backend stood in for the server's.")
         if self.layers:
-            notes.append("{} of the model's {} layers ran, since no more fit.".format(*self.layers))
+            notes.append("{} of the model's {} layers ran.".format(*self.layers))
         return " ".join(notes)
 
 
