@@ -3,7 +3,7 @@
     python -m benchmarks.servers OUT [--only NAME ...] [--all-backends] [--counts 250]
 
 Without --all-backends, only each default is timed beside Triton. OUT gets each result. A line of
-JSON is printed for each server, and a table at the end.
+JSON is printed for each server, and a table at the end. --only also takes the suite's other shapes.
 
 Every figure is from routings that the tuning did not see, and is a geometric mean over `TOKENS`.
 The worst is the lowest median over 16 routing samples, at --counts random token counts. The gain
@@ -24,7 +24,7 @@ from statistics import geometric_mean
 from typing import Any
 from unittest.mock import patch
 
-from benchmarks.suite import SERVERS
+from benchmarks.suite import SERVERS, SHAPES
 from moetune import Result, __version__
 from moetune._kernel.benchmark import BackendBenchmarker, BenchmarkRequest
 from moetune._kernel.setup import BenchmarkSpec
@@ -65,6 +65,7 @@ class _Watched:
             min(us for config, us in times.items() if (config, n) not in self.tried)
             / min(times.values())
             for n, times in timings.times.items()
+            if n in TOKENS
         )
 
 
@@ -157,7 +158,7 @@ def _print_table(lines: Sequence[dict[str, Any]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--only", nargs="+", choices=SERVERS, default=list(SERVERS))
+    parser.add_argument("--only", nargs="+", choices=SHAPES | SERVERS, default=list(SERVERS))
     parser.add_argument("--all-backends", action="store_true")
     parser.add_argument("--counts", type=int, default=250)
     args = parser.parse_args()
@@ -165,7 +166,7 @@ def main() -> None:
     with open_benchmarker(WORKERS[options.engine]) as benchmarker:
         print(json.dumps(asdict(benchmarker.environment)))
         for name in args.only:
-            result, figures = measure(benchmarker, SERVERS[name], options, args.counts)
+            result, figures = measure(benchmarker, (SHAPES | SERVERS)[name], options, args.counts)
             result.write(args.out / name)
             lines.append({"server": name} | figures)
             print(json.dumps(lines[-1]), flush=True)
