@@ -18,7 +18,7 @@ from moetune._worker.vllm.plugin.decode_files import read_choices
 from tests.benchmarkers import Simulated, tune_and_store
 from tests.samples import H100, H100_FILE, SHAPE, against, decoding, environment, result
 
-BEST = DecodeConfig(DecodeTile(8, 512, 4), DecodeTile(4, 256, 4))
+BEST = DecodeConfig(DecodeTile(8, 512, 2), DecodeTile(4, 256, 4))
 TOKENS = (1, 2, 4, 16, 64)
 
 
