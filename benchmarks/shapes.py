@@ -1,4 +1,4 @@
-"""Tunes ten shapes, one of them under steeper skews too, in one run. Needs a GPU and vLLM.
+"""Tunes eleven shapes, one of them under steeper skews too, in one run. Needs a GPU and vLLM.
 
     python -m benchmarks.shapes OUT [--engine sglang] [--only NAME ...] [--rivals FILE]
         [--redraws N] [--counts N] [--also TOKENS ...]

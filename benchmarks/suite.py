@@ -24,6 +24,7 @@ SHAPES = {
     "mixtral-tp2": _shape(8, 7168, 4096, 2, 2),
     "glm-air-fp8-tp4": replace(_shape(128, 352, 4096, 8, 4), dtype="fp8_w8a8", per_channel=True),
     "deepseek-fp8-tp8": _fp8(_shape(256, 256, 7168, 8, 8), 128),
+    "qwen3-235b-fp8-tp4": _fp8(_shape(128, 384, 4096, 8, 4), 128),
 }
 # As a user's expert counts would give them: popularity falls as rank to this power.
 ALONE = "qwen3-skew-1.5-alone"  # with --routing skewed
