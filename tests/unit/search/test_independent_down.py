@@ -58,6 +58,13 @@ def test_each_projection_gets_its_own_config(extras):
     assert at(tuning, 8) == [SLOW, SLOW]
 
 
+def test_tma_is_also_tried_on_the_users_own_configs():
+    plain = Config(16, 64, 128, 1, 4, 3)
+    best = plain._replace(extra=TMA)
+    tuning = tuned(kernel(best, best), search_space={"configs": [plain.settings()]})
+    assert at(tuning, 64) == [best]
+
+
 def test_the_down_file_is_left_out_where_the_up_config_serves_as_well(tmp_path):
     tuned(kernel(FAST, FAST._replace(block_n=64))).write(tmp_path)
     older = (tmp_path / DOWN).parent.rename(tmp_path / "configs" / "triton_3_5_0")

@@ -127,7 +127,7 @@ class KernelInfo:
     backend: Backend | None = None
     shared_memory: int | None = None
     needed_keys: Extra = ()  # in every config
-    optional_keys: tuple[Extra, ...] = ()  # worth trying on the best configs
+    optional_keys: tuple[Extra, ...] = ()  # that a user's config may have
     vendor: Vendor = Vendor.NVIDIA
     warp_size: int = 32  # threads
     min_block_m: int | None = None  # set where tiles smaller than the space's are worth trying

@@ -1,4 +1,4 @@
-"""Tries the keys that only some kernels take, such as USE_TMA, on the best configs."""
+"""Tries the keys that are off by default, such as SGLang's USE_TMA, on the best configs."""
 
 from collections.abc import Sequence
 

@@ -34,7 +34,8 @@ def refinements_for(
     chosen: list[Refinement] = []
     if kernel_info.min_block_m and may_leave_space and options.effort is not Effort.QUICK:
         chosen.append(SmallTiles(shape, space, kernel_info.min_block_m, rooflines))
-    chosen.append(OptionalKeys(kernel_info.optional_keys))
+    if down and down.toggles:
+        chosen.append(OptionalKeys(down.toggles))
     if may_leave_space:
         chosen.append(CompilerOptions(kernel_info.vendor))
     if down and may_leave_space:
