@@ -92,8 +92,8 @@ def tune(benchmarker, shape=SHAPE, hooks=None, **options):
     return tune_shape(benchmarker, shape, Options(**options), hooks or SearchHooks())
 
 
-def tune_and_store(benchmarker, shape=SHAPE, **options):
+def tune_and_store(benchmarker, shape=SHAPE, hooks=None, **options):
     """Return the whole result of tuning a shape, as it would be read back from its file."""
-    shapes = (tune(benchmarker, shape, **options),)
+    shapes = (tune(benchmarker, shape, hooks, **options),)
     whole = result(options=Options(**options)).model_copy(update={"shapes": shapes})
     return Result.model_validate_json(whole.model_dump_json())

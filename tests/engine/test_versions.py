@@ -15,7 +15,7 @@ def oldest(in_vllm):
     return in_vllm("drive_experts.py", version="0.26")[0]
 
 
-def test_the_down_file_is_tuned_only_where_vllm_reads_it(newer, oldest):
+def test_the_down_file_is_written_only_where_vllm_reads_it(newer, oldest):
     assert newer["wide"] == [4, 64]  # With fewer tokens vLLM does not sort them.
     for case in ("narrow", "expert parallel", "finer blocks", "clamped", "no DeepGEMM"):
         assert newer[case] is None
@@ -31,7 +31,7 @@ def test_a_candidate_is_timed_as_its_files_would_be_served(newer, oldest):
     assert oldest["launches"] == [[MAIN, MAIN]] * 2
 
 
-def test_a_key_is_tried_only_on_a_version_that_takes_it(newer, oldest):
+def test_a_key_is_kept_only_on_a_version_that_takes_it(newer, oldest):
     assert (newer["optional keys"], oldest["optional keys"]) == ([[["USE_TMA", False]]], [])
 
 

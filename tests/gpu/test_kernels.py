@@ -60,7 +60,7 @@ def test_each_kind_of_layer_is_tuned(benchmarker, kind):
     assert all(row.floor_us < row.after_us <= row.before_us for row in part.rows)
 
 
-def test_the_down_projection_gets_a_config_of_its_own(benchmarker):
+def test_the_down_projection_can_have_a_config_of_its_own(benchmarker):
     shape = replace(SMALL, hidden=4096, **KINDS["fp8-block"])
     part = tune_shape(benchmarker, shape, Options(tokens=[64, 2048], effort="quick"), SearchHooks())
     print([(row.speedup, row.after, row.down) for row in part.rows], part.dropped)

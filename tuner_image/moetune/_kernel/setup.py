@@ -87,7 +87,6 @@ class DownFile:
 
     baseline: ConfigByTokens
     tokens: tuple[int, ...]  # those of the spec's token counts at which the engine reads it
-    switch_on: Extra = ()  # the keys that make the engine use an entry
     off: Config  # the entry that makes the engine use the main config
     # Each entry is a whole config, except for BLOCK_SIZE_M. No entry can then mean `off`.
     independent: bool = False

@@ -1,6 +1,6 @@
 """Searches for a separate config for the down projection, to go with each best config.
 
-The engines give both projections the same BLOCK_SIZE_M. That leaves so few choices that a short
+The engine gives both projections the same BLOCK_SIZE_M. That leaves so few choices that a short
 local search is enough.
 """
 
@@ -15,7 +15,6 @@ from moetune._search.refine.neighbours import neighbours
 from moetune._search.space import block_k_values
 from moetune._search.timings import SearchTimings, Trial
 
-_CLOSE = 1.04  # No neighbour of a config that is further behind the best one catches up.
 _AXES: dict[str, tuple[int, ...]] = {
     "BLOCK_SIZE_N": (32, 64, 128, 256),
     "GROUP_SIZE_M": (1, 64),
@@ -25,36 +24,7 @@ _AXES: dict[str, tuple[int, ...]] = {
 
 
 @dataclass(frozen=True)
-class DependentDown:
-    """For a `_down` file whose entries switch on another kernel path, as vLLM's do."""
-
-    file: DownFile
-    steps = 3
-
-    def trials(self, timings: SearchTimings, step: int) -> list[Trial]:
-        file, trials = self.file, []
-        for tokens in file.tokens:
-            ranking, times = timings.ranking(tokens), timings.times[tokens]
-            if not ranking:
-                continue
-            main = ranking[0].with_down(None)
-            baseline = file.baseline.at(tokens)
-            if baseline != file.off:
-                baseline = baseline._replace(block_m=main.block_m)
-            own = main._replace(extra=file.switch_on)
-            downs = [file.off, own, own._replace(block_n=128, group_m=64, warps=4, stages=3)]
-            close = (c for c in ranking if times[c] <= times[ranking[0]] * _CLOSE)
-            for config in close:
-                best = config.down_config or baseline
-                if config.with_down(None) == main and best != file.off:
-                    downs += neighbours(best, _AXES)
-                    break
-            trials += [(main.with_down(down), tokens) for down in downs if down != baseline]
-        return trials
-
-
-@dataclass(frozen=True)
-class IndependentDown:
+class DownProjection:
     """For a `_down` file whose entries are whole configs, as SGLang's are.
 
     The times of the two projections add up. So each step varies either config by itself, and

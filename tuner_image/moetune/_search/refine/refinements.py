@@ -8,7 +8,7 @@ from moetune._kernel.setup import KernelInfo
 from moetune._kernel.shape import Shape
 from moetune._records.options import Effort, Options
 from moetune._search.refine.compiler_options import CompilerOptions
-from moetune._search.refine.down_projection import DependentDown, IndependentDown
+from moetune._search.refine.down_projection import DownProjection
 from moetune._search.refine.optional_keys import OptionalKeys
 from moetune._search.refine.small_tiles import SmallTiles
 from moetune._search.timings import SearchTimings, Trial
@@ -38,7 +38,7 @@ def refinements_for(
         chosen.append(OptionalKeys(down.toggles))
     if may_leave_space:
         chosen.append(CompilerOptions(kernel_info.vendor))
-    if down and may_leave_space:
-        independent = IndependentDown(down, shape, rooflines)
-        chosen.append(independent if down.independent else DependentDown(down))
+    # vLLM's down projection gains under 1% from a config of its own.
+    if down and down.independent and may_leave_space:
+        chosen.append(DownProjection(down, shape, rooflines))
     return chosen

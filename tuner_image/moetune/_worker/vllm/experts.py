@@ -130,8 +130,7 @@ class VllmExperts:
         baseline = down_baseline(self._shape)
         if baseline is None or not (read_at := tuple(filter(self._reads_down, tokens))):
             return None
-        on, off = tuple(DOWN_ON.items()), Config.from_settings(DOWN_OFF)
-        return DownFile(baseline=baseline, tokens=read_at, switch_on=on, off=off)
+        return DownFile(baseline=baseline, tokens=read_at, off=Config.from_settings(DOWN_OFF))
 
     def _reads_down(self, tokens: int) -> bool:
         main = Config(16, 64, 128, 1, 4, 3)
