@@ -75,6 +75,7 @@ def install(kubectl):
     }
     values["tuner"]["resources"] = {"requests": {"cpu": "500m", "memory": "1Gi"}}
     values["s3"] = {"bucket": "moetune", "endpoint": f"http://{MINIO}", "existingSecret": "s3"}
+    values["webhook"] = {"timeoutSeconds": 30}  # Other tests may keep every core busy.
     values["trials"] = {"replayConfigMap": "recordings"}
     command = ("helm", "install", "moetune", CHART, "-n", system.namespace, "--wait", "-f", "-")
     kubectl.run(*command, "--timeout=2m", stdin=json.dumps(values))
@@ -98,7 +99,11 @@ def test_from_helm_install_to_a_pod_that_reads_the_file(kubectl, image, python, 
     stored = kubectl.run(sys.executable, "-c", S3 + read).stdout
     assert json.loads(stored)["4096"]["BLOCK_SIZE_N"] == 256
 
-    user.apply(serving_pod(image, command=["python3", "-c", SERVER]))
+    # The webhook learns of a status through its own watch, so a little later than we may.
+    pod = serving_pod(image, command=["python3", "-c", SERVER])
+    dry_run = pod, "--dry-run=server", "-o", "json"
+    wait_for("the webhook", lambda: "moetune.dev/files" in user.apply(*dry_run).stdout)
+    user.apply(pod)
     wait_for("the server", lambda: user.get("pod", "server")["status"]["phase"] in ENDED)
     seen = json.loads(user.kubectl("logs", "server"))
     assert seen["files"] == {H100_FILE: stored}

@@ -32,7 +32,8 @@ def processes_with(variable):
     ids=["SIGTERM", "SIGHUP", "SIGTERM-while-ray-starts"],
 )
 def test_it_exits_quietly_with_the_signals_code(tmp_path, number, moment):
-    command = [sys.executable, "-m", "moetune", "tune", "--replay", H100_RECORDING]
+    command = ["env", "--default-signal=HUP"]  # Under nohup, it would inherit an ignored one.
+    command += [sys.executable, "-m", "moetune", "tune", "--replay", H100_RECORDING]
     command += ["--effort", "exhaustive", "--out", tmp_path]
     with tempfile.TemporaryDirectory(prefix="t", dir="/tmp") as scratch:
         env = os.environ | {"TMPDIR": scratch}
