@@ -156,9 +156,10 @@ def _print_table(lines: Sequence[dict[str, Any]]) -> None:
 
 
 def main() -> None:
+    shapes = SHAPES | SERVERS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--only", nargs="+", choices=SHAPES | SERVERS, default=list(SERVERS))
+    parser.add_argument("--only", nargs="+", choices=shapes, default=list(SERVERS))
     parser.add_argument("--all-backends", action="store_true")
     parser.add_argument("--counts", type=int, default=250)
     args = parser.parse_args()
@@ -166,7 +167,7 @@ def main() -> None:
     with open_benchmarker(WORKERS[options.engine]) as benchmarker:
         print(json.dumps(asdict(benchmarker.environment)))
         for name in args.only:
-            result, figures = measure(benchmarker, (SHAPES | SERVERS)[name], options, args.counts)
+            result, figures = measure(benchmarker, shapes[name], options, args.counts)
             result.write(args.out / name)
             lines.append({"server": name} | figures)
             print(json.dumps(lines[-1]), flush=True)

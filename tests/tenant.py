@@ -27,6 +27,11 @@ class Tenant:
     def apply(self, manifest, *args):
         return self._kubectl.apply(manifest, "-n", self.namespace, *args)
 
+    def admit(self, pod):
+        """The pod as the API server would store it, and the warnings."""
+        done = self.apply(pod, "--dry-run=server", "-o", "json")
+        return json.loads(done.stdout), done.stderr
+
     def patch(self, *target, **patch):
         self._kubectl.patch("-n", self.namespace, *target, patch=patch)
 

@@ -90,10 +90,5 @@ class Player(Tenant):
         found = self._api.get("ConfigMap", self.namespace, f"{name}-moetune") or {}
         return list(found.get("data", {}).values())
 
-    def admit(self, pod):
-        """The pod as the API server would store it, and the warnings."""
-        done = self.apply(pod, "--dry-run=server", "-o", "json")
-        return json.loads(done.stdout), done.stderr
-
     def bucket(self):
         return self._cluster.minio.objects(f"replays/{self.namespace}/")

@@ -101,8 +101,7 @@ def test_from_helm_install_to_a_pod_that_reads_the_file(kubectl, image, python, 
 
     # The webhook learns of a status through its own watch, so a little later than we may.
     pod = serving_pod(image, command=["python3", "-c", SERVER])
-    dry_run = pod, "--dry-run=server", "-o", "json"
-    wait_for("the webhook", lambda: "moetune.dev/files" in user.apply(*dry_run).stdout)
+    wait_for("the webhook", lambda: "moetune.dev/files" in str(user.admit(pod)[0]["metadata"]))
     user.apply(pod)
     wait_for("the server", lambda: user.get("pod", "server")["status"]["phase"] in ENDED)
     seen = json.loads(user.kubectl("logs", "server"))
