@@ -50,7 +50,7 @@ def as_only_rank(ranks: int) -> Iterator[None]:
             patch.dict(os.environ, variables),
             patch.object(type(current_platform), "get_device_communicator_cls", communicator),
             patch.object(torch.distributed, "all_reduce", _all_reduce),
-            # Newer versions have this too. It would add memory that no other rank has filled.
+            # Newer vLLM sums by sending and receiving, and a fake group leaves its buffers unset.
             patch.object(parallel_state, "cpu_all_reduce_", _all_reduce, create=True),
             patch.object(VocabParallelEmbedding, "forward", embed_here),
         ):
