@@ -8,7 +8,6 @@ command, start-up included. The last line is JSON.
 """
 
 import argparse
-import contextlib
 import json
 import os
 import random
@@ -16,6 +15,7 @@ import runpy
 import statistics
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -39,12 +39,14 @@ def time_theirs(script: Path, shape: Shape, strata: int, cache: Path) -> dict[st
     sizes = (shape.experts, shape.up_width, shape.hidden, shape.top_k, torch.bfloat16)
 
     def cost(config: dict[str, int]) -> float:
-        started = time.monotonic()
+        started, skipped = time.monotonic(), Counter[str]()
         for tokens in _THEIR_TOKENS:
-            with contextlib.suppress(triton.runtime.autotuner.OutOfResources, RuntimeError):
+            try:
                 tuner["benchmark_config"](config, tokens, *sizes, False, False, num_iters=20)
+            except (triton.runtime.autotuner.OutOfResources, RuntimeError) as error:
+                skipped[type(error).__name__] += 1  # vLLM's tuner skips these too.
         seconds = time.monotonic() - started
-        print(f"{seconds:5.1f} s {config}", flush=True)
+        print(f"{seconds:5.1f} s {config}, skipped token counts: {dict(skipped)}", flush=True)
         return seconds
 
     cost(grid[0] | {"GROUP_SIZE_M": 2})  # what only the first config pays; this is not in the grid
