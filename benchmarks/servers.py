@@ -1,13 +1,16 @@
 """Tunes five servers, and prints each one's default backend, the winner and the gain. Needs a GPU.
 
     python -m benchmarks.servers OUT [--only NAME ...] [--all-backends] [--counts 250]
+        [--engine sglang]
 
 Without --all-backends, only each default is timed beside Triton. OUT gets each result. A line of
 JSON is printed for each server, and a table at the end. --only also takes the suite's other shapes.
+For SGLang it tunes four shapes.
 
 Every figure is from routings that the tuning did not see, and is a geometric mean over `TOKENS`.
 The worst is the lowest median over 16 routing samples, at --counts random token counts. The gain
-of a refinement is by the search's own rough timings, and so is an upper bound.
+of a refinement is over the steps before it. That is by the search's own rough timings, and so is an
+upper bound.
 """
 
 import argparse
@@ -24,8 +27,9 @@ from statistics import geometric_mean
 from typing import Any
 from unittest.mock import patch
 
-from benchmarks.suite import SERVERS, SHAPES
+from benchmarks.suite import SERVERS, SGLANG_SHAPES, SHAPES
 from moetune import Result, __version__
+from moetune._formats.engines import EngineName
 from moetune._kernel.benchmark import BackendBenchmarker, BenchmarkRequest
 from moetune._kernel.setup import BenchmarkSpec
 from moetune._kernel.shape import Shape
@@ -60,13 +64,21 @@ class _Watched:
         self.tried |= {(config, n) for config, n in trials if config not in timings.times[n]}
         return trials
 
-    def gain(self, timings: SearchTimings) -> float:
+
+def _gains(watched: Sequence[_Watched], timings: SearchTimings) -> dict[str, float]:
+    def best_without(later: Sequence[_Watched]) -> float:
+        left_out = {trial for each in later for trial in each.tried}
         return geometric_mean(
-            min(us for config, us in times.items() if (config, n) not in self.tried)
-            / min(times.values())
+            min(us for config, us in times.items() if (config, n) not in left_out)
             for n, times in timings.times.items()
             if n in TOKENS
         )
+
+    best = [best_without(watched[at:]) for at in range(len(watched) + 1)]
+    return {
+        type(each.inner).__name__: round(before / after, 3)
+        for each, (before, after) in zip(watched, pairwise(best), strict=True)
+    }
 
 
 def measure(
@@ -118,7 +130,7 @@ def measure(
         "worst": {"tokens": worst, "speedup": round(speedups[worst], 3)},
         "configs_tried": part.configs_tried,
         "seconds": {phase: round(ms / 1000, 1) for phase, ms in seconds.items()},
-        "refinements": {type(w.inner).__name__: round(w.gain(searches[-1]), 3) for w in watched},
+        "refinements": _gains(watched, searches[-1]),
         "summary": headline(result),
     }
 
@@ -156,17 +168,19 @@ def _print_table(lines: Sequence[dict[str, Any]]) -> None:
 
 
 def main() -> None:
-    shapes = SHAPES | SERVERS
+    shapes = SHAPES | SERVERS | SGLANG_SHAPES
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--only", nargs="+", choices=shapes, default=list(SERVERS))
+    parser.add_argument("--only", nargs="+", choices=shapes)
+    parser.add_argument("--engine", type=EngineName, choices=EngineName, default=EngineName.VLLM)
     parser.add_argument("--all-backends", action="store_true")
     parser.add_argument("--counts", type=int, default=250)
     args = parser.parse_args()
-    options, lines = Options(compare_backends=args.all_backends), []
+    options, lines = Options(engine=args.engine, compare_backends=args.all_backends), []
+    names = args.only or (SERVERS if args.engine is EngineName.VLLM else SGLANG_SHAPES)
     with open_benchmarker(WORKERS[options.engine]) as benchmarker:
         print(json.dumps(asdict(benchmarker.environment)))
-        for name in args.only:
+        for name in names:
             result, figures = measure(benchmarker, shapes[name], options, args.counts)
             result.write(args.out / name)
             lines.append({"server": name} | figures)
