@@ -48,6 +48,26 @@ def test_a_prefill_pod_and_a_decode_pod_get_different_backends():
     assert tuned.under(PREFILL).advice.backend == "deep_gemm"
 
 
+def test_a_tuning_says_where_other_traffic_has_another_winner():
+    tuned = against(1.25, 0.5)
+    assert closing(tuned) == [
+        "Nothing is faster than the server as it is, with VLLM_CUTLASS.",
+        "Gain over the server's VLLM_CUTLASS under decode traffic: 1.25x in the MoE layer, "
+        "with --moe-backend=triton and the tuned files. "
+        "It is slower at 4096 tokens, and takes up to 2.00x as long.",
+    ]
+    assert closing(tuned.under(DECODE))[1] == (
+        "Nothing is faster under prefill traffic than the server as it is, with VLLM_CUTLASS."
+    )
+    assert closing(against()) == [headline(against())]
+
+
+def test_nothing_is_said_of_traffic_whose_token_counts_were_not_tuned():
+    # Under data parallelism of 16, both counts are decode steps.
+    tuned = against(0.5, 1.25).under(Traffic(ranks=16))
+    assert closing(tuned) == [headline(tuned)]
+
+
 def test_observed_traffic_counts_time_and_not_steps():
     traffic = Traffic.observed(steps_in(metrics_page({5: 90, 3000: 10}, engines=2)))
     assert {n: steps for n, steps in traffic.steps.items() if steps} == {8: 180, 4096: 20}

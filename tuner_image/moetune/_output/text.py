@@ -10,7 +10,7 @@ from moetune._kernel.config import Config
 from moetune._kernel.setup import Routing
 from moetune._records.backend_comparison import BackendComparison, DefaultBackend, leads, leads_text
 from moetune._records.decode_result import DecodeResult
-from moetune._records.gain import gain_of, headline, recommendation, setup_text
+from moetune._records.gain import gain_of, headline, other_headlines, recommendation, setup_text
 from moetune._records.lora_result import LoraResult
 from moetune._records.result import (
     Result,
@@ -56,7 +56,7 @@ def opening(result: Result) -> Iterator[str]:
 
 def closing(result: Result) -> list[str]:
     """Return the gain over the server as it is, and the advice that goes with it."""
-    gain, lines = gain_of(result), [headline(result)]
+    gain, lines = gain_of(result), [headline(result), *other_headlines(result)]
     lines += filter(None, [recommendation(result)])
     is_unproven = gain and gain.backend and not gain.verifications
     return [*lines, _FLAG_CAVEAT] if is_unproven else lines

@@ -86,6 +86,17 @@ def headline(result: Result) -> str:
     ).strip()
 
 
+def other_headlines(result: Result) -> list[str]:
+    """Return the headline under each kind of traffic for which another backend wins."""
+    ranks, counts = result.traffic.ranks, {row.tokens for s in result.shapes for row in s.rows}
+    decode, prefill = Traffic(kind="decode", ranks=ranks), Traffic(kind="prefill", ranks=ranks)
+    # They share a count only if one of them has no tuned count of its own.
+    if decode.weights(counts).keys() & prefill.weights(counts) or not (own := gain_of(result)):
+        return []
+    others = map(result.under, (decode, prefill))
+    return [headline(each) for each in others if (g := gain_of(each)) and g.backend != own.backend]
+
+
 def setup_text(engine: Engine, backend: str | None, *, decode_kernel: bool) -> str:
     parts = [engine.backend_flag(backend)] if backend else []
     parts += ["the tuned files"] if backend in (None, TRITON) else []
