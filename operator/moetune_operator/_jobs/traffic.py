@@ -3,8 +3,7 @@
 import shlex
 from collections.abc import Mapping
 
-from moetune._formats.arguments import Role
-from moetune._planning.server_args import ServerArgs
+from moetune._planning.server_args import ServerArgs, largest_data_size
 from moetune._records.traffic import Traffic
 from moetune_operator._resource.spec import Spec
 from moetune_operator._resource.status import Bucket, TrafficStatus, TunedFor
@@ -34,8 +33,8 @@ def traffic_status(spec: Spec, reading: Reading, before: TrafficStatus | None) -
 def data_ranks(spec: Spec, tuned_for: TunedFor | None) -> int:
     """Return the servers' data-parallel size. It is remembered while they have no pod."""
     texts = tuned_for.args if tuned_for else ()
-    sizes = [ServerArgs.parse(spec.engine.name, shlex.split(t)).number(Role.DATA) for t in texts]
-    return max(filter(None, sizes), default=max(each.data for each in spec.parallelism))
+    layouts = (ServerArgs.parse(spec.engine.name, shlex.split(text)) for text in texts)
+    return largest_data_size(layouts, default=max(each.data for each in spec.parallelism))
 
 
 def traffic_of(status: TrafficStatus | None, data_ranks: int) -> Traffic:

@@ -128,6 +128,19 @@ def test_a_tuning_proves_the_winner_of_each_kind_of_traffic():
     assert "One rank of 2 ran, without communication" in page
 
 
+@pytest.mark.parametrize(("ranks", "backends"), [(1, []), (4, ["triton"])])
+def test_a_decode_step_has_the_tokens_of_all_data_parallel_ranks(ranks, backends):
+    tuned = against(0.9, 0.5)
+    (part,) = tuned.shapes
+    rows = (part.rows[0], part.rows[0].model_copy(update={"tokens": 1024}), part.rows[1])
+    default = part.default.model_copy(update={"time_ratios": {8: 0.9, 1024: 1.5, 4096: 0.5}})
+    part = part.model_copy(update={"rows": rows, "default": default})
+    flags = [f"--data-parallel-size={ranks}"]
+    server = ServerWork(flags=[flags], packed_files=pack({"config.json": QWEN}))
+    proven = prove(tuned.model_copy(update={"shapes": (part,)}), server, WORKERS, lambda step: None)
+    assert [each.backend for each in proven.verifications] == backends
+
+
 def test_the_engine_is_proven_with_and_without_the_decode_kernel(tmp_path):
     work = ServerWork(flags=[[]], packed_files=pack({"config.json": QWEN}))
     proven = prove(decoding(against(2, 2)), work, WORKERS, lambda step: None)

@@ -3,7 +3,7 @@
 import json
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Self
@@ -204,6 +204,11 @@ class ServerArgs:
             value = int(text) if text.isdecimal() else text or True
             keywords[outer] = keywords.get(outer, {}) | {key: value} if key else value
         return keywords
+
+
+def largest_data_size(layouts: Iterable[ServerArgs], default: int = 1) -> int:
+    """Return the data-parallel size by which the traffic of these servers is weighed."""
+    return max(filter(None, (args.number(Role.DATA) for args in layouts)), default=default)
 
 
 def flags_of(engine: str, role: Role) -> tuple[Flag, ...]:

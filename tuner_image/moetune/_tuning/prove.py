@@ -8,7 +8,7 @@ from pathlib import Path
 from moetune._base.errors import MoetuneError
 from moetune._base.progress import Listener, Progress
 from moetune._kernel.protocol import Workers
-from moetune._planning.server_args import ServerArgs
+from moetune._planning.server_args import ServerArgs, largest_data_size
 from moetune._records.backend_comparison import MAX_REASON, TRITON
 from moetune._records.gain import gain_of
 from moetune._records.result import Result
@@ -29,8 +29,10 @@ def prove(
 
     A server's traffic may change, or be known only later. So it does not decide what is verified.
     """
+    layouts = {f: ServerArgs.parse(result.engine.name, f) for f in (server.flags if server else ())}
+    ranks = largest_data_size(layouts.values())
     forms = product((result, result.without_decode()), PRESETS)
-    gains = (gain_of(each.under(Traffic(kind=kind))) for each, kind in forms)
+    gains = (gain_of(each.under(Traffic(kind=kind, ranks=ranks))) for each, kind in forms)
     winners = dict.fromkeys((g.backend, g.decode_kernel) for g in gains if g and g.layer > 1)
     if server is None or not server.packed_files:
         failed = (Verification(backend=b, decode_kernel=d, problem=_NO_MODEL) for b, d in winners)
@@ -44,7 +46,7 @@ def prove(
         for flags, (backend, decode) in product(server.flags, winners):
             # The image may have the plugin already, so only its file tells the two apart.
             (result if decode else result.without_decode()).write(folder)
-            layout = Server(files, ServerArgs.parse(result.engine.name, flags))
+            layout = Server(files, layouts[flags])
             setup = Setup(Path(folder) if backend in (None, TRITON) else None, backend, decode)
             found: dict[str, object]
             try:
