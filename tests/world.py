@@ -24,10 +24,13 @@ from tests.samples import result, tuning_job, work_of
 
 PRODUCT, NVIDIA = "nvidia.com/gpu.product", "nvidia.com/gpu"
 UNMOUNTED = {"mounted_from": None}
+SERVER = {"metadata": {"name": "server"}}
 SUFFIXES = map("{:05x}".format, count())
 
 
 class World:
+    name, uid = "qwen3", "uid"
+
     def __init__(self, settings=None, nodes=None, workload=None, **spec):
         self.workload, self.logs = workload, {}  # The logs are by the pod's name.
         self.spec, self.generation, self.status = tuning_job(**spec)["spec"], 1, Status()
@@ -46,12 +49,12 @@ class World:
         raise AssertionError("It does not come to rest.")
 
     def _step_job(self):
-        job = TuningJob("qwen3", "default", "uid", self.generation, self.spec, self.status)
+        job = TuningJob(self.name, "default", self.uid, self.generation, self.spec, self.status)
         servers = [
             replace(pod, log=LogFacts.of(self.logs[pod.name]) if pod.name in self.logs else None)
             for pod in map(ServingPod.of, self.servers)
         ]
-        workloads = {("Deployment", "server"): self.workload}
+        workloads = {("Deployment", (self.workload or SERVER)["metadata"]["name"]): self.workload}
         seen = actions.Observation(
             job, self.nodes, self.config_maps, self.states, self.now, servers, workloads=workloads
         )
@@ -175,5 +178,5 @@ class World:
 
     def served(self):
         """Each image's files."""
-        data = self.config_maps["qwen3-moetune"]["data"]
+        data = self.config_maps[f"{self.name}-moetune"]["data"]
         return {m.images[0]: {f.name: data[f.key] for f in m.files} for m in self.status.mounts}
