@@ -8,6 +8,7 @@ import cpu_ops
 import hopper
 import interpreted
 import torch
+from vllm.forward_context import get_forward_context
 
 from moetune._base.errors import MoetuneError
 from moetune._kernel.config import Config, ConfigByTokens
@@ -43,6 +44,11 @@ def time_backend(changes):
         return attempt(timer.time_backend, "triton", tuned, 2)
 
 
+def like_humming(*args, forward=layer.RoutedExperts.forward_modular):
+    assert get_forward_context().dp_metadata is None
+    return forward(*args)
+
+
 def triton_permutes(shape):
     batch = Traffic(BenchmarkSpec(shape, (4,)), "cpu").uneven
     return attempt(lambda: len(permute.Permuters(shape, batch, torch.float8_e4m3fn).triton()))
@@ -62,6 +68,8 @@ timer = VllmTimer(interpreted.gpu())
 answers = {"timed": {name: time_backend(changes) for name, changes in KINDS.items()}}
 with patch.object(layer, "_copy", lambda target, values, halves: target.fill_(1)):
     answers["unloaded"] = time_backend({})
+with patch.object(layer.RoutedExperts, "forward_modular", like_humming):
+    answers["timed"]["in a step's context"] = time_backend({})
 answers["not run"] = {
     name: attempt(timer.time_backend, name, None, 2) for name in timer.other_backends()
 }

@@ -7,7 +7,7 @@ def answers(in_vllm):
 
 
 def test_each_kind_of_weights_reaches_a_backend_whole(answers):
-    assert len(answers["timed"]) == 6
+    assert len(answers["timed"]) == 7
     assert answers["timed"] == {kind: {"2": 1} for kind in answers["timed"]}
 
 

@@ -37,7 +37,7 @@ def test_a_padded_token_gives_zeros_and_changes_no_bit_of_the_others(ran):
 
 def test_the_timer_checks_it_like_any_config(ran):
     assert ran[0]["timer"] == {
-        "reasons": ["right", "right", "failed to launch", "wrong output"],
+        "reasons": ["right", "right", "failed to launch with ValueError", "wrong output"],
         "clamped": "it does not take the layer as vLLM holds it",
     }
 

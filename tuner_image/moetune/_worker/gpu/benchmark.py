@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, Protocol
 
 import torch
+from triton.runtime.errors import OutOfResources
 
 from moetune._base.errors import summary
 from moetune._kernel.benchmark import BenchmarkRequest, Failure, Outcome, Timing
@@ -79,9 +80,11 @@ class KernelBenchmark:
         self._experts.poison(tokens)
         try:
             error = self._reference.error(self.launch(config, tokens))
+        except OutOfResources as problem:  # Only the compiler knows what a config needs.
+            return Failure(f"too large for the GPU's {problem.name}: {summary(problem)}")
         except Exception as problem:
             torch.cuda.synchronize()  # Raises in turn if the CUDA context is lost.
-            return Failure(f"failed to launch: {summary(problem)}")
+            return Failure(f"failed to launch with {summary(problem)}")
         return wrong_output(self._reference, error, tokens)
 
 

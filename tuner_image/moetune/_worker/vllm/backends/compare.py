@@ -7,6 +7,7 @@ from functools import partial
 from statistics import mean, median
 
 import torch
+from vllm.forward_context import ForwardContext, override_forward_context
 from vllm.platforms import current_platform
 
 from moetune._base.errors import MoetuneError, summary
@@ -30,7 +31,7 @@ class BackendBenchmark:
 
     def time_backend(self, name: str, tuned: ConfigByTokens, repetitions: int) -> dict[int, float]:
         """Return the backend's time over tuned Triton's, by token count."""
-        with _failure_as_reason():
+        with _failure_as_reason(), override_forward_context(_plain_step()):
             layer = BackendLayer(self._spec, name, current_platform.fp8_dtype(), self._gpu.device)
             reference = Reference(layer.shape, layer.up, layer.down, self._workload.uneven)
             # The largest first, so that no buffer grows once a graph points into it.
@@ -89,6 +90,11 @@ class BackendBenchmark:
         timer = self._gpu.graph_timer
         graphs = [TimedGraph(timer.capture(call)) for call in calls]
         return [times_us[1:] for times_us in timer.time_interleaved(graphs, repetitions)]
+
+
+def _plain_step() -> ForwardContext:
+    """Return what a server tells its layers of each step. Humming asks it for the other ranks."""
+    return ForwardContext(no_compile_layers={}, attn_metadata={}, slot_mapping={})
 
 
 @contextmanager
