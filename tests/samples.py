@@ -8,7 +8,7 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 
-from hack.paths import RECORDINGS
+from hack.paths import RECORDINGS, ROOT
 from moetune import __version__
 from moetune._formats.engines import ENGINES
 from moetune._kernel.config import Config
@@ -38,6 +38,15 @@ QWEN = {
 }
 BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 QWEN_FP8 = QWEN | {"quantization_config": BLOCK_FP8}
+WHOLE_MODEL = json.loads((ROOT / "hack" / "demo-model.json").read_text()) | {"num_hidden_layers": 4}
+EAGLE = {
+    "architectures": ["LlamaForCausalLMEagle3"],
+    "model_type": "llama",
+    "torch_dtype": "bfloat16",
+    "num_hidden_layers": 1,
+    "draft_vocab_size": 32000,
+    **{k: v for k, v in WHOLE_MODEL.items() if "head" in k or k.endswith(("_size", "embeddings"))},
+}
 DENSE = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336}
 
 SHAPE = Shape(experts=128, top_k=8, hidden=2048, intermediate=768)

@@ -30,30 +30,42 @@ from vllm.v1.worker.gpu import dp_utils  # noqa: E402
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment  # noqa: E402
 from vllm.v1.worker.workspace import init_workspace_manager  # noqa: E402
 
-from moetune._worker.vllm.ask import write_configs  # noqa: E402
-from moetune._worker.vllm.server import one_rank  # noqa: E402
+from moetune._kernel.model_files import write_configs  # noqa: E402
+from moetune._worker.vllm.server import layer_outputs, one_rank  # noqa: E402
 from moetune._worker.vllm.server.extension import Extension  # noqa: E402
 
 registry._run_in_subprocess = lambda function: function()
 init_workspace_manager(torch.device("cpu", 0))
 REFINE = fp8.refine_fp8_moe_block_shape
+layer_outputs._BATCHES = 2  # The interpreter is slow.
 IDS = torch.tensor([3, 100, 200, 250])  # Two are in another rank's part of the vocabulary.
 
 
 class Worker(Extension):
+    rank = 0
+
     def __init__(self, config):
-        self.config = config
+        self.vllm_config = config
         config.device_config.device = torch.device("cpu")
         self.model = DummyModelLoader(config.load_config).load_model(config, config.model_config)
-        self.moetune_keep_logits()
 
-    def get_model(self):
-        return self.model
+    def step(self):
+        with set_forward_context(None, self.vllm_config, num_tokens=len(IDS)):
+            self.model(IDS, torch.arange(len(IDS)))
 
-    def logits(self):
-        with set_forward_context(None, self.config, num_tokens=len(IDS)):
-            self.model.compute_logits(self.model(IDS, torch.arange(len(IDS))))
-        return self.moetune_read_logits()
+
+def spoil(model, fault):
+    """Make one fault in the last layer's weights, as a backend's conversion might."""
+    layer = model.model.layers[-1].mlp.experts.routed_experts
+    up, down = layer.w13_weight.data, layer.w2_weight.data
+    if fault == "one expert":
+        down[5] = down[6]
+    elif fault == "swapped":
+        up.copy_(torch.cat(up.chunk(2, 1)[::-1], 1))
+    elif fault in ("w13", "w2"):
+        getattr(model.model.layers[0].mlp.experts.routed_experts, f"{fault}_weight_scale_inv")[
+            5, 0, 0
+        ] *= 2
 
 
 def batches_of_ranks(ranks):
@@ -63,19 +75,21 @@ def batches_of_ranks(ranks):
     return agreed.num_tokens_across_dp.tolist()
 
 
-def run(model, arguments, fault=None):
-    """`fault` is "padded", as other backends are, or "wrong", or a folder for the plugin."""
-    if fault and Path(fault).is_dir():
-        os.environ["VLLM_TUNED_CONFIG_FOLDER"] = fault
+def run(model, arguments, change=None, like=None):
+    """Compare the outputs with those of the case `like`.
+
+    `change` is "padded", as other backends are, or a fault, or a folder for the plugin.
+    """
+    if change and Path(change).is_dir():
+        os.environ["VLLM_TUNED_CONFIG_FOLDER"] = change
         import_module("moetune_vllm_plugin").register()
         import_module("moetune_vllm_plugin.decode")._has_pdl = lambda: False
     routed, widths, apply = [], [], TritonExperts.apply
-    fp8.refine_fp8_moe_block_shape = (lambda *args: None) if fault == "padded" else REFINE
+    fp8.refine_fp8_moe_block_shape = (lambda *args: None) if change == "padded" else REFINE
 
     def noting(self, *args, **options):
         routed.append(options["topk_ids"].tolist())
         widths.append(options["w2"].shape[-1])
-        options["topk_ids"] = options["topk_ids"].roll(int(fault == "wrong"), 0)
         return apply(self, *args, **options)
 
     ranks = arguments.get("tensor_parallel_size", 1) * arguments.get("data_parallel_size", 1)
@@ -88,14 +102,21 @@ def run(model, arguments, fault=None):
         with set_current_vllm_config(config), patch.object(TritonExperts, "apply", noting):
             init_worker_distributed_environment(config, 0, "env://", 0, "fake")
             worker = Worker(config)
-            logits = worker.logits()
-            worker.moetune_silence_experts()
-            silent = worker.logits()
+            spoil(worker.model, change)
+            worker.step()
+            first = {"routed": routed[0], "width": widths[0]} if routed else {}
+            if like:
+                error = worker.moetune_compare_outputs(like, [len(IDS)])
+            else:
+                worker.moetune_save_outputs(name, [len(IDS)])
+                error = layer_outputs.error(torch.load(name), torch.load(name))
             batches = "data_parallel_size" in arguments and batches_of_ranks(2)
-    first = {"routed": routed[0], "width": widths[0]} if routed else {}
-    return {"logits": logits, "silent": silent, "batches": batches} | first
+    return {"error": error, "batches": batches} | first
 
 
-cases = json.loads(Path(sys.argv[1]).read_text())
+answers = {}
+os.chdir(Path(sys.argv[1]).parent)
 with torch.inference_mode():
-    print(json.dumps({name: run(*case) for name, case in cases.items()}))
+    for name, case in json.loads(Path(sys.argv[1]).read_text()).items():
+        answers[name] = run(*case)
+print(json.dumps(answers))

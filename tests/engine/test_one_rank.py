@@ -7,7 +7,6 @@ from moetune._base.plugin_folder import write_plugin
 from moetune._formats.vllm_decode import file_name, file_text
 from moetune._kernel.decode_config import DecodeConfig, DecodeTile
 from moetune._records.verification import MAX_OUTPUT_ERROR
-from moetune._tuning.verify_server import _error
 from tests.samples import BLOCK_FP8, H100, QWEN, write_json
 
 TINY = QWEN | {
@@ -29,14 +28,16 @@ FP8 = TINY | {"quantization_config": BLOCK_FP8 | {"modules_to_not_convert": DENS
 TP, DP = {"tensor_parallel_size": 2}, {"data_parallel_size": 2}
 CASES = {
     "tp": [TINY, TP],
-    "wrong": [TINY, TP, "wrong"],
     "dp": [TINY, DP],
     "ep": [TINY, TP | DP | {"enable_expert_parallel": True}],
     "tp and ep": [TINY, TP | {"enable_expert_parallel": True}],
     "fp8": [FP8, TP],
-    "padded": [FP8, TP, "padded"],
-    "int8 while loading": [TINY, TP | {"quantization": "int8_per_channel_weight_only"}],
+    "padded": [FP8, TP, "padded", "fp8"],
+    "fp8 for fp16": [FP8, TP, None, "tp"],
+    "int8 while loading": [TINY, TP | {"quantization": "int8_per_channel_weight_only"}, None, "tp"],
 }
+FAULTS = ("one expert", "swapped", "w13", "w2")
+CASES |= {fault: [FP8, TP, fault, "fp8"] for fault in FAULTS}
 WITH_PLUGIN = ("tp", "tp and ep", "fp8", "dp")
 
 
@@ -49,18 +50,15 @@ def ran(in_vllm, tmp_path_factory):
         (shape,) = plan(write_json(folder / "config.json", model), tp=2, **layout)
         (folder / file_name(shape, H100)).write_text(file_text(shape, H100, table))
     # Last, since the plugin stays once it is installed.
-    cases = CASES | {f"{name}, plugin": [*CASES[name], str(folder)] for name in WITH_PLUGIN}
+    cases = CASES | {f"{name}, plugin": [*CASES[name], str(folder), name] for name in WITH_PLUGIN}
     settings = {"TRITON_INTERPRET": "1", "VLLM_HOST_IP": "127.0.0.1"}
     path = write_json(folder / "cases.json", cases)
     return in_vllm("drive_one_rank.py", path, beside=[folder], **settings)[0]
 
 
-def error(ours, stock):
-    return _error({1: ours["logits"]}, {1: stock["logits"]}, {1: stock["silent"]})
-
-
-def test_the_experts_show_in_the_logits_of_every_layout(ran):
-    assert {name: error(each, each) for name, each in ran.items()} == dict.fromkeys(ran, 0)
+def test_the_experts_of_every_layout_give_outputs_to_compare(ran):
+    stock = [name for name, case in CASES.items() if len(case) == 2]
+    assert {name: ran[name]["error"] for name in stock} == dict.fromkeys(stock, 0)
 
 
 def test_a_rank_has_its_share_of_the_layer_and_the_tokens_of_all_data_parallel_ranks(ran):
@@ -79,17 +77,18 @@ def test_tokens_spread_over_the_experts(ran):
 
 def test_the_weights_are_the_same_however_a_backend_holds_them(ran):
     assert (ran["fp8"]["width"], ran["padded"]["width"]) == (64, 128)
-    assert error(ran["padded"], ran["fp8"]) < MAX_OUTPUT_ERROR / 2
-    assert error(ran["fp8"], ran["tp"]) < MAX_OUTPUT_ERROR / 2
-    assert error(ran["int8 while loading"], ran["tp"]) < MAX_OUTPUT_ERROR / 2
+    assert ran["padded"]["error"] < MAX_OUTPUT_ERROR / 2
+    assert ran["int8 while loading"]["error"] < MAX_OUTPUT_ERROR / 2
+    assert ran["fp8 for fp16"]["error"] < MAX_OUTPUT_ERROR  # Here the weights are rounded too.
 
 
 @pytest.mark.parametrize("name", WITH_PLUGIN)
-def test_the_plugin_takes_a_models_own_layers_and_gives_its_logits(ran, name):
+def test_the_plugin_takes_a_models_own_layers_and_gives_their_outputs(ran, name):
     ours = ran[f"{name}, plugin"]
     assert ("routed" in ours) == (name == "dp")  # Only there do vLLM's experts still run.
-    assert error(ours, ran[name]) < (0.15 if name == "fp8" else 0.01)
+    assert ours["error"] < (MAX_OUTPUT_ERROR / 2 if name == "fp8" else 0.01)
 
 
-def test_wrong_experts_are_found(ran):
-    assert error(ran["wrong"], ran["tp"]) > MAX_OUTPUT_ERROR
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_wrong_expert_swapped_rows_and_one_wrong_scale_are_found(ran, fault):
+    assert ran[fault]["error"] > MAX_OUTPUT_ERROR

@@ -169,4 +169,4 @@ def test_under_another_backend_the_shape_is_still_the_one_that_triton_would_hold
     (layer,) = answers["pinned"]
     assert (shape_of(layer).intermediate, shape_of(layer).block_shape) == (192, (64, 64))
     expected = {"name": "MARLIN", "reads_files": False, "flag": "--moe-backend triton"}
-    assert layer["backend"] == expected
+    assert layer["backend"] == expected | {"reads_up_to": 0}

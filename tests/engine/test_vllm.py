@@ -27,7 +27,7 @@ def answers(in_vllm):
     ],
 )
 def test_vllms_own_code_names_the_backend_on_hopper(answers, case, expected):
-    assert answers["backends"][case] == expected
+    assert answers["backends"][case] == expected | {"reads_up_to": 0}
 
 
 def test_a_backend_that_vllm_does_not_have_is_refused(answers):

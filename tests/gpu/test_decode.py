@@ -4,8 +4,9 @@ import json
 from dataclasses import replace
 
 from moetune import Shape, tune
+from moetune._records.verification import MAX_OUTPUT_ERROR
 from tests.gpu.engine import OFFLINE_ENGINE, REST_OF_MODEL
-from tests.gpu.test_verify import QUICK_START
+from tests.gpu.test_verify import LITTLE_MEMORY
 from tests.samples import QWEN_FP8, write_json
 
 SMALL = Shape(experts=64, top_k=6, hidden=2048, intermediate=192)
@@ -33,9 +34,9 @@ def test_a_compiled_engine_loads_the_plugin_and_gives_the_same_outputs(tmp_path,
     tuned = moetune("tune", *server, *more, **OFFLINE_ENGINE)
     assert tuned.returncode == 0, tuned.stderr
 
-    compiled = write_json(tmp_path / "more.json", QUICK_START | {"compilation_config": {"mode": 3}})
-    more = ["--engine-args", compiled, "--json", "--decode=1,2", "--prefill=512", "--runs=1"]
+    limits = write_json(tmp_path / "more.json", LITTLE_MEMORY)
+    more = ["--engine-args", limits, "--json", "--decode=1,2", "--prefill=512", "--runs=1"]
     done = moetune("verify", *server, *more, "--configs", tmp_path / "tuned", **OFFLINE_ENGINE)
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
-    assert (found["decode_kernel"], found["output_error"] < 0.5) == (True, True)
+    assert (found["decode_kernel"], found["output_error"] < MAX_OUTPUT_ERROR / 2) == (True, True)

@@ -48,7 +48,7 @@ def test_the_engines_shape_and_backend_are_tuned_in_place_of_the_plans():
 def test_each_layout_is_asked_and_the_commonest_layer_gets_a_shared_file():
     rare = ServedLayer(replace(SHAPE, top_k=2), TRITON, 1)
     answers = {(): [rare, ServedLayer(SHAPE, TRITON, 47), ServedLayer(None, OTHER, 3)]}
-    answers["-tp=2",] = [ServedLayer(NARROW, TRITON)]
+    answers["--tensor-parallel-size=2",] = [ServedLayer(NARROW, TRITON)]
     server = SERVER.model_copy(update={"flags": tuple(answers)})
     answer = ask(answers, [SHAPE, NARROW], server)
     assert (answer.shapes, answer.planning.note) == ([SHAPE, NARROW], "")

@@ -59,16 +59,19 @@ def test_it_says_whether_the_gpu_is_likely_to_read_the_file(run):
 
 
 def test_verify_gives_the_servers_flags_to_the_engine(monkeypatch, tmp_path):
-    calls, nothing = [], verify_server.Outcome(comparisons=(), scope={}, output_error=0.6)
-    monkeypatch.setattr(verify_server, "verify", lambda *args: calls.append(args[:2]) or nothing)
+    empty = {"steps": (), "comparisons": (), "scope": {}, "site_packages": ""}
+    calls, nothing = [], [verify_server.Outcome(**empty, output_error=0.16)]
+    monkeypatch.setattr(verify_server, "verify", lambda *args: calls.append(args[:3]) or nothing)
     model = write_json(tmp_path / "config.json", QWEN)
     line = f"vllm serve {model} -tp 2 -ep --eplb-config.num_redundant_experts 8 --api-key secret"
-    done = CliRunner().invoke(app, ["verify", "--configs", "tuned", "--server-args", line])
+    done = CliRunner().invoke(
+        app, ["verify", "--configs", "tuned", "--context=99", "--server-args", line]
+    )
     flags = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
     flags["eplb_config"] = {"num_redundant_experts": 8}
-    ((server, setup),) = calls
+    ((server, (setup,), sizes),) = calls
     assert (server.args.keywords(), server.files["config.json"]) == (flags, QWEN)
-    assert setup == verify_server.Setup(Path("tuned"))
+    assert (setup, sizes.context) == (verify_server.Setup(Path("tuned")), 99)
     assert "gives other outputs with the tuned files" in str(done.exception)
 
 

@@ -116,7 +116,7 @@ def test_only_listed_flags_and_variables_are_kept():
     line = (
         "export VLLM_USE_DEEP_GEMM=0 VLLM_API_KEY=hunter2; vllm serve --api-key hunter2 hunter2 "
         "--hf-token=hunter2 --model acme/moe --revision 'a?hunter2' --hf-overrides "
-        '\'{"token": "hunter2"}\' -sc \'{"method": "mtp", "model": "hunter2"}\' --dtype a=hunter2'
+        '\'{"token": "hunter2"}\' -sc \'{"method": "mtp", "model": "?hunter2"}\' --dtype a=hunter2'
     )
     env = [{"name": "HF_TOKEN", "value": "hunter2"}]
     env += [{"name": "HF_ENDPOINT", "value": "https://me:hunter2@mirror"}]

@@ -9,7 +9,7 @@ import typer
 from moetune._base.errors import EngineError, MoetuneError, printable
 from moetune._cli import flags
 from moetune._cli.option_files import read_engine_args, read_traffic
-from moetune._cli.server import read_server_args
+from moetune._cli.server import files_of_draft, read_server_args
 from moetune._export import run
 from moetune._export.sources import find_results
 from moetune._export.targets import Target
@@ -22,8 +22,9 @@ from moetune._planning.source import describe
 from moetune._records.backend_comparison import TRITON
 from moetune._records.gain import gain_of
 from moetune._records.result import RESULT_FILE, Result, result_path
-from moetune._records.verification import MAX_OUTPUT_ERROR
+from moetune._records.verification import CONTEXT, MAX_OUTPUT_ERROR
 from moetune._tuning import verify_server
+from moetune._tuning.engine_plan import Server, Sizes
 
 _MAX_REPORTED = 16
 
@@ -63,6 +64,9 @@ def verify(
     server_args: flags.ServerArgsOption = None,
     decode: Annotated[str, typer.Option(help="Batch sizes to decode at.")] = "1,16,128",
     prefill: Annotated[str, typer.Option(help="Prompt lengths to prefill.")] = "512,4096",
+    context: Annotated[
+        int, typer.Option(min=1, max=2**24, help="The tokens that each decoding sequence has.")
+    ] = CONTEXT,
     traffic: flags.TrafficOption = None,
     layers: Annotated[
         int | None, typer.Option(min=1, help="How many layers to run. Default: all that fit.")
@@ -86,19 +90,22 @@ def verify(
         raise MoetuneError("Name the model to verify.")
     more = read_engine_args(engine_args) if engine_args else {}
     steps = flags.parse_counts("--decode", decode), flags.parse_counts("--prefill", prefill)
+    sizes = Sizes(*steps, context)
     is_pinned = more.get("moe_backend", args.moe_backend) != "auto"
     setup = _setup(configs, traffic, is_pinned=is_pinned)
     description = describe(model, args.get(Role.REVISION) or None)
     # A model that needs its own code, as --engine-args may allow, is only whole under its name.
     name = model if more.get("trust_remote_code") and not Path(model).is_file() else None
-    server = verify_server.Server(description.files, args, more, name, layers)
+    server = Server(description.files | files_of_draft(args), args, more, name, layers)
     with console.showing_progress(replay=False) as listener:
-        outcome = verify_server.verify(server, setup, *steps, runs, listener)
+        (outcome,) = verify_server.verify(server, [setup], sizes, (runs, runs), listener)
+    if isinstance(outcome, MoetuneError):
+        raise outcome
     if as_json:
         used = {"backend": setup.backend, "decode_kernel": setup.decode_kernel}
-        print(json.dumps(used | outcome.model_dump(), indent=2))
+        print(json.dumps(used | outcome.model_dump(exclude={"site_packages"}), indent=2))
     else:
-        console.print_verification(outcome, str(setup))
+        console.print_verification(outcome, args.words(with_step=True), str(setup))
     if (outcome.output_error or 0) > MAX_OUTPUT_ERROR:
         raise EngineError(f"The engine gives other outputs with {setup}. Do not use that.")
 

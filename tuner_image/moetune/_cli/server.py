@@ -1,13 +1,16 @@
 """Turns a command's options, or a server's own arguments, into the shapes to tune."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from moetune._base.errors import MoetuneError, UnsureError
+from moetune._base.errors import MoetuneError, UnsureError, printable
 from moetune._formats.arguments import Role
 from moetune._formats.engine import Feature
 from moetune._formats.engines import ENGINES, EngineName
 from moetune._kernel.shape import Shape
+from moetune._planning.drafts import draft_files
 from moetune._planning.layers import read_model
 from moetune._planning.plan import Choices, estimate
 from moetune._planning.server_args import ServerArgs, split_command
@@ -51,6 +54,15 @@ def read_server_args(
     return args.with_values({Role.MODEL: model})
 
 
+def files_of_draft(args: ServerArgs) -> dict[str, Any]:
+    """Return the configs of the server's draft model, if it has one and they can be read."""
+    try:
+        return draft_files(name, describe(name).files) if (name := args.draft_model) else {}
+    except MoetuneError as error:
+        print(printable(f"The draft model is left out. {error}"), file=sys.stderr)
+        return {}
+
+
 def from_options(model: str, engine: EngineName, choices: Choices, *, lora: bool) -> Target:
     shapes, doubts = estimate(model, engine, choices, lora=lora)
     return Target(model, engine, shapes, doubts, data_ranks=choices.dp)
@@ -72,10 +84,9 @@ def from_server_args(args: ServerArgs, *, lora: bool, will_ask: bool) -> Target:
         if not (will_ask and Feature.ASK in ENGINES[engine].features):
             raise
         plan_error = str(error)
-    files = pack(description.files)
     server = ServerWork(
-        flags=(args.words(),),
-        packed_files=files,
+        flags=(args.for_tuner(),),
+        packed_files=pack(description.files | (files_of_draft(args) if will_ask else {})),
         plan_error=plan_error,
         token_limit=args.token_limit,
     )

@@ -21,7 +21,7 @@ from moetune._kernel.setup import Routing
 from moetune._output import console, text
 from moetune._planning.plan import Choices
 from moetune._planning.server_args import ServerArgs
-from moetune._records.gain import gain_of
+from moetune._records.gain import advice_of, gain_of
 from moetune._records.options import MAX_LORA_SIZE, Effort, Options
 from moetune._records.result import Result, result_path
 from moetune._store.runs import open_store
@@ -266,7 +266,7 @@ def _finish(result: Result, out: Path | None, *, as_json: bool) -> None:
         for shape_result in result.shapes
         if shape_result.standings
     ]
-    advice, gain = result.advice, gain_of(result)
+    advice, gain = advice_of(result), gain_of(result)
     recommended = advice and {
         name: getattr(advice, name) for name in ("backend", "flag", "speedup")
     }

@@ -1,4 +1,4 @@
-"""Describes the flags and variables of an engine that bear on its MoE layer.
+"""Describes the flags and variables of an engine that bear on its MoE layer or its step.
 
 Only these are ever copied from a server, so that its keys and tokens stay in its pod.
 """
@@ -25,6 +25,7 @@ class Role(Enum):
     MOE_BACKEND = auto()
     ALL_TO_ALL = auto()
     DRAFT = auto()
+    DRAFT_MODEL = auto()
     NO_FUSION = auto()  # of shared experts
     LORA = auto()
     UNTIMED_LORA = auto()  # Other LoRA kernels run than moetune times.
@@ -35,6 +36,7 @@ class Role(Enum):
     PORT = auto()
     CONFIG = auto()  # Replaces a field of the model's config.
     OTHER = auto()  # Only the engine itself knows what it changes.
+    STEP = auto()  # Changes the engine's step, but not its MoE layer.
     FILE = auto()  # Names a file with more flags.
 
 
@@ -43,7 +45,9 @@ class Kind(Enum):
 
     SWITCH = auto()  # no value
     NUMBER = auto()
+    DECIMAL = auto()
     WORD = auto()
+    WORDS = auto()  # one or more, which are kept with commas between them
     PATH = auto()  # or a hub name
     PRESENCE = auto()  # Only that it is given counts.
     OPAQUE = auto()  # The value matters, but cannot be understood or safely copied.

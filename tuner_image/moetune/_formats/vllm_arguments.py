@@ -1,4 +1,4 @@
-"""Lists vLLM's flags and variables that bear on its MoE layer."""
+"""Lists vLLM's flags and variables that bear on its MoE layer or its step."""
 
 from moetune._formats.arguments import Arguments, Flag, Kind, Role
 
@@ -6,6 +6,7 @@ _CONFIG_SIZES = (
     *("num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok"),
     *("moe_intermediate_size", "intermediate_size", "hidden_size"),
 )
+_DRAFT_SIZES = ("prompt_lookup_min", "prompt_lookup_max", "draft_tensor_parallel_size")
 _CONFIG_SECTIONS = ("architectures", "model_type", "quantization_config")
 
 ARGUMENTS = Arguments(
@@ -33,6 +34,27 @@ ARGUMENTS = Arguments(
         Flag("speculative-config.method", Role.DRAFT, Kind.WORD),
         Flag("speculative-config.num_speculative_tokens", Role.OTHER, Kind.NUMBER),
         Flag("speculative-config.moe_backend", Role.OTHER, Kind.WORD),
+        Flag("speculative-config.model", Role.DRAFT_MODEL, Kind.PATH),
+        Flag("spec-model", Role.DRAFT_MODEL, Kind.PATH),
+        *(Flag(f"speculative-config.{key}", Role.STEP, Kind.NUMBER) for key in _DRAFT_SIZES),
+        Flag("speculative-config.parallel_drafting", Role.STEP, Kind.WORD, "False"),
+        Flag("speculative-config.enforce_eager", Role.STEP, Kind.WORD, "False"),
+        Flag("kv-cache-dtype", Role.STEP, Kind.WORD, "auto"),
+        Flag("attention-backend", Role.STEP, Kind.WORD),
+        Flag("attention-config.backend", Role.STEP, Kind.WORD),
+        Flag("linear-backend", Role.STEP, Kind.WORD, "auto"),
+        Flag("enforce-eager", Role.STEP, Kind.SWITCH),
+        Flag("optimization-level", Role.STEP, Kind.NUMBER, "2"),
+        Flag("performance-mode", Role.STEP, Kind.WORD, "balanced"),
+        Flag("compilation-config.mode", Role.STEP, Kind.WORD),
+        Flag("compilation-config.cudagraph_mode", Role.STEP, Kind.WORD),
+        Flag("offload-backend", Role.STEP, Kind.WORD, "auto"),
+        Flag("cpu-offload-gb", Role.STEP, Kind.DECIMAL, "0"),
+        Flag("cpu-offload-params", Role.STEP, Kind.WORDS),
+        Flag("offload-group-size", Role.STEP, Kind.NUMBER, "0"),
+        Flag("offload-num-in-group", Role.STEP, Kind.NUMBER, "1"),
+        Flag("offload-prefetch-step", Role.STEP, Kind.NUMBER, "1"),
+        Flag("offload-params", Role.STEP, Kind.WORDS),
         Flag("model-impl", Role.OTHER, Kind.WORD, "auto"),
         Flag("enable-lora", Role.LORA, Kind.SWITCH),
         Flag("enable-tower-connector-lora", Role.LORA, Kind.SWITCH),
@@ -49,7 +71,11 @@ ARGUMENTS = Arguments(
         Flag("hf-config-path", Role.CONFIG, Kind.OPAQUE),
         Flag("config", Role.FILE, Kind.OPAQUE),
     ),
-    json_aliases=(("sc", "speculative-config"),),
+    json_aliases=(
+        ("sc", "speculative-config"),
+        ("cc", "compilation-config"),
+        ("ac", "attention-config"),
+    ),
     variables=(
         *("VLLM_BATCH_INVARIANT", "VLLM_TRITON_USE_TD"),
         *("VLLM_USE_DEEP_GEMM", "VLLM_MOE_USE_DEEP_GEMM", "VLLM_USE_DEEP_GEMM_E8M0"),

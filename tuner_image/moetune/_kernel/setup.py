@@ -39,6 +39,7 @@ class Backend:
     name: str
     reads_files: bool | None  # None where that is not known, or holds only for some batches
     flag: str | None = None  # makes the engine read the files
+    reads_up_to: int = 0  # If it hands small batches to Triton: the most tokens of such a batch.
 
 
 @dataclass(frozen=True)

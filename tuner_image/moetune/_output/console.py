@@ -16,7 +16,6 @@ from moetune._kernel.shape import Shape
 from moetune._output import text
 from moetune._records.result import Result
 from moetune._records.verification import MAX_OUTPUT_ERROR
-from moetune._tuning.latency import Comparison, Latency
 from moetune._tuning.verify_server import Outcome
 
 
@@ -91,28 +90,15 @@ def print_result(result: Result) -> None:
     console.print("", *text.closing(result), sep="\n", style="bold")
 
 
-def print_verification(outcome: Outcome, change: str) -> None:
-    def times(side: Latency) -> str:
-        return f"{side.median_ms:.3f} ({side.quartiles_ms[0]:.2f}-{side.quartiles_ms[1]:.2f})"
-
-    def row(c: Comparison) -> tuple[str, ...]:
-        step = f"{c.phase} {c.size}, {c.clock}"
-        return step, times(c.without), times(c.tuned), f"{c.speedup:.3f}x", c.verdict
-
-    console = _console()
-    console.print(f"The server as it is, and with {change}. {outcome.scope}".strip())
-    console.print("Milliseconds for one step: median (quartiles).")
-    console.print("Wall is the whole step, and GPU the model's pass in it.")
-    columns = ("step", "without", "with", "speed-up", "verdict")
-    rows = list(map(row, outcome.comparisons))
-    console.print(_table(text.Section((), columns, rows, ends_in_text=True)))
+def print_verification(outcome: Outcome, flags: Sequence[str], change: str) -> None:
+    console, section = _console(), text.steps_section(flags, change, outcome.scope, outcome.steps)
+    console.print(*section.lines, sep="\n")
+    console.print(_table(section))
     if (error := outcome.output_error) is None:
-        console.print("The outputs could not be compared: the experts do not show in the logits.")
+        console.print("The MoE layers' outputs could not be compared.")
     else:
-        console.print(
-            f"The logits differ by {error:.0%} of what the experts add to them. "
-            f"The limit is {MAX_OUTPUT_ERROR:.0%}."
-        )
+        limit = f"The limit is {MAX_OUTPUT_ERROR:.0%}."
+        console.print(f"The worst expert's outputs differ by {error:.1%}. {limit}")
 
 
 def _table(section: text.Section) -> Table:

@@ -1,7 +1,7 @@
 """Describes a result in sentences and tables, for both the terminal and the page."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import geometric_mean
 
 from moetune._formats.engine import Feature
@@ -20,6 +20,7 @@ from moetune._records.result import (
     mean_speedup,
     untested_version,
 )
+from moetune._records.verification import Scope, Step
 
 REPLAY_NOTICE = "REPLAY: these timings come from a recording. No GPU was used."
 _NOT_FOR_LORA = (
@@ -65,23 +66,32 @@ def closing(result: Result) -> list[str]:
 def verification_sections(result: Result) -> Iterator[Section]:
     for each in result.verifications:
         change = setup_text(result.engine, each.backend, decode_kernel=each.decode_kernel)
-        server = " ".join(each.flags) or "no flags"
         doubt = each.doubt(result.traffic)
         verdict = (
             f"Not proven: {doubt}." if doubt else "Proven: it is faster, with the same outputs."
         )
-        lines = [f"The whole engine ({server}), as it is and with {change}. {verdict}"]
-        rows = [
-            (
-                f"{step.phase} {step.size}",
-                *(f"{ms:.3f}" for ms in (step.before_ms, step.after_ms)),
-                f"{step.before_ms / step.after_ms:.3f}x",
-                step.verdict,
-            )
-            for step in each.steps
-        ]
-        columns = ("step", "before (ms)", "after (ms)", "speed-up", "verdict")
-        yield Section([*lines, *filter(None, [str(each.scope)])], columns, rows, ends_in_text=True)
+        section = steps_section(each.flags, change, each.scope, each.steps)
+        yield replace(section, lines=[*section.lines, verdict])
+
+
+def steps_section(
+    flags: Sequence[str], change: str, scope: Scope, steps: Sequence[Step]
+) -> Section:
+    kept = f"ran with {' '.join(flags)}, and" if flags else "ran"
+    lines = [f"The whole engine, as it is and with {change}."]
+    lines.append(f"Both {kept} without the server's {'other ' * bool(flags)}flags.")
+    rows = [
+        (
+            step.title,
+            step.clock,
+            *(f"{ms:.3f}" for ms in (step.before_ms, step.after_ms)),
+            f"{step.before_ms / step.after_ms:.3f}x",
+            "; ".join(filter(None, [step.outcome, step.note])),
+        )
+        for step in steps
+    ]
+    columns = ("step", "clock", "before (ms)", "after (ms)", "speed-up", "verdict")
+    return Section([*lines, *filter(None, [str(scope)])], columns, rows, ends_in_text=True)
 
 
 def notes(result: Result, shape_result: ShapeResult) -> Iterator[tuple[str, bool]]:

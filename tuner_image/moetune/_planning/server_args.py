@@ -1,4 +1,4 @@
-"""Reads a server's arguments, and keeps only those that bear on its MoE layer."""
+"""Reads a server's arguments, and keeps only those that bear on its MoE layer or its step."""
 
 import json
 import re
@@ -24,6 +24,8 @@ UNSET = "\ue002"  # from a variable that the pod does not set, though its image 
 _MARKS = frozenset((UNKNOWN, UNKNOWN_FLAGS, UNSET))
 _VALUES = {
     Kind.NUMBER: re.compile(r"[0-9]{1,6}"),
+    Kind.DECIMAL: re.compile(r"[0-9]{1,6}(\.[0-9]{1,6})?"),
+    Kind.WORDS: re.compile(r"\w[-\w.,]{0,255}", re.ASCII),
     Kind.WORD: re.compile(r"[-\w]{1,64}", re.ASCII),
     # No `?`, `@` or `=`, with which an address could carry credentials.
     Kind.PATH: re.compile(r"(\w+://)?[-+.\w/~ ]{1,500}"),
@@ -40,6 +42,7 @@ _ALSO_CALLED = {
     "int8_per_channel_weight_only": "int8_w8a16",
 }
 _NOT_OF_A_LAYER = (Role.MODEL, Role.REVISION, Role.TOKEN_LIMIT)
+OF_A_STEP = (Role.DRAFT_MODEL, Role.STEP)
 _PARALLELISM = (
     *(Role.TENSOR, Role.DATA, Role.PREFILL_CONTEXT, Role.EXPERT, Role.EXPERT_SIZE),
     *(Role.BALANCING, Role.REDUNDANT_EXPERTS),
@@ -105,6 +108,12 @@ class ServerArgs:
         return (self.get(Role.DRAFT) or "").lower().endswith(("mtp", "nextn"))
 
     @property
+    def draft_model(self) -> str | None:
+        """The name of its separate draft model, which is empty if it has none."""
+        given = (self.values.get(f.name, "") for f in flags_of(self.engine, Role.DRAFT_MODEL))
+        return next((name for name in given if name not in ("", "ngram")), "")
+
+    @property
     def config_overrides(self) -> dict[str, int]:
         given = {f.name: self.values.get(f.name) for f in flags_of(self.engine, Role.CONFIG)}
         return {name.partition(".")[2]: int(value) for name, value in given.items() if value}
@@ -166,13 +175,16 @@ class ServerArgs:
 
     def with_values(self, values: Mapping[Role, object]) -> Self:
         """Return the arguments with these in place of their own."""
-        new = dict(self.values)
+        new = self
         for role, value in values.items():
-            flags = flags_of(self.engine, role)
-            new = {name: old for name, old in new.items() if all(name != f.name for f in flags)}
             text = ("true" if value else "") if isinstance(value, bool) else str(value)
-            new |= {flag.name: text for flag in flags[:1]}
-        return replace(self, values=new)
+            first = {flag.name: text for flag in flags_of(self.engine, role)[:1]}
+            new = replace(new, values={**new.without(role).values, **first})
+        return new
+
+    def without(self, role: Role) -> Self:
+        names = {flag.name for flag in flags_of(self.engine, role)}
+        return replace(self, values={k: v for k, v in self.values.items() if k not in names})
 
     def with_parallelism(self, parallelism: Parallelism) -> Self:
         values = (
@@ -182,12 +194,13 @@ class ServerArgs:
         )
         return self.with_values(dict(zip(_PARALLELISM, values, strict=True)))
 
-    def words(self, *, with_model: bool = False) -> tuple[str, ...]:
+    def words(self, *, with_model: bool = False, with_step: bool = False) -> tuple[str, ...]:
         """Return the known flags in one spelling and order, so that equal servers are equal.
 
-        Those that do not shape a layer, such as the model's name, come only `with_model`.
+        Those that do not shape a layer, such as the model's name, come only `with_model`. Those
+        that change only the rest of a step come `with_step`.
         """
-        left_out = (Role.PORT, *(() if with_model else _NOT_OF_A_LAYER))
+        left_out = (Role.PORT, *_NOT_OF_A_LAYER * (not with_model), *OF_A_STEP * (not with_step))
         return tuple(
             f"--{flag.name}" + ("" if flag.kind in (Kind.SWITCH, Kind.PRESENCE) else f"={value}")
             for flag in ENGINES[self.engine].arguments.flags
@@ -195,13 +208,27 @@ class ServerArgs:
             if flag.role not in left_out
         )
 
+    def unknown_of_step(self) -> list[str]:
+        """Return the flags that change a step, and are given with a value that cannot be told."""
+        flags = (flag for role in OF_A_STEP for flag in flags_of(self.engine, role))
+        return [f"--{flag.name}" for flag in flags if self.values.get(flag.name, "") is None]
+
+    def for_tuner(self) -> tuple[str, ...]:
+        """Return words from which `parse` gives the tuner all that it needs of the server."""
+        return *self.words(with_step=True), *(f"{name}=?" for name in self.unknown_of_step())
+
     def keywords(self) -> dict[str, Any]:
         """Return the flags as the keyword arguments of the engine's Python class."""
         keywords: dict[str, Any] = {}
-        for word in self.words():
+        for word in self.words(with_step=True):
             name, _, text = word.removeprefix("--").partition("=")
             outer, _, key = name.replace("-", "_").partition(".")
-            value = int(text) if text.isdecimal() else text or True
+            value: object = int(text) if text.isdecimal() else text or True
+            match ENGINES[self.engine].arguments.by_spelling[name].kind:
+                case Kind.DECIMAL:
+                    value = float(text)
+                case Kind.WORDS:
+                    value = set(text.split(","))
             keywords[outer] = keywords.get(outer, {}) | {key: value} if key else value
         return keywords
 
@@ -257,6 +284,8 @@ class _Parser:
 
     def _flag(self, word: str, rest: list[str]) -> bool:
         """Read a flag, and take its value from `rest`. Return whether it is a listed one."""
+        if level := re.fullmatch(r"-O=?([^.]*)", word):  # The only flag that may touch its value.
+            word = f"--optimization-level={level[1]}".removesuffix("=")
         head, equals, attached = word.lstrip("-").partition("=")
         outer, dot, key = head.partition(".")
         outer = outer.replace("_", "-")
@@ -276,7 +305,10 @@ class _Parser:
         if flag and flag.kind is Kind.SWITCH:
             self.values[flag.name] = "" if outer.startswith("no-") else "true"
         elif flag and not outer.startswith("no-"):
-            self._set(flag, value())
+            texts = [value()]
+            while flag.kind is Kind.WORDS and not equals and rest and rest[-1][:1].isalnum():
+                texts.append(rest.pop())
+            self._set(flag, ",".join(texts))
         elif dot or TAKES_VALUE.fullmatch(outer):
             value()
         return flag is not None and flag.kind is not Kind.PRESENCE

@@ -7,7 +7,7 @@ from statistics import geometric_mean
 
 from moetune._formats.engine import Engine
 from moetune._kernel.setup import AUTOTUNER_FAILED
-from moetune._records.backend_comparison import TRITON, choose
+from moetune._records.backend_comparison import TRITON, Advice, choose
 from moetune._records.result import Result, ShapeResult
 from moetune._records.traffic import Traffic
 from moetune._records.verification import Verification, step_gain
@@ -26,6 +26,7 @@ class Gain:
     slower: str  # where that backend is slower than the server's own
     verifications: tuple[Verification, ...]
     step: float | None  # the speed-up of the whole engine's step
+    harm: str | None  # what those verifications show against it
 
 
 def gain_of(result: Result) -> Gain | None:
@@ -58,6 +59,7 @@ def gain_of(result: Result) -> Gain | None:
         slower=_slower(stock, [each[backend] for each in by_part]),
         verifications=verified,
         step=step_gain(verified, traffic),
+        harm=next(filter(None, (each.harm(traffic) for each in verified)), None),
     )
 
 
@@ -66,13 +68,21 @@ def files_gain(part: ShapeResult, traffic: Traffic) -> float:
     return traffic.gain({row.tokens: row.before_us for row in part.rows}, _tuned_times(part))
 
 
-def headline(result: Result) -> str:
-    """Say in a sentence or two what the server gains, and what that needs."""
+def unaided_gain(part: ShapeResult, traffic: Traffic) -> float | None:
+    """Return the gain of a shape's files under the server's own backend, if that is known."""
+    stock = _stock_times(part)
+    return traffic.gain(stock, _with_files(part, stock)) if stock else None
+
+
+def headline(result: Result, withheld: str | None = None) -> str:
+    """Say what the server gains, and what that needs. `withheld` is why it does not get that."""
     if (gain := gain_of(result)) is None:
         part = next(part for part in result.shapes if _stock_times(part) is None)
         name = part.backend.name if part.backend else ""
         why = (part.default and part.default.problem.rstrip(".")) or "it was not timed"
-        return f"The gain over the server's own backend, {name}, is not known: {why}."
+        flag = part.backend and part.backend.flag
+        cure = f" Only with {flag} is the server sure to read the files." if flag else ""
+        return f"The gain over the server's own backend, {name}, is not known: {why}.{cure}"
     under = "" if result.traffic.kind == "mixed" else f" under {result.traffic.kind} traffic"
     if gain.layer <= 1 and any(each.won for part in result.shapes for each in part.lora):
         return f"The experts gain nothing{under} over {gain.over}, but the LoRA kernels do."
@@ -80,6 +90,11 @@ def headline(result: Result) -> str:
         return f"Nothing is faster{under} than the server as it is, with {gain.over}."
     step = "" if gain.step is None else f" and {gain.step:.2f}x in a whole step"
     needs = setup_text(result.engine, gain.backend, decode_kernel=gain.decode_kernel)
+    if obstacle := withheld or gain.harm:
+        return (
+            f"The server stays as it is, with {gain.over}. Its MoE layer would be "
+            f"{gain.layer:.2f}x as fast{under} with {needs}, but {obstacle}."
+        )
     return (
         f"Gain over the server's {gain.over}{under}: {gain.layer:.2f}x in the MoE layer{step}, "
         f"with {needs}. {gain.slower}"
@@ -100,7 +115,8 @@ def other_headlines(result: Result) -> list[str]:
 def setup_text(engine: Engine, backend: str | None, *, decode_kernel: bool) -> str:
     parts = [engine.backend_flag(backend)] if backend else []
     parts += ["the tuned files"] if backend in (None, TRITON) else []
-    return " and ".join([*parts, "the plugin's decode kernel"] if decode_kernel else parts)
+    *first, last = [*parts, "the plugin's decode kernel"] if decode_kernel else parts
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 def recommendation(result: Result) -> str | None:
@@ -108,7 +124,14 @@ def recommendation(result: Result) -> str | None:
     compared = [part.standings for part in result.shapes if part.standings]
     if names := dict.fromkeys(name for each in compared for name in each.below_their_best):
         return f"No backend is recommended: {', '.join(names)} might win, but {AUTOTUNER_FAILED}."
-    return str(result.advice) if compared else None
+    advice = advice_of(result)
+    return str(advice) if advice else None
+
+
+def advice_of(result: Result) -> Advice | None:
+    """Return the backend that a comparison recommends, unless the whole engine spoke against it."""
+    advice, gain = result.advice, gain_of(result)
+    return None if advice and gain and gain.harm and gain.backend == advice.backend else advice
 
 
 def _tuned_times(part: ShapeResult) -> _Times:
@@ -121,6 +144,14 @@ def _stock_times(part: ShapeResult) -> _Times | None:
     return _scaled(part, part.default.time_ratios) if part.default else None
 
 
+def _with_files(part: ShapeResult, stock: _Times) -> _Times:
+    """Return the times under the server's own backend, which may read the files for some counts."""
+    up_to = part.backend.reads_up_to if part.backend else 0
+    return {
+        n: us if part.is_read or n <= up_to else stock[n] for n, us in _tuned_times(part).items()
+    }
+
+
 def _scaled(part: ShapeResult, ratios: Mapping[int, float]) -> _Times | None:
     tuned = _tuned_times(part)
     return {n: us * ratios[n] for n, us in tuned.items()} if ratios.keys() >= tuned.keys() else None
@@ -130,7 +161,7 @@ def _setups(part: ShapeResult, stock: _Times) -> dict[str | None, _Times]:
     """Return a shape's times by --moe-backend. None leaves the server's flags as they are."""
     decode = part.decode.time_ratios if part.decode else {}
     ours = {count: us * decode.get(count, 1) for count, us in _tuned_times(part).items()}
-    setups: dict[str | None, _Times] = {None: ours if part.is_read else stock}
+    setups: dict[str | None, _Times] = {None: ours if part.is_read else _with_files(part, stock)}
     compared = part.standings.times if part.standings else {}
     for name, times in compared.items():
         ratios = {count: times[count] / us for count, us in compared[TRITON].items()}

@@ -140,7 +140,6 @@ class Result(Record):
     options: Options
     configs_tried: int
     shapes: Annotated[tuple[ShapeResult, ...], Field(min_length=1)]
-    # Left out while they are unset, so that an earlier version of moetune still reads the result.
     planning: Planning | None = Field(default=None, exclude_if=lambda value: value is None)
     traffic: Traffic = Field(default=Traffic(), exclude_if=lambda value: value == Traffic())
     verifications: tuple[Verification, ...] = Field(
@@ -331,10 +330,10 @@ def mean_speedup(rows: Iterable[Row]) -> float:
 
 
 def backend_warning(backend: Backend | None, engine: Engine) -> str | None:
-    """Return a warning if the engine's backend may not read the file."""
+    """Return a warning unless the engine's backend always reads the file."""
     if backend is None or backend.reads_files:
         return None
-    reads = "may not read" if backend.reads_files is None else "ignores"
-    cure = f" Start the server with {backend.flag} to use it." if backend.flag else ""
-    which = f"{backend.name}, which {reads} the file"
-    return f"{engine.title}'s MoE backend for this shape is {which}.{cure}"
+    reads = "may not read the file" if backend.reads_files is None else "ignores the file"
+    if backend.reads_up_to:
+        reads = f"reads the file only up to {backend.reads_up_to} tokens"
+    return f"{engine.title}'s MoE backend for this shape is {backend.name}, which {reads}."

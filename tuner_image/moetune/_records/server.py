@@ -20,8 +20,9 @@ class ServerWork(Record):
 
     flags: Annotated[tuple[tuple[str, ...], ...], Field(max_length=8)] = ()  # of each layout
     variables: dict[str, str] = Field(default_factory=dict)
-    packed_files: str = ""  # the model's configs. Without them, the engine is not asked.
+    packed_files: str = ""  # their models' configs. Without them, the engine is not asked.
     plan_error: str = ""  # why `plan` has found no shapes, if it has not
+    may_add_flag: bool = True  # False if nobody wants to know what a backend's flag would gain
     token_limit: int | None = None  # No MoE layer of theirs gets more tokens at once.
 
 

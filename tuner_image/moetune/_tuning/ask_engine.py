@@ -4,11 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from moetune._base.errors import MoetuneError, NothingToTuneOnGpuError
+from moetune._formats.arguments import Role
 from moetune._formats.engine import Engine, Feature
 from moetune._kernel.protocol import WorkerFactory
 from moetune._kernel.served_layer import ServedLayer
 from moetune._kernel.setup import Backend
 from moetune._kernel.shape import Shape
+from moetune._planning.drafts import with_local_draft, without_speculation
+from moetune._planning.server_args import ServerArgs
 from moetune._records.server import Planning, ServerWork, unpack
 from moetune._runner.process import START_SECONDS, EngineProcess
 from moetune._runner.ray_runtime import local_worker_env
@@ -57,9 +60,11 @@ class Question:
         if self._process is None:
             raise MoetuneError("this tuning has no engine, or not the model's config.")
         files, call = unpack(self._server.packed_files), self._process.call
+        layouts = (ServerArgs.parse(self._engine.name, flags) for flags in self._server.flags)
+        asked = (with_local_draft(args, files) or without_speculation(args) for args in layouts)
         return [
             layer
-            for flags in self._server.flags
+            for flags in dict.fromkeys(a.without(Role.STEP).words(with_step=True) for a in asked)
             for layer in call("layers", files, flags, timeout_seconds=START_SECONDS)
         ]
 

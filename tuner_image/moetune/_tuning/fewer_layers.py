@@ -1,14 +1,12 @@
 """Shortens a model, so that one rank's weights fit a GPU."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Mapping
 from typing import Any
 
 from moetune._base.errors import MoetuneError
-from moetune._kernel.protocol import WorkerFactory
+from moetune._planning.server_args import ServerArgs
 from moetune._planning.source import CONFIG
 from moetune._runner.process import START_SECONDS, EngineProcess
-from moetune._runner.ray_runtime import local_worker_env
 
 _LAYERS = "num_hidden_layers"
 _ROOM = 0.75  # of the GPU's memory. The rest is for the KV cache, graphs and repacking.
@@ -19,23 +17,20 @@ def layer_count(files: Mapping[str, Any]) -> int | None:
     return count if isinstance(count, int) else None
 
 
-def layers_that_fit(
-    files: Mapping[str, Any], flags: Sequence[str], asker: WorkerFactory | None
-) -> int | None:
+def layers_that_fit(files: Mapping[str, Any], args: ServerArgs, asker: EngineProcess) -> int | None:
     """Return how many layers fit. Return None if that cannot be told, which the start will show."""
-    if asker is None or (count := layer_count(files)) is None:
+    count, flags = layer_count(files), args.words(with_step=True)
+    offloaded = args.keywords().get("cpu_offload_gb", 0) * 2**30
+    try:
+        # In steps, since the first layers and the embedding may have other sizes than the rest.
+        while count and count > 1:
+            shorter = with_layers(files, count)
+            weights, gpu = asker.call("memory", shorter, flags, timeout_seconds=START_SECONDS)
+            if weights <= (room := _ROOM * gpu + offloaded):
+                break
+            count = max(int(count * room / weights), 1)
+    except MoetuneError:
         return None
-    with closing(EngineProcess(local_worker_env(), asker)) as process:
-        try:
-            # In steps, since the first layers and the embedding may have other sizes than the rest.
-            while count > 1:
-                shorter = with_layers(files, count)
-                weights, gpu = process.call("memory", shorter, flags, timeout_seconds=START_SECONDS)
-                if weights <= _ROOM * gpu:
-                    break
-                count = max(int(count * _ROOM * gpu / weights), 1)
-        except MoetuneError:
-            return None
     return count
 
 

@@ -1,7 +1,6 @@
 """Verifies a tuning's fastest set-ups on the whole engine, for the tuning's result."""
 
 import tempfile
-from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 
@@ -14,12 +13,13 @@ from moetune._records.gain import gain_of
 from moetune._records.result import Result
 from moetune._records.server import ServerWork, unpack
 from moetune._records.traffic import PRESETS, Traffic
-from moetune._records.verification import DECODE_BATCHES, PREFILL_TOKENS, Step, Verification
-from moetune._tuning.latency import Comparison
-from moetune._tuning.verify_server import Server, Setup, verify
+from moetune._records.verification import MAX_OUTPUT_ERROR, Verification, why_no_room_for_plugin
+from moetune._tuning.engine_plan import EnginePlan, Server, Sizes
+from moetune._tuning.verify_server import Outcome, Setup, verify
 
-_RUNS = 2
-_NO_MODEL = "it needs the model's config, and the server's types as flags"
+# The stock engine runs first and last, which shows how much starts differ. Each set-up runs once.
+_STARTS = 2, 1
+_NO_MODEL = MoetuneError("it needs the model's config, and the server's types as flags")
 
 
 def prove(
@@ -29,54 +29,72 @@ def prove(
 
     A server's traffic may change, or be known only later. So it does not decide what is verified.
     """
-    layouts = {f: ServerArgs.parse(result.engine.name, f) for f in (server.flags if server else ())}
-    ranks = largest_data_size(layouts.values())
-    forms = product((result, result.without_decode()), PRESETS)
-    gains = (gain_of(each.under(Traffic(kind=kind, ranks=ranks))) for each, kind in forms)
-    winners = dict.fromkeys((g.backend, g.decode_kernel) for g in gains if g and g.layer > 1)
-    if server is None or not server.packed_files:
-        failed = (Verification(backend=b, decode_kernel=d, problem=_NO_MODEL) for b, d in winners)
-        return result.model_copy(update={"verifications": tuple(failed)})
 
     def report(progress: Progress) -> None:
-        listener(Progress(percent=98, text=f"timing the whole engine: {progress.text}"))
+        listener(Progress(percent=98, text=f"the whole engine: {progress.text}"))
 
-    files, verifications = unpack(server.packed_files), []
+    layouts = [ServerArgs.parse(result.engine.name, f) for f in (server.flags if server else ())]
+    verifications = []
     with tempfile.TemporaryDirectory() as folder:
-        for flags, (backend, decode) in product(server.flags, winners):
-            # The image may have the plugin already, so only its file tells the two apart.
-            (result if decode else result.without_decode()).write(folder)
-            layout = Server(files, layouts[flags])
-            setup = Setup(Path(folder) if backend in (None, TRITON) else None, backend, decode)
-            found: dict[str, object]
+        setups = _winners(result, server, largest_data_size(layouts), Path(folder))
+        files = unpack(server.packed_files) if server and server.packed_files else {}
+        if not files:
+            verifications = [_record((), setup, _NO_MODEL) for setup in setups]
+        for args in layouts if files and setups else ():
+            layout = Server(files, args)
             try:
-                steps = DECODE_BATCHES, PREFILL_TOKENS
-                outcome = verify(layout, setup, *steps, _RUNS, report, workers)
-                found = {"steps": _steps(outcome.comparisons), "scope": outcome.scope}
-                found["output_error"] = outcome.output_error
-                found["site_packages"] = outcome.site_packages[:MAX_REASON] if decode else ""
+                found = verify(layout, setups, Sizes(), _STARTS, report, workers, _why_useless)
             except MoetuneError as error:
-                found = {"problem": str(error)[:MAX_REASON]}
-            known = {"flags": flags, "backend": backend, "decode_kernel": decode}
-            verifications.append(Verification.model_validate(known | found))
+                found = [error] * len(setups)
+            flags = args.words(with_step=True)
+            verifications += [_record(flags, *each) for each in zip(setups, found, strict=True)]
     return result.model_copy(update={"verifications": tuple(verifications)})
 
 
-def _steps(comparisons: Sequence[Comparison]) -> list[Step]:
-    """Return the wall clock's times. Where those cannot tell, the GPU's clock gives the verdict."""
-    on_gpu = {(each.phase, each.size): each.verdict for each in comparisons if each.clock == "GPU"}
-    return [
-        Step.model_validate(
-            {
-                "phase": each.phase,
-                "size": each.size,
-                "before_ms": round(each.without.median_ms, 4),
-                "after_ms": round(each.tuned.median_ms, 4),
-                "verdict": on_gpu.get((each.phase, each.size), each.verdict)
-                if each.verdict == "within noise"
-                else each.verdict,
-            }
+def _winners(result: Result, server: ServerWork | None, ranks: int, folder: Path) -> list[Setup]:
+    """Return the set-ups that a job could give, with their files written under `folder`."""
+    # The image may have the plugin already, so only its file tells the two forms apart.
+    forms = {True: result, False: result.without_decode()}
+    for decode, form in forms.items():
+        form.write(folder / str(decode))
+    kinds = product(forms.values(), (Traffic(kind=kind, ranks=ranks) for kind in PRESETS))
+    gains = (gain for form, traffic in kinds if (gain := gain_of(form.under(traffic))))
+    may_pin = result.options.moe_backend == "auto" and (server is None or server.may_add_flag)
+    setups = (
+        Setup(
+            folder / str(gain.decode_kernel) if gain.backend in (None, TRITON) else None,
+            gain.backend,
+            gain.decode_kernel,
         )
-        for each in comparisons
-        if each.clock == "wall"
-    ]
+        for gain in gains
+        if gain.layer > 1 and (may_pin or not gain.backend)
+    )
+    return list(dict.fromkeys(setups))
+
+
+def _why_useless(setup: Setup, plan: EnginePlan) -> str | None:
+    """Return why no timing of this engine could prove a set-up. Files alone need no proof."""
+    if not (setup.backend or setup.decode_kernel):
+        return None
+    has_ranks = plan.arguments.get("data_parallel_size", 1) > 1
+    if setup.decode_kernel and (has_ranks or plan.arguments.get("enable_lora")):
+        return "the decode kernel takes neither data parallelism nor LoRA"
+    if setup.decode_kernel and (why := why_no_room_for_plugin(plan.settings.site_packages)):
+        return why
+    # Only under data parallelism is it sure that the other ranks will be absent.
+    is_replaced = has_ranks and plan.scope.replaced_all_to_all
+    return plan.scope.model_copy(update={"replaced_all_to_all": is_replaced}).doubt
+
+
+def _record(flags: tuple[str, ...], setup: Setup, found: Outcome | MoetuneError) -> Verification:
+    known = Verification(flags=flags, backend=setup.backend, decode_kernel=setup.decode_kernel)
+    if isinstance(found, MoetuneError):
+        return known.model_copy(update={"problem": str(found)[:MAX_REASON]})
+    facts = {
+        "steps": found.steps,
+        "scope": found.scope,
+        "output_error": found.output_error,
+        "output_limit": MAX_OUTPUT_ERROR,
+        "site_packages": found.site_packages[:MAX_REASON] if setup.decode_kernel else "",
+    }
+    return known.model_copy(update=facts)

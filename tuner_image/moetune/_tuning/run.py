@@ -107,6 +107,7 @@ def run(
     if not (shapes or server):
         raise MoetuneError("There is no shape to tune.")
     options.check(shapes)
+    started = time.monotonic()
     if server is None:
         result = _Run(lambda: Answer(shapes), options, context).result()
     else:
@@ -116,7 +117,8 @@ def run(
             result = _Run(ask, options, context, server.token_limit).result()
     if not options.verify:
         return result
-    return prove(result, server, context.workers or WORKERS[options.engine], context.listener)
+    result = prove(result, server, context.workers or WORKERS[options.engine], context.listener)
+    return result.model_copy(update={"seconds": round(time.monotonic() - started, 1)})
 
 
 def compare(tuned: Result, context: RunContext) -> Result:

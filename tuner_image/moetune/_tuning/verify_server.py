@@ -1,18 +1,17 @@
 """Compares the whole engine as the server has it, and as moetune would run it.
 
 The MoE layer is only part of a step, and a backend that suits one layer may not start the model.
+Each start is a process of its own, and gets a set-up just as a pod would.
 """
 
-import math
 import os
 import tempfile
-from collections.abc import Generator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-from pydantic import Field
 
 from moetune._base.errors import MoetuneError
 from moetune._base.plugin_folder import write_plugin
@@ -20,29 +19,18 @@ from moetune._base.progress import Listener, Progress
 from moetune._base.schema import Record
 from moetune._formats.vllm import ENGINE, FOLDER_VARIABLE, loaded_files
 from moetune._formats.vllm_decode import ACTIVE
-from moetune._kernel.protocol import WorkerFactory, Workers
-from moetune._planning.server_args import ServerArgs
+from moetune._kernel.engine_steps import StepTimes
+from moetune._kernel.protocol import Workers
 from moetune._records.gain import setup_text
-from moetune._records.verification import Scope
+from moetune._records.verification import Phase, Scope, Step
 from moetune._runner.process import START_SECONDS, EngineProcess
 from moetune._runner.ray_runtime import local_worker_env
 from moetune._runner.workers import WORKERS
-from moetune._tuning.fewer_layers import layer_count, layers_that_fit, with_layers
-from moetune._tuning.latency import Comparison, Latency
+from moetune._tuning.engine_plan import EnginePlan, Server, Sizes, plan_engine
+from moetune._tuning.latency import Comparison, step_of
 
-_Step = tuple[str, int]  # its phase and size
-_Logits = dict[_Step, list[float]]
-_VISIBLE = 0.01  # The experts must change the logits by this much for a comparison to count.
 _HUGE_ERROR = 1000
-
-
-@dataclass(frozen=True)
-class Server:
-    files: Mapping[str, Any]  # the model's configs
-    args: ServerArgs
-    more: Mapping[str, Any] = field(default_factory=dict)  # further arguments of the engine's class
-    name: str | None = None  # to start the model by, in place of its configs
-    layers: int | None = None  # to run. The default is all that fit.
+_Times = dict[tuple[Phase, int], StepTimes]  # of one start
 
 
 @dataclass(frozen=True)
@@ -58,65 +46,172 @@ class Setup:
 
 
 class Outcome(Record):
-    comparisons: tuple[Comparison, ...]
+    steps: tuple[Step, ...]
+    comparisons: tuple[Comparison, ...]  # of each step on both clocks
     scope: Scope
-    # How far the logits differ, as a fraction of what the experts add to them.
-    output_error: float | None
-    site_packages: str = Field(default="", exclude=True)  # the folder that holds the engine
+    output_error: float | None  # of the worst expert, relative to one token's output
+    site_packages: str  # the folder that holds the engine
 
 
 def verify(
     server: Server,
-    setup: Setup,
-    batches: Sequence[int],
-    prompts: Sequence[int],
-    runs: int,
+    setups: Sequence[Setup],
+    sizes: Sizes,
+    starts: tuple[int, int],
     listener: Listener,
     workers: Workers = WORKERS[ENGINE.name],
-) -> Outcome:
-    if setup.configs and not any(setup.configs.glob("E=*.json")):
-        raise MoetuneError(f"{setup.configs} holds no config files.")
-    steps = dict.fromkeys([("decode", n) for n in batches] + [("prefill", n) for n in prompts])
-    if not steps:
+    why_useless: Callable[[Setup, EnginePlan], str | None] = lambda setup, plan: None,
+) -> list[Outcome | MoetuneError]:
+    """Compare each set-up with the server as it is. Raise if that itself cannot be timed.
+
+    `starts` counts the starts of the stock engine, which all set-ups share, and those of each.
+    """
+    for folder in filter(None, (setup.configs for setup in setups)):
+        if not any(folder.glob("E=*.json")):
+            raise MoetuneError(f"{folder} holds no config files.")
+    if not (sizes.batches or sizes.prompts):
         raise MoetuneError("There is nothing to time: give --decode or --prefill.")
-    assert workers.server is not None
-    times: dict[tuple[str, int, str], dict[bool, list[list[float]]]] = {}
-    logits: dict[str, _Logits] = {}
-    # Our set-up comes first, to learn soon if it fails. Then the sides alternate, against drift.
-    order = [ours for run in range(runs) for ours in ((False, True) if run % 2 else (True, False))]
-    model, site_packages = None, ""
-    with closing(_engines(workers.server, setup, order)) as engines:
-        for index, (ours, engine) in enumerate(engines):
-            text = f"vLLM with {setup}" if ours else "vLLM as the server has it"
-            listener(Progress(percent=100 * index // len(order), text=text))
-            if model is None:  # Here, so that the engines import vLLM meanwhile.
-                model, layers = _model(server, workers)
-            arguments = server.args.keywords() | dict(server.more)
-            arguments |= {"moe_backend": setup.backend} if ours and setup.backend else {}
-            left_out = engine.call(
-                "start", model, arguments, batches, prompts, timeout_seconds=4 * START_SECONDS
+    with ExitStack() as cleanup:
+        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="moetune-")))
+        engines = cleanup.enter_context(closing(_Engines(workers, scratch / "plugin")))
+        engines.prepare(None)
+        listener(Progress(percent=0, text="asking vLLM about the server"))
+        backends = {setup.backend for setup in setups if setup.backend}
+        plan = plan_engine(server, sizes, backends, workers.asker, scratch / "model")
+        trial = _Trial(plan, engines, scratch / "outputs", listener)
+        for setup in setups:
+            if why := plan.refusals.get(setup.backend or "") or why_useless(setup, plan):
+                trial.failures[setup] = MoetuneError(why)
+        trial.run([setup for setup in setups if setup not in trial.failures], *starts)
+    return [trial.failures.get(setup) or trial.outcome(setup) for setup in setups]
+
+
+class _Engines:
+    """Starts each engine's process ahead of its turn, since importing vLLM needs no GPU."""
+
+    def __init__(self, workers: Workers, plugin: Path) -> None:
+        assert workers.server is not None
+        self._factory, self._plugin, self._env = workers.server, plugin, local_worker_env()
+        self._waiting: dict[Setup | None, EngineProcess] = {}
+        write_plugin(plugin)
+
+    def prepare(self, setup: Setup | None) -> None:
+        if setup in self._waiting:
+            return
+        configs = str(setup.configs.resolve()) if setup and setup.configs else None
+        env = {**self._env.env, FOLDER_VARIABLE: configs}
+        if setup and setup.decode_kernel:
+            paths = str(self._plugin), env["PYTHONPATH"]
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        self._waiting[setup] = EngineProcess(replace(self._env, env=env), self._factory)
+
+    def take(self, setup: Setup | None) -> EngineProcess:
+        self.prepare(setup)
+        return self._waiting.pop(setup)
+
+    def close(self) -> None:
+        for process in self._waiting.values():
+            process.close()
+        self._env.clean_up()
+
+
+class _Trial:
+    """Takes the engines through their steps. The stock engine is the set-up None."""
+
+    def __init__(
+        self, plan: EnginePlan, engines: _Engines, outputs: Path, listener: Listener
+    ) -> None:
+        self._plan, self._engines, self._outputs, self._listener = plan, engines, outputs, listener
+        self._times: dict[Setup | None, list[_Times]] = defaultdict(list)
+        self._errors: dict[Setup, float | None] = {}
+        self._scope, self._has_outputs = plan.scope, False
+        self.failures: dict[Setup, MoetuneError] = {}
+
+    def run(self, setups: Sequence[Setup], stock_starts: int, own_starts: int) -> None:
+        order: list[Setup | None] = []
+        for number in range(max(stock_starts, own_starts)):
+            turn = [None] * (number < stock_starts) + list(setups) * (number < own_starts)
+            order += reversed(turn) if number % 2 else turn  # against drift
+        for index, setup in enumerate(order):
+            if setup in self.failures or self.failures.keys() >= set(setups):
+                continue
+            text = f"vLLM with {setup}" if setup else "vLLM as the server has it"
+            percent = 100 * index // len(order)
+            with closing(self._engines.take(setup)) as engine:
+                for following in order[index + 1 : index + 2]:
+                    self._engines.prepare(following)
+                try:
+                    self._listener(Progress(percent=percent, text=f"starting {text}"))
+                    self._start(engine, setup)
+                    self._listener(Progress(percent=percent, text=f"timing {text}"))
+                    self._measure(engine, setup)
+                except MoetuneError as error:
+                    if setup is None:
+                        raise
+                    self.failures[setup] = error
+
+    def outcome(self, setup: Setup) -> Outcome:
+        steps, comparisons = [], []
+        for key in self._times[None][0]:
+            stock, ours = ([start[key] for start in self._times[each]] for each in (None, setup))
+            gpu, wall = (
+                Comparison.of(*key, clock, [s[clock] for s in stock], [s[clock] for s in ours])
+                for clock in ("GPU", "wall")
             )
-            for step in steps:
-                for clock, step_ms in engine.call(*step, timeout_seconds=START_SECONDS).items():
-                    if step_ms:  # A model may run in a way that the GPU's clock does not see.
-                        sides = times.setdefault((*step, clock), {False: [], True: []})
-                        sides[ours].append(step_ms)
-            if ours:
-                _check_use(setup, engine.log())
-                site_packages = engine.call("site_packages", timeout_seconds=START_SECONDS)
-            if index < 2:
-                logits |= _logits(engine, list(steps), ours=ours)
-    comparisons = (
-        Comparison.of(*step, Latency.of(sides[False]), Latency.of(sides[True]))
-        for step, sides in times.items()
-    )
-    scope = Scope(layers=layers, **left_out)
-    return Outcome(
-        comparisons=tuple(comparisons),
-        scope=scope,
-        output_error=_error(**logits),
-        site_packages=site_packages,
-    )
+            steps.append(step_of(gpu, wall, self._plan.sizes.context))
+            comparisons += [wall, gpu]
+        return Outcome(
+            steps=tuple(steps),
+            comparisons=tuple(comparisons),
+            scope=self._scope,
+            output_error=self._errors[setup],
+            site_packages=self._plan.settings.site_packages,
+        )
+
+    def _start(self, engine: EngineProcess, setup: Setup | None) -> None:
+        flag = {"moe_backend": setup.backend} if setup and setup.backend else {}
+        model, arguments = self._plan.model, {**self._plan.arguments, **flag}
+        absent = engine.call("start", model, arguments, timeout_seconds=4 * START_SECONDS)
+        is_replaced = bool(absent) and self._scope.replaced_all_to_all
+        self._update_scope(absent_ranks=absent, replaced_all_to_all=is_replaced)
+
+    def _measure(self, engine: EngineProcess, setup: Setup | None) -> None:
+        sizes, is_first = self._plan.sizes, not self._times[None]
+        times: _Times = {}
+        # The first start finds the batches that fit, and all others take the same.
+        held = [n for start in self._times[None][:1] for phase, n in start if phase == "decode"]
+        for batch in held or sizes.batches:
+            while (found := _call(engine, "decode", batch, sizes.context)) is None:
+                if batch == 1 or not is_first:
+                    raise MoetuneError(f"the KV cache cannot hold {batch} x {sizes.context} tokens")
+                self._update_scope(batch_limit=(batch := batch // 2))
+            times["decode", batch] = found
+        times |= {("prefill", n): _call(engine, "prefill", n) for n in sizes.prompts}
+        if setup:
+            _check_use(setup, engine.log())
+        if not self._times[setup]:
+            self._check_outputs(engine, setup, times)
+        self._times[setup].append(times)
+
+    def _check_outputs(self, engine: EngineProcess, setup: Setup | None, times: _Times) -> None:
+        each = {"decode": self._plan.settings.tokens_per_sequence, "prefill": 1}
+        where = str(self._outputs), sorted({size * each[phase] for phase, size in times})
+        if setup is None:
+            try:
+                _call(engine, "save_outputs", *where)
+                self._has_outputs = True
+            except MoetuneError as why:  # A model's own kind of layer may take other inputs.
+                self._listener(Progress(percent=0, text=f"cannot run a MoE layer alone: {why}"))
+            return
+        error = _call(engine, "compare_outputs", *where) if self._has_outputs else None
+        self._errors[setup] = error and round(min(error, _HUGE_ERROR), 4)
+
+    def _update_scope(self, **fields: object) -> None:
+        self._scope = self._scope.model_copy(update=fields)
+
+
+def _call(engine: EngineProcess, method: str, *args: object) -> Any:
+    return engine.call(method, *args, timeout_seconds=START_SECONDS)
 
 
 def _check_use(setup: Setup, log: str) -> None:
@@ -131,67 +226,3 @@ def _check_use(setup: Setup, log: str) -> None:
             "The decode kernel did not become active. It leaves some layers to vLLM, as under "
             "data parallelism, and VLLM_PLUGINS must name moetune if it is set."
         )
-
-
-def _model(server: Server, workers: Workers) -> tuple[object, tuple[int, int] | None]:
-    """Return what to start, and if that has fewer layers, their count and the whole model's."""
-    if server.name and not server.layers:
-        return server.name, None
-    whole = layer_count(server.files)
-    count = server.layers or layers_that_fit(server.files, server.args.words(), workers.asker)
-    if whole and count and count < whole:
-        return with_layers(server.files, count), (count, whole)
-    return server.files, None
-
-
-def _logits(engine: EngineProcess, steps: Sequence[_Step], *, ours: bool) -> dict[str, _Logits]:
-    def read() -> _Logits:
-        return {step: engine.call("logits", *step, timeout_seconds=START_SECONDS) for step in steps}
-
-    engine.call("keep_logits", timeout_seconds=START_SECONDS)
-    if ours:
-        return {"ours": read()}
-    stock = read()
-    engine.call("silence_experts", timeout_seconds=START_SECONDS)
-    return {"stock": stock, "without_experts": read()}
-
-
-def _error(ours: _Logits, stock: _Logits, without_experts: _Logits) -> float | None:
-    """Return the worst step's error, or None if the experts do not show in some step's logits."""
-    errors = []
-    for step, expected in stock.items():
-        if not len(expected) == len(ours[step]) == len(without_experts[step]):
-            return None
-        effect = math.dist(expected, without_experts[step])
-        if not (math.isfinite(effect) and effect > _VISIBLE * math.hypot(*expected)):
-            return None
-        error = math.dist(expected, ours[step]) / effect
-        errors.append(error if error < _HUGE_ERROR else _HUGE_ERROR)  # It may be no number.
-    return round(max(errors), 4)
-
-
-def _engines(
-    server: WorkerFactory, setup: Setup, order: Sequence[bool]
-) -> Generator[tuple[bool, EngineProcess], None, None]:
-    """Yield the engines' processes, each after the last has freed the GPU.
-
-    They are started in pairs, which import vLLM at the same time.
-    """
-    worker_env = local_worker_env()
-    with ExitStack() as cleanup:
-        cleanup.callback(worker_env.clean_up)
-        changes = {FOLDER_VARIABLE: str(setup.configs.resolve()) if setup.configs else None}
-        if setup.decode_kernel:
-            plugin = cleanup.enter_context(tempfile.TemporaryDirectory())
-            write_plugin(Path(plugin))
-            paths = plugin, worker_env.env["PYTHONPATH"]
-            changes["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        for at in range(0, len(order), 2):
-            pair = []
-            for ours in order[at : at + 2]:
-                env = {**worker_env.env, **(changes if ours else {FOLDER_VARIABLE: None})}
-                pair.append((ours, EngineProcess(replace(worker_env, env=env), server)))
-                cleanup.callback(pair[-1][1].close)
-            for ours, engine in pair:
-                yield ours, engine
-                engine.close()

@@ -1,16 +1,17 @@
 """Has vLLM build one rank of a server on the meta device, with no weights and no other process."""
 
 import copy
-import json
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from vllm.config import set_current_vllm_config
+from vllm.config.utils import replace
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
@@ -18,10 +19,13 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from moetune._base.errors import MoetuneError
+from moetune._kernel.engine_steps import EngineSettings
+from moetune._kernel.model_files import write_configs
 from moetune._kernel.served_layer import ServedLayer
 from moetune._worker.vllm.fake_groups import fake_groups
 from moetune._worker.vllm.served_layers import BuiltLayer, served_layers
@@ -41,37 +45,62 @@ class Asker:
             weights = sum(each.nbytes for model in models for each in model.parameters())
         return weights, current_platform.get_device_total_memory(0)
 
+    def settings(self, files: Mapping[str, Any], flags: Sequence[str]) -> EngineSettings:
+        with _configured(files, flags) as config:
+            draft, package = config.speculative_config, metadata.distribution("vllm")
+            return EngineSettings(
+                all_to_all=config.parallel_config.all2all_backend,
+                graph_sizes=tuple(config.compilation_config.cudagraph_capture_sizes or ()),
+                max_length=config.model_config.max_model_len,
+                tokens_per_sequence=1 + (draft.num_speculative_tokens if draft else 0),
+                site_packages=str(Path(str(package.locate_file(""))).absolute()),
+            )
+
 
 @contextmanager
 def _built(
     files: Mapping[str, Any], flags: Sequence[str]
 ) -> Iterator[tuple[list[Any], list[BuiltLayer]]]:
     """Yield one rank's model and any draft model, with their MoE layers."""
-    with tempfile.TemporaryDirectory() as folder:
+    with (
+        _configured(files, [*flags, "--enforce-eager"]) as config,
+        _as_first_rank(config),
+        _recording_layers() as built,
+    ):
+        models = [initialize_model(config)]
+        if (draft := config.speculative_config) and _has_experts(draft, config):
+            models.append(_build_draft(draft, config))
+        yield models, built
+
+
+def _build_draft(draft: Any, config: Any) -> Any:
+    config, model = (
+        getattr(draft, "apply_draft_overrides", lambda same: same)(config),
+        draft.draft_model_config,
+    )
+    if draft.method != "draft_model":
+        return initialize_model(config, model_config=model)
+    # A whole second model has a config of its own, and other names for its layers.
+    own = {"model_config": model, "parallel_config": draft.draft_parallel_config}
+    return initialize_model(replace(config, quant_config=None, **own), prefix="draft_model")
+
+
+def _has_experts(draft: Any, config: Any) -> bool:
+    """A method without a model, such as n-grams, names the server's own as its draft."""
+    model = draft.draft_model_config
+    return model is not None and model is not config.model_config and bool(model.is_moe)
+
+
+@contextmanager
+def _configured(files: Mapping[str, Any], flags: Sequence[str]) -> Iterator[Any]:
+    """Yield the engine's config. The flags name a draft model relative to the model's folder."""
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
         write_configs(files, Path(folder))
-        config = _engine_config(folder, flags)
-        with _as_first_rank(config), _recording_layers() as built:
-            models = [initialize_model(config)]
-            if draft := config.speculative_config:
-                overridden = getattr(draft, "apply_draft_overrides", lambda same: same)(config)
-                models.append(initialize_model(overridden, model_config=draft.draft_model_config))
-            yield models, built
-
-
-def write_configs(files: Mapping[str, Any], folder: Path) -> None:
-    for name, content in files.items():
-        (folder / name).write_text(json.dumps(_without_code(content)))
-
-
-def _without_code(config: Any) -> Any:
-    """Return a config without its references to the model's own code, which is never run."""
-    if not isinstance(config, dict):
-        return config
-    return {key: _without_code(value) for key, value in config.items() if key != "auto_map"}
+        yield _engine_config(folder, flags)
 
 
 def _engine_config(folder: str, flags: Sequence[str]) -> Any:
-    ours = ["--model", folder, "--skip-tokenizer-init", "--enforce-eager"]
+    ours = ["--model", folder, "--skip-tokenizer-init"]
     ours += ["--language-model-only"] * hasattr(EngineArgs, "language_model_only")
     # Not parse_known_args, which drops some spellings of a flag without a word.
     parsed = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args([*ours, *flags])
@@ -82,7 +111,8 @@ def _engine_config(folder: str, flags: Sequence[str]) -> Any:
         patch.object(registry, "_run_in_subprocess", lambda function: function()),
     ):
         try:
-            return EngineArgs.from_cli_args(parsed).create_engine_config()
+            args = EngineArgs.from_cli_args(parsed)
+            return args.create_engine_config(UsageContext.OPENAI_API_SERVER)
         except ValueError as error:  # pydantic's first line only counts the errors.
             lines = str(error).strip().splitlines() or [type(error).__name__]
             cause = next((line for line in lines if "Value error, " in line), lines[0])

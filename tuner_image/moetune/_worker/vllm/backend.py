@@ -1,20 +1,26 @@
 """Asks the installed vLLM which MoE backend would serve a shape. Only Triton's reads our files."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib import import_module
 from inspect import signature
-from typing import Any
+from typing import Any, cast
+from unittest.mock import patch
 
+import torch
 from vllm.model_executor.layers.fused_moe.experts.fallback import FallbackExperts
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.quantization.utils import quant_utils as keys
+from vllm.platforms import current_platform
 
 from moetune._base.errors import MoetuneError, summary
 from moetune._formats.vllm import TRITON_FLAG
 from moetune._kernel.setup import Backend
 from moetune._kernel.shape import Shape
 from moetune._worker.vllm.experts import layer_config
+
+_MANY_TOKENS = 2**16
 
 
 def serving_backend(shape: Shape, moe_backend: str, *, with_lora: bool = False) -> Backend:
@@ -40,9 +46,28 @@ def serving_backend(shape: Shape, moe_backend: str, *, with_lora: bool = False) 
             if issubclass(_select(shape, "triton", with_lora)[1], TritonExperts)
             else None
         )
-    # These hand some batches to Triton.
-    sometimes = issubclass(experts, FallbackExperts)
-    return Backend(name=name, reads_files=None if sometimes else False, flag=flag)
+    return other_backend(name, experts, shape, flag)
+
+
+def other_backend(name: str, experts: Any, shape: Shape | None, flag: str | None) -> Backend:
+    """Describe a backend that is not Triton. Some hand batches to Triton, on some GPUs."""
+    if not (shape and isinstance(experts, type) and issubclass(experts, FallbackExperts)):
+        return Backend(name=name, reads_files=False, flag=flag)
+    parts = cast(Any, experts).get_clses()
+    with ExitStack() as stack:  # Its two parts would want weights, and its choice needs none.
+        for part in (FallbackExperts, *parts):
+            stack.enter_context(patch.object(part, "__init__", lambda *args, **options: None))
+        chooser = experts(None, None)
+    chooser.experts, chooser.fallback_experts = (part.__new__(part) for part in parts)
+    fp8 = current_platform.fp8_dtype()
+    weights = [torch.empty(size, dtype=fp8, device="meta") for size in shape.weight_sizes]
+
+    def is_its_own(tokens: int) -> bool:
+        inputs = torch.empty(tokens, shape.hidden, device="meta")
+        return not isinstance(chooser._select_experts_impl(inputs, *weights), TritonExperts)
+
+    up_to = bisect_left(range(1, _MANY_TOKENS + 1), True, key=is_its_own)
+    return Backend(name=name, reads_files=None if up_to else False, flag=flag, reads_up_to=up_to)
 
 
 def flag_of(shape: Shape, backend: str, names: Iterable[str], *, with_lora: bool) -> str:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, get_args
 from unittest.mock import patch
 
 import torch
-from vllm.model_executor.layers.fused_moe.experts.fallback import FallbackExperts
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
@@ -16,6 +15,7 @@ from moetune._formats.vllm import TRITON_FLAG
 from moetune._kernel.served_layer import ServedLayer
 from moetune._kernel.setup import Backend
 from moetune._kernel.shape import Activation, Shape
+from moetune._worker.vllm.backend import other_backend
 
 _LIKE = {"swigluoai_uninterleave": "swigluoai", "swiglustep": "silu"}
 _METHODS = {"CompressedTensors": "compressed-tensors", "GPTQ": "gptq", "AWQ": "awq"}
@@ -36,7 +36,7 @@ def served_layers(built: Sequence[BuiltLayer]) -> list[ServedLayer]:
     for kind, example in examples.items():
         shapes: list[Shape | None] = list(_shapes(example))
         for shape in shapes or [None]:
-            found[shape, _backend(example.layer.quant_method, bool(shapes))] += counts[kind]
+            found[shape, _backend(example.layer.quant_method, shape)] += counts[kind]
     return [ServedLayer(*key, count) for key, count in found.items()]
 
 
@@ -48,15 +48,13 @@ def _kind(layer: Any) -> object:
     return type(method), getattr(method, "experts_cls", None), traits, tensors
 
 
-def _backend(method: Any, triton_can_serve: bool) -> Backend:
+def _backend(method: Any, shape: Shape | None) -> Backend:
+    """`shape` is None if Triton cannot serve the layer."""
     names = (value.name for key, value in vars(method).items() if _is_backend(key, value))
     name, experts = next(names, type(method).__name__), getattr(method, "experts_cls", None)
-    if isinstance(experts, type) and issubclass(experts, TritonExperts) and triton_can_serve:
+    if isinstance(experts, type) and issubclass(experts, TritonExperts) and shape:
         return Backend(name=name, reads_files=True)
-    # These hand some batches to Triton.
-    sometimes = isinstance(experts, type) and issubclass(experts, FallbackExperts)
-    flag = TRITON_FLAG if triton_can_serve else None
-    return Backend(name=name, reads_files=None if sometimes else False, flag=flag)
+    return other_backend(name, experts, shape, TRITON_FLAG if shape else None)
 
 
 def _is_backend(key: str, value: Any) -> bool:

@@ -1,44 +1,39 @@
 """Methods that vLLM adds to each of its workers. Importing this installs the random weights."""
 
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
-from vllm.model_executor.layers.logits_processor import LogitsProcessor
+import torch
 
 from moetune._worker.vllm.backends.autotuner import autotuning_failure
-from moetune._worker.vllm.server import gpu_clock, random_weights
+from moetune._worker.vllm.server import layer_outputs, random_weights
+from moetune._worker.vllm.server.gpu_clock import GpuClock
 
-_ROWS, _COLUMNS = 16, 1024  # of each step's logits that are kept
-
-_logits: list[float] = []
+_clock, _while_timing = cache(GpuClock), ExitStack()
 
 random_weights.install()
 
 
 class Extension:
-    def moetune_start_clock(self) -> None:
-        gpu_clock.install(self)
+    def moetune_start_clock(self: Any) -> None:
+        _while_timing.enter_context(_clock().running(self.model_runner))
 
-    def moetune_read_clock(self) -> list[float]:
-        return gpu_clock.read()
+    def moetune_stop_clock(self) -> list[float]:
+        _while_timing.close()
+        return _clock().read()
 
     def moetune_autotuning_failure(self) -> str | None:
         return autotuning_failure()
 
-    def moetune_keep_logits(self: Any) -> None:
-        """Keep a part of each further step's logits. That is slow, so it follows all timing."""
+    def moetune_save_outputs(self: Any, path: str, sizes: Sequence[int]) -> None:
+        with torch.inference_mode():
+            outputs = layer_outputs.run_layers(self.vllm_config, sizes)
+        if self.rank == 0:
+            torch.save(outputs, path)
 
-        def keep(layer: Any, inputs: Any, logits: Any) -> None:
-            if logits is not None:
-                _logits.extend(logits[:_ROWS, :_COLUMNS].float().flatten().tolist())
-
-        for layer in self.get_model().modules():
-            if isinstance(layer, LogitsProcessor):
-                layer.register_forward_hook(keep)
-
-    def moetune_read_logits(self) -> list[float]:
-        logits = _logits.copy()
-        _logits.clear()
-        return logits
-
-    def moetune_silence_experts(self: Any) -> None:
-        random_weights.silence_experts(self.get_model())
+    def moetune_compare_outputs(self: Any, path: str, sizes: Sequence[int]) -> float | None:
+        with torch.inference_mode():
+            outputs = layer_outputs.run_layers(self.vllm_config, sizes)
+        return layer_outputs.error(outputs, torch.load(path))

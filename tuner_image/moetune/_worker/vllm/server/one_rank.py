@@ -16,9 +16,8 @@ from vllm.distributed.device_communicators.cuda_communicator import CudaCommunic
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.platforms import current_platform
 
+from moetune._kernel.engine_steps import DEFAULT_ALL_TO_ALL
 from moetune._worker.vllm.fake_groups import fake_groups
-
-ALL_TO_ALL = "allgather_reducescatter"  # vLLM's default, and the only one that needs no peer
 
 
 def arguments_for_one_rank(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,7 +29,7 @@ def arguments_for_one_rank(arguments: Mapping[str, Any]) -> dict[str, Any]:
         **arguments,
         "distributed_executor_backend": "external_launcher",  # Each rank is a process of its own.
         "disable_custom_all_reduce": True,
-        "all2all_backend": ALL_TO_ALL,
+        "all2all_backend": DEFAULT_ALL_TO_ALL,
         "compilation_config": compilation | {"pass_config": passes},
     }
 

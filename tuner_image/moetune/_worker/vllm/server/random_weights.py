@@ -1,7 +1,8 @@
-"""Gives a model random weights with which its experts shape its logits.
+"""Gives a model random weights of a realistic size, with which tokens spread over its experts.
 
-vLLM's own dummy weights are so small that the logits would be the same with wrong experts. These
-depend only on a parameter's name and unpadded size, so they are the same under every backend.
+vLLM's own dummy weights are so small that an expert's output would round to zero. These stand for
+values that depend only on a parameter's name and unpadded size, and so are the same under every
+backend.
 """
 
 import math
@@ -46,14 +47,6 @@ def install() -> None:
     DummyModelLoader.load_weights = wraps(load)(load_weights)
 
 
-def silence_experts(model: Any) -> None:
-    """Zero the experts' output. It is done in place, so that captured graphs see it."""
-    for layer in model.modules():
-        for name, tensor in layer.named_parameters() if isinstance(layer, RoutedExperts) else ():
-            if name.startswith(("w2_weight", "w2_scales")):
-                tensor.data.zero_()
-
-
 def _is_on_meta(layer: Any) -> bool:
     return any(each.is_meta for each in layer.parameters(recurse=False))
 
@@ -83,6 +76,7 @@ def _fill(layer: Any, path: str, depth: int) -> None:
         ):
             own = {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
             _fill_matrix(own, path + prefix, deviation, size, parts)
+            _vary_scales(own, path + prefix, parts)
     elif isinstance(layer, VocabParallelEmbedding) and not isinstance(layer, ParallelLMHead):
         # As large as all that the layers add, so that the routing follows the token.
         _fill_matrix(tensors, path, math.sqrt(depth) / 2)
@@ -122,3 +116,33 @@ def _fill_matrix(
             tensor.fill_(1 / _SPREAD if "input" in name else deviation / spread)
         elif "zero" in name and not tensor.is_floating_point():
             tensor.view(torch.uint8).fill_(_MIDDLE)
+
+
+def _vary_scales(tensors: dict[str, torch.Tensor], path: str, halves: int) -> None:
+    """Make the experts' scales differ, so that a kernel that takes the wrong one is found out.
+
+    Each grows by a power of two, and its 8-bit values shrink by as much. They thus stand for the
+    same weights in blocks of any size.
+    """
+    names = ("weight_scale", "weight_scale_inv", "scales")
+    scales = next((tensors[name] for name in names if name in tensors), None)
+    if scales is None or not scales.is_floating_point():
+        return
+    generator = torch.Generator(scales.device).manual_seed(zlib.crc32(path.encode()))
+    factors = 2.0 ** torch.randint(3, scales.shape, generator=generator, device=scales.device)
+    values = tensors.get("weight")
+    if values is None or values.dtype in (torch.int32, torch.uint8):  # Packed ones are random bits.
+        scales.copy_(scales.float() * factors / 2)
+        return
+    if values.itemsize > 1:  # They are yet to be quantised, which gives them scales of their own.
+        return
+    scales.copy_(scales.float() * factors)
+    factors = factors.view(*factors.shape, *[1] * (3 - factors.dim())).bfloat16()
+    parts = halves if factors.shape[1] % halves == 0 else 1
+    for part, divisors in zip(values.chunk(parts, 1), factors.chunk(parts, 1), strict=True):
+        for axis in (1, 2):
+            size, blocks = part.shape[axis], divisors.shape[axis]
+            if blocks > 1:  # The last block may be cut short.
+                block = 1 << (math.ceil(size / blocks) - 1).bit_length()
+                divisors = divisors.repeat_interleave(block, axis).narrow(axis, 0, size)
+        part.copy_(part.bfloat16() / divisors)

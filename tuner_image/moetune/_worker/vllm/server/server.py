@@ -2,12 +2,9 @@
 
 import math
 import random
-import tempfile
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from importlib import metadata
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from vllm import LLM, SamplingParams
@@ -15,47 +12,30 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
 from moetune._base.errors import MoetuneError, summary
-from moetune._worker.vllm.ask import write_configs
+from moetune._kernel.engine_steps import DECODE_STEPS, WARM_UP, StepTimes, steps_to_start
 from moetune._worker.vllm.server.extension import Extension
 
-_DECODE_STEPS, _PREFILLS, _WARM_UP, _PROMPT = 160, 24, 6, 8
-_LOGIT_ROWS = 8  # the fewest that are compared for one kind of step
+_PREFILLS = 8  # on each clock
 _SIZES = ("tensor_parallel_size", "prefill_context_parallel_size", "data_parallel_size")
-
-StepTimes = dict[str, list[float]]  # milliseconds, by clock
 
 
 class Server:
     def __init__(self) -> None:
         self._for_life = ExitStack()
-        self._random, self._requests = random.Random(0), 0
+        self._random, self._requests = random.Random(), 0
 
-    def start(
-        self,
-        model: str | Mapping[str, Any],
-        arguments: Mapping[str, Any],
-        batches: Sequence[int],
-        prompts: Sequence[int],
-    ) -> dict[str, Any]:
-        """Start a model, given by its name or its configs. Return what was left out of it."""
-        if not isinstance(model, str):
-            files, model = model, self._for_life.enter_context(tempfile.TemporaryDirectory())
-            write_configs(files, Path(model))
-        sequences = max(batches, default=1)
+    def start(self, model: str, arguments: Mapping[str, Any]) -> int:
+        """Start a model, given by its name or folder. Return how many ranks were left out."""
         defaults = {
             "load_format": "dummy",
             "skip_tokenizer_init": True,
             "enable_prefix_caching": False,
             "worker_extension_cls": f"{Extension.__module__}.{Extension.__name__}",
-            "max_num_seqs": sequences,
-            "max_model_len": max(*prompts, _PROMPT + _DECODE_STEPS, 0) + 8,
-            # Each prompt, and each batch of short ones, is to take one step.
-            "max_num_batched_tokens": max(*prompts, _PROMPT * sequences, 2048),
         }
         defaults |= (
             {"language_model_only": True} if hasattr(EngineArgs, "language_model_only") else {}
         )
-        arguments, left_out = self._on_these_gpus({**defaults, **arguments})
+        arguments, absent_ranks = self._on_these_gpus({**defaults, **arguments})
         try:
             self._llm = LLM(model, **arguments)
         except Exception as error:
@@ -63,70 +43,83 @@ class Server:
         self._engine = self._llm.llm_engine
         if failure := self._in_worker("autotuning_failure"):
             raise MoetuneError(f"FlashInfer would run below its best: {failure}.")
-        self._in_worker("start_clock")
-        return left_out
+        return absent_ranks
 
-    def decode(self, batch: int) -> StepTimes:
-        """Time the decode steps of a batch, without the first and last, which are not full."""
-        self._submit(batch, _PROMPT, _DECODE_STEPS)
-        return {clock: ms[2 * _WARM_UP : -_WARM_UP] for clock, ms in self._drain().items()}
+    def decode(self, batch: int, context: int) -> StepTimes | None:
+        """Time the decode steps of a batch. Return None if the engine cannot hold all of it."""
+        budget = self._engine.vllm_config.scheduler_config.max_num_batched_tokens
+        self._random.seed(batch)
+        with self._running(batch, context, answer=None):
+            if all(self._step() < batch for _ in range(steps_to_start(batch, context, budget))):
+                return None
+            answers = [self._step() for _ in range(WARM_UP)]
+            wall = [_wall_ms(lambda: answers.append(self._step())) for _ in range(DECODE_STEPS)]
+            gpu = self._gpu_ms(lambda: answers.extend(self._step() for _ in range(DECODE_STEPS)))
+        # As the sequences grow, the KV cache may fill up, and the engine then sets some aside.
+        is_whole = answers.count(batch) > 0.9 * len(answers)
+        return {"wall": wall, "GPU": gpu} if is_whole else None
 
     def prefill(self, tokens: int) -> StepTimes:
-        prompts = []
-        for _ in range(_WARM_UP + _PREFILLS):
-            self._submit(1, tokens, 1)
-            prompts.append(self._drain())
-        timed = prompts[_WARM_UP:]
-        return {clock: [sum(each[clock]) for each in timed if each[clock]] for clock in timed[0]}
+        def timed(clock: Callable[[Callable[[], object]], float]) -> float:
+            with self._running(1, tokens, answer=1):
+                return clock(lambda: any(self._step() for _ in range(tokens + WARM_UP)))
 
-    def site_packages(self) -> str:
-        return str(Path(str(metadata.distribution("vllm").locate_file(""))).absolute())
+        self._random.seed(tokens)
+        wall = [timed(_wall_ms) for _ in range(WARM_UP + _PREFILLS)]
+        gpu = [timed(lambda work: sum(self._gpu_ms(work))) for _ in range(_PREFILLS)]
+        return {"wall": wall[WARM_UP:], "GPU": gpu}
 
-    def keep_logits(self) -> None:
-        self._in_worker("keep_logits")
+    def save_outputs(self, path: str, sizes: Sequence[int]) -> None:
+        self._in_worker("save_outputs", path, sizes)
 
-    def logits(self, phase: str, size: int) -> list[float]:
-        """Return logits from steps of this many tokens, whose prompts are the same in every run."""
-        self._random.seed(size)
-        count, prompt = (size, 1) if phase == "decode" else (1, size)
-        for _ in range(math.ceil(_LOGIT_ROWS / count)):
-            self._submit(count, prompt, 1)
-            self._drain()
-        return list(self._in_worker("read_logits"))
+    def compare_outputs(self, path: str, sizes: Sequence[int]) -> float | None:
+        error: float | None = self._in_worker("compare_outputs", path, sizes)
+        return error
 
-    def silence_experts(self) -> None:
-        self._in_worker("silence_experts")
-
-    def _on_these_gpus(
-        self, arguments: Mapping[str, Any]
-    ) -> tuple[Mapping[str, Any], dict[str, Any]]:
+    def _on_these_gpus(self, arguments: Mapping[str, Any]) -> tuple[Mapping[str, Any], int]:
         """Run only the first rank, unless one engine can drive all of them here."""
         ranks = math.prod(arguments.get(name, 1) for name in _SIZES)
         if arguments.get("data_parallel_size", 1) == 1 and ranks <= current_platform.device_count():
-            return arguments, {}
+            return arguments, 0
         from moetune._worker.vllm.server import one_rank
 
         self._for_life.enter_context(one_rank.as_only_rank(ranks))
-        is_replaced = arguments.get("all2all_backend", one_rank.ALL_TO_ALL) != one_rank.ALL_TO_ALL
-        left_out = {"absent_ranks": ranks - 1, "replaced_all_to_all": is_replaced}
-        return one_rank.arguments_for_one_rank(arguments), left_out
+        return one_rank.arguments_for_one_rank(arguments), ranks - 1
 
-    def _in_worker(self, method: str) -> Any:
-        return self._llm.collective_rpc(f"moetune_{method}")[0]
+    def _in_worker(self, method: str, *args: object) -> Any:
+        return self._llm.collective_rpc(f"moetune_{method}", args=args)[0]
 
-    def _submit(self, count: int, prompt: int, answer: int) -> None:
+    def _gpu_ms(self, work: Callable[[], object]) -> list[float]:
+        self._in_worker("start_clock")
+        work()
+        return list(self._in_worker("stop_clock"))
+
+    @contextmanager
+    def _running(self, count: int, prompt: int, answer: int | None) -> Iterator[None]:
         # Sampled, since greedy answers would all be one token, and go to the same few experts.
         params = SamplingParams(max_tokens=answer, ignore_eos=True, detokenize=False)
         vocabulary = range(self._engine.model_config.get_vocab_size() // 2)  # no special tokens
-        for _ in range(count):
-            self._requests += 1
+        names = [str(self._requests + index) for index in range(count)]
+        self._requests += count
+        for name in names:
             ids = self._random.choices(vocabulary, k=prompt)
-            self._engine.add_request(str(self._requests), {"prompt_token_ids": ids}, params)
+            self._engine.add_request(name, {"prompt_token_ids": ids}, params)
+        yield
+        self._engine.abort_request(names)
+        for _ in range(WARM_UP):  # Some steps were already queued.
+            self._step()
 
-    def _drain(self) -> StepTimes:
-        times = []
-        while self._engine.has_unfinished_requests():
-            started = time.perf_counter()
-            self._engine.step()
-            times.append(1000 * (time.perf_counter() - started))
-        return {"wall": times, "GPU": self._in_worker("read_clock")}
+    def _step(self) -> int:
+        """Take one step, and return how many sequences got tokens.
+
+        Only the engine's core runs, since a server prepares its answers in another process.
+        """
+        return sum(
+            bool(each.new_token_ids) for each in self._engine.engine_core.get_output().outputs
+        )
+
+
+def _wall_ms(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return 1000 * (time.perf_counter() - started)
