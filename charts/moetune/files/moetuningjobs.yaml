@@ -989,7 +989,7 @@ spec:
                 description: The state of the job's pods, the unhealthy first. At most 32 entries.
               tunedFor:
                 description: What was read from the server. Only flags and variables that bear on the
-                  MoE layer count.
+                  tuning count.
                 required:
                 - args
                 type: object
@@ -1279,23 +1279,37 @@ spec:
                                 type: string
                               size:
                                 type: integer
+                              context:
+                                type: integer
+                                description: The tokens that each decoding sequence already had.
+                              clock:
+                                enum: &id006
+                                - GPU
+                                - wall
+                                type: string
+                                description: Of both times and the verdict. The GPU's leaves out its waits
+                                  for the host.
                               beforeMs:
                                 type: number
                               afterMs:
                                 type: number
                               verdict:
-                                enum: &id006
+                                enum: &id007
                                 - faster
                                 - slower
                                 - within noise
                                 type: string
+                              hostMs:
+                                type: number
+                                description: 'Set if the host bounds the step: its time on the wall clock,
+                                  with the set-up.'
                           type: array
                     decodeKernel:
                       type: string
                       description: 'With apply.decodeKernel: where it is used, or why not.'
                     speedup:
                       description: 'Of the MoE layer alone: tuned over untuned Triton.'
-                      required: &id007
+                      required: &id008
                       - mean
                       - best
                       type: object
@@ -1306,7 +1320,7 @@ spec:
                         best:
                           type: number
                     shapesFrom:
-                      enum: &id008
+                      enum: &id009
                       - engine
                       - plan
                       type: string
@@ -1325,7 +1339,7 @@ spec:
                       items:
                         description: Of the LoRA kernels alone, on the geometric mean, over what they
                           take without the files.
-                        required: &id009
+                        required: &id010
                         - maxLoras
                         - rank
                         - mean
@@ -1343,7 +1357,7 @@ spec:
                       type: array
                     earlierRuns:
                       items:
-                        required: &id010
+                        required: &id011
                         - run
                         - image
                         - created
@@ -1451,20 +1465,32 @@ spec:
                                       type: string
                                     size:
                                       type: integer
+                                    context:
+                                      type: integer
+                                      description: The tokens that each decoding sequence already had.
+                                    clock:
+                                      enum: *id006
+                                      type: string
+                                      description: Of both times and the verdict. The GPU's leaves out
+                                        its waits for the host.
                                     beforeMs:
                                       type: number
                                     afterMs:
                                       type: number
                                     verdict:
-                                      enum: *id006
+                                      enum: *id007
                                       type: string
+                                    hostMs:
+                                      type: number
+                                      description: 'Set if the host bounds the step: its time on the wall
+                                        clock, with the set-up.'
                                 type: array
                           decodeKernel:
                             type: string
                             description: 'With apply.decodeKernel: where it is used, or why not.'
                           speedup:
                             description: 'Of the MoE layer alone: tuned over untuned Triton.'
-                            required: *id007
+                            required: *id008
                             type: object
                             properties:
                               mean:
@@ -1473,7 +1499,7 @@ spec:
                               best:
                                 type: number
                           shapesFrom:
-                            enum: *id008
+                            enum: *id009
                             type: string
                             description: Who named the shapes, in a tuning that was given the server's
                               arguments.
@@ -1491,7 +1517,7 @@ spec:
                             items:
                               description: Of the LoRA kernels alone, on the geometric mean, over what
                                 they take without the files.
-                              required: *id009
+                              required: *id010
                               type: object
                               properties:
                                 maxLoras:
@@ -1505,7 +1531,7 @@ spec:
                             type: array
                           earlierRuns:
                             items:
-                              required: *id010
+                              required: *id011
                               type: object
                               properties:
                                 run:

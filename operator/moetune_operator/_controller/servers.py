@@ -16,7 +16,7 @@ from moetune_operator._runtime.settings import Settings
 def _needs_its_log(pod: ServingPod) -> bool:
     """Return whether a pod is plainly a server, whose spec does not tell how it is started."""
     own = pod.facts.serving
-    return own.server.args is not None and own.set_up is None
+    return own.server.args is not None and own.layers_id is None
 
 
 class Servers:

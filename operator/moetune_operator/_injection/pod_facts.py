@@ -9,6 +9,7 @@ from typing import Self
 from moetune._base.schema import digest
 from moetune._formats.arguments import Role
 from moetune._formats.engines import ENGINES
+from moetune._planning.server_args import OF_A_STEP
 from moetune_operator._injection.backend_flag import why_no_flag
 from moetune_operator._injection.mounts import MOUNT_ROOT, without_mounts
 from moetune_operator._kube.workloads import Group, has_gpu
@@ -32,9 +33,8 @@ TOO_LARGE = (
 )
 _MAX_ANNOTATION_BYTES = 256 * 1024  # Kubernetes refuses a pod with more, keys included.
 _MAX_SECRETS, _MAX_MOUNTS, _MAX_TEXT = 16, 32, 512
-
-
-_OF_A_SET_UP = tuple(role for role in Role if role not in (Role.PORT, Role.TOKEN_LIMIT, Role.FILE))
+_NOT_OF_A_SERVER = (Role.PORT, Role.TOKEN_LIMIT, Role.FILE, *OF_A_STEP)
+_OF_A_SERVER = tuple(role for role in Role if role not in _NOT_OF_A_SERVER)
 
 
 def set_up_of(model: Model, flags: Sequence[str], variables: Mapping[str, str]) -> str:
@@ -64,12 +64,20 @@ class ContainerFacts:
         return digest(str(self.model), args and args.words(with_model=True), length=12)
 
     @property
+    def layers_id(self) -> str | None:
+        """A digest that is equal for servers with the same MoE layers, if all of that is known."""
+        args, model = self.server.args, self.model
+        if args is None or model is None or args.unknown(*_OF_A_SERVER):
+            return None
+        return set_up_of(model, args.words(), self.server.variables)
+
+    @property
     def set_up(self) -> str | None:
         """Its `set_up_of`, if all of that is known."""
         args, model = self.server.args, self.model
-        if args is None or model is None or args.unknown(*_OF_A_SET_UP):
+        if not (args and model and self.layers_id) or args.unknown_of_step():
             return None
-        return set_up_of(model, args.words(), self.server.variables)
+        return set_up_of(model, args.words(with_step=True), self.server.variables)
 
     @property
     def model(self) -> Model | None:
@@ -141,9 +149,9 @@ class PodFacts:
         tell all, or that has several pods, is told apart by its owner.
         """
         own, args = self.serving, self.serving.server.args
-        if group or not (args and own.set_up):
+        if group or not (args and own.layers_id):
             return digest(group.name[:2] if group else owner, length=12)
-        return digest(args.engine, own.set_up, args.token_limit, length=12)
+        return digest(args.engine, own.layers_id, args.token_limit, length=12)
 
     def lands_on(self, selectors: tuple[dict[str, str], ...] | None) -> bool:
         """Return whether its node is sure to match one of the selectors. None matches any node."""

@@ -123,7 +123,9 @@ class _Decider:
             every = [*outcomes, *chain(*ahead.values())]
             failure = self._publish(every, target, devices, list(ahead), clean_up=blocker is None)
             blocker = failure or blocker
-        files = PodFiles(self._seen, self._status, devices.tuned, self._runs)
+        files = PodFiles(
+            self._seen, self._status, devices.tuned, self._runs, self._published, self._setups
+        )
         # Also without a status, since the requests for the servers' models must stand.
         self._check_servers(files, plans, None if isinstance(plan, TaskState) else plan, outcomes)
         if actions or not (is_ready_to_publish and requests.is_answered):
@@ -203,7 +205,7 @@ class _Decider:
         outcomes: Sequence[DeviceOutcome],
     ) -> None:
         current = {outcome.saved.run.id for outcome in outcomes if outcome.saved}
-        states = ServerStates(files, plans, plan, current, self._published)
+        states = ServerStates(files, plans, plan, current)
         servers = states.of(files.pods)
         self._update(pods=files.count(), servers=servers, withheld_from=states.withheld_from)
 

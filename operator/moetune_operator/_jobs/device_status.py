@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from statistics import geometric_mean
 
 from moetune._records.backend_comparison import leads_text
-from moetune._records.gain import gain_of
+from moetune._records.gain import advice_of, gain_of
 from moetune._records.result import Result
+from moetune._records.verification import Step
 from moetune_operator._jobs.effective import effective, headline, joined
 from moetune_operator._jobs.run_selection import DeviceOutcome
 from moetune_operator._jobs.setups import Setups
@@ -67,7 +68,8 @@ def device_status(outcome: DeviceOutcome, setups: Setups) -> DeviceStatus:
     origin = "Taken from an earlier run." if outcome.saved.run.reused else ""
     facts = {
         "message": joined(
-            state.message or f"{origin} {headline(alone, effective(alone, (), setups), setups)}",
+            state.message or headline(alone, effective(alone, (), setups), setups),
+            "" if state.message else origin,
             state.note,
         ),
         "device_name": env.device_name,
@@ -81,7 +83,7 @@ def device_status(outcome: DeviceOutcome, setups: Setups) -> DeviceStatus:
         "speedup": Speedup(mean=round(result.speedup, 3), best=round(result.best_speedup, 3)),
         "shapes_from": result.planning and result.planning.source,
         "backend": one_line(", ".join(backends)) or None,
-        "recommended_flag": result.advice and result.advice.flag,
+        "recommended_flag": advice.flag if (advice := advice_of(result)) else None,
         "comparison": _comparison(result),
         "lora": _lora(result),
     }
@@ -91,12 +93,7 @@ def device_status(outcome: DeviceOutcome, setups: Setups) -> DeviceStatus:
 def _gain(result: Result, setups: Setups) -> Gain | None:
     if (gain := gain_of(result)) is None:
         return None
-    if gain.backend:
-        why_not = setups.why_no_flag(result)
-    else:
-        reasons = [setups.why_no_files(result, part) for part in result.shapes]
-        is_unused = all(reasons) and gain.layer > 1 and not gain.decode_kernel
-        why_not = reasons[0] if is_unused else None
+    why_not = setups.why_withheld(result)
     timed = gain.verifications[:1]
     problems = (each.doubt(result.traffic) for each in timed if not (each.steps or gain.backend))
     notes = [gain.slower, *(str(each.scope) for each in timed)]
@@ -108,8 +105,12 @@ def _gain(result: Result, setups: Setups) -> Gain | None:
         needs=gain.needs or None,
         not_applied=why_not and one_line(why_not),
         note=joined(*notes) or None,
-        steps=tuple(StepTime(**dict(step)) for each in timed for step in each.steps) or None,
+        steps=tuple(_step(step) for each in timed for step in each.steps) or None,
     )
+
+
+def _step(step: Step) -> StepTime:
+    return StepTime(**dict(step) | {"verdict": step.outcome})
 
 
 def _decode_kernel(result: Result, setups: Setups) -> str:

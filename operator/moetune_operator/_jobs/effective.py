@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from moetune._records import gain
-from moetune._records.result import Result, backend_warning, untested_version
-from moetune_operator._jobs.setups import OFF, Setups
+from moetune._records.result import Result, untested_version
+from moetune_operator._jobs.setups import NO_FLAG, OFF, Setups
 from moetune_operator._resource.status import ServerStatus, Truth
-from moetune_operator._runtime.actions import one_line
+from moetune_operator._runtime.actions import MAX_LINE, one_line
 
 Finding = tuple[Truth, str, str]  # a condition's status, reason and message
 _BAD_STATES = {"Differs": "ServerDiffers", "Ignored": "BackendIgnoresFiles"}
@@ -40,14 +40,12 @@ def effective(
 
 def _ignored(results: Mapping[str, Result], setups: Setups) -> Finding | None:
     for name, result in results.items():
-        for part in () if setups.backend(result) else result.shapes:
-            if (
-                (part.won or (part.decode and part.decode.table))
-                and part.backend
-                and (warning := backend_warning(part.backend, result.engine))
-            ):
-                truth: Truth = "Unknown" if part.backend.reads_files is None else "False"
-                return truth, "BackendIgnoresFiles", one_line(f"{name}: {warning}")
+        is_served = setups.backend(result) or setups.helps_own_backend(result)
+        for part in () if is_served else result.shapes:
+            if part.backend and (part.won or (part.decode and part.decode.table)):
+                is_unsure = part.backend.reads_files is None and not part.backend.reads_up_to
+                truth: Truth = "Unknown" if is_unsure else "False"
+                return truth, "BackendIgnoresFiles", joined(_verdict(name, result, setups))
     return None
 
 
@@ -65,21 +63,35 @@ def _unused(results: Mapping[str, Result], setups: Setups) -> Finding | None:
 
 def headline(results: Mapping[str, Result], finding: Finding, setups: Setups) -> str:
     """Return the message of a job or device that is tuned."""
-    notes = []
+    verdicts, notes = [], []
     for name, whole in results.items():
         result = setups.as_served(whole)
-        found, why = gain.gain_of(result), setups.why_no_flag(result)
+        found, withheld = gain.gain_of(result), setups.why_withheld(result)
         if found is None or found.backend or not all(part.is_read for part in result.shapes):
-            notes.append(f"{name}: {gain.headline(result)}")
-        notes += [f"The flag is not added, since {why}."] if why else []
-        if setups.apply.decode_kernel and (why := setups.why_no_plugin(whole)):
-            notes.append(f"The decode kernel is not used, since {why}.")
-        notes += [f"{name}: {text}"] if (text := gain.recommendation(result)) else []
+            verdicts.append(_verdict(name, whole, setups))
+        why = setups.why_no_plugin(whole) if setups.apply.decode_kernel else None
+        notes += [f"The decode kernel is not used, since {why}."] if why and why != withheld else []
+        # A verdict that names a backend leaves nothing to recommend.
+        if not (found and found.backend) and (text := gain.recommendation(result)):
+            notes.append(f"{name}: {text}")
     warnings = (warning for result in results.values() for warning in result.warnings)
     untested = filter(None, map(untested_version, results.values()))
     plans = (result.planning.note for result in results.values() if result.planning)
-    return joined(finding[2], *warnings, *notes, *untested, *plans)
+    return joined(finding[2], *verdicts, *warnings, *notes, *untested, *plans)
+
+
+def _verdict(device: str, whole: Result, setups: Setups) -> str:
+    """Say what a device's servers gain, and then the one thing that the user can do about it."""
+    result = setups.as_served(whole)
+    found, withheld = gain.gain_of(result), setups.why_withheld(result)
+    why = (found and found.harm) or withheld
+    cure = " Set it to true, and moetune verifies and adds the flag." * (why == NO_FLAG)
+    return f"{device}: {gain.headline(result, why)}{cure}"
 
 
 def joined(*sentences: str) -> str:
-    return one_line(" ".join(dict.fromkeys(sentences)))
+    """Join as many of these as a status has room for. Only the first is ever cut short."""
+    first, *others = dict.fromkeys(filter(None, map(one_line, sentences))) or [""]
+    for each in others:
+        first += f" {each}" if len(first) + len(each) < MAX_LINE else ""
+    return first

@@ -1,7 +1,9 @@
 """Has pods read the configs of a job's model and its servers' models, and finds their shapes."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -12,9 +14,10 @@ from moetune._formats.engines import ENGINES
 from moetune._kernel.layer import Layer
 from moetune._kernel.serving import Overrides
 from moetune._kernel.shape import Shape
+from moetune._planning.drafts import draft_files
 from moetune._planning.server_args import ServerArgs
 from moetune._planning.sharding import shard
-from moetune._records.server import ServerWork
+from moetune._records.server import ServerWork, pack, unpack
 from moetune._records.task import LAYERS, PlanWork
 from moetune_operator._jobs.target import Target
 from moetune_operator._jobs.task_requests import TaskRequests
@@ -83,24 +86,50 @@ class Plans:
         limit = self._target.token_limit
         if not (files or variables or limit or (is_as_served and not spec.model.shape)):
             return JobPlan(shapes)
-        flags = tuple(dict.fromkeys(each.words() for each in layouts)) if files else ()
+        flags = tuple(dict.fromkeys(each.for_tuner() for each in layouts)) if files else ()
+        if isinstance(whole := files and self._with_drafts(files), TaskState):
+            return whole
+        # tuning.verify asks what a flag would gain, though the job may not add it.
+        is_wanted = spec.tuning.verify or spec.apply.backend or not spec.apply.decode_kernel
         server = ServerWork(
             flags=flags,
             variables=variables,
-            packed_files=files,
+            packed_files=whole,
+            may_add_flag=is_wanted,
             plan_error=problem,
             token_limit=limit,
         )
         return JobPlan(shapes, server)
 
+    def _with_drafts(self, packed: str) -> str | TaskState:
+        """Add the configs of the servers' draft models. One that cannot be read is left out."""
+        drafts: dict[str, Any] = {}
+        for name in sorted(filter(None, {each.draft_model for each in self._target.layouts})):
+            model = self._target.sources.find(name)
+            plan = model and self._model(self._on_own_hub(model), Overrides(), ())
+            if isinstance(plan, TaskState) and plan.phase != "Failed":
+                return plan
+            with suppress(MoetuneError):
+                drafts |= (
+                    draft_files(name, unpack(plan.files)) if isinstance(plan, ModelPlan) else {}
+                )
+        with suppress(MoetuneError):
+            return pack(unpack(packed) | drafts) if drafts else packed
+        return packed
+
     def of_server(self, model: Model, args: ServerArgs) -> ModelPlan | TaskState:
         """Return the layers of the model that one of the job's pods runs."""
+        return self._model(self._on_own_hub(model), args.overrides(), [args])
+
+    def _on_own_hub(self, model: Model) -> Model:
+        """Return a server's model with what the job says of how to reach it."""
         own = self._spec.model
         if own and (str(own), own.revision) == (str(model), model.revision):
-            model = own
-        elif own and own.name and model.name:
-            model = model.model_copy(update={"hub": model.hub or own.hub})
-        return self._model(model, args.overrides(), [args])
+            return own
+        is_on_hub = own and own.name and model.name
+        return (
+            model.model_copy(update={"hub": model.hub or own.hub}) if own and is_on_hub else model
+        )
 
     def _model(
         self, model: Model, overrides: Overrides, layouts: Sequence[ServerArgs]
@@ -120,8 +149,7 @@ class Plans:
             fields = {"model", "parallelism", "serving", "tuning", "retune"}
             asked = spec.model_dump(include=fields, exclude_defaults=True), spec.engine.image
             pod = spec.pod.model_dump(exclude_defaults=True)
-            # Without a server, the identity is that of release 0.1, whose plans thus stay valid.
-            identity: object = self._uid, asked, pod, *([key] if layouts else [])
+            identity: object = self._uid, asked, pod, key
             if spec.server:  # A policy and all its jobs in a namespace read each model once.
                 identity = key, pod, spec.retune
             job_template = pod_specs.plan_template(spec, self._settings, model, work)

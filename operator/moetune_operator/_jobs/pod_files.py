@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from moetune._records.backend_comparison import TRITON
 from moetune_operator._injection.inject import (
     Choice,
     Files,
@@ -15,6 +16,7 @@ from moetune_operator._jobs.actions import Observation
 from moetune_operator._jobs.publish import gpu_prefix
 from moetune_operator._jobs.run_records import Run, SavedRun
 from moetune_operator._jobs.serving_pods import ServingPod
+from moetune_operator._jobs.setups import Setups
 from moetune_operator._resource.names import BACKEND_KEY
 from moetune_operator._resource.spec import Device
 from moetune_operator._resource.status import Pods, Status
@@ -27,7 +29,10 @@ class PodFiles:
         status: Status,
         devices: Sequence[Device],
         runs: Sequence[SavedRun],
+        published: Sequence[Run],
+        setups: Setups,
     ) -> None:
+        self._published, self._setups = published, setups
         self._seen, self.status, self._devices, self._runs = seen, status, devices, runs
         self.pods = [pod for pod in seen.serving_pods if pod.node]
 
@@ -38,19 +43,33 @@ class PodFiles:
     def lacks_files(self, pod: ServingPod) -> bool:
         """Return whether the pod runs without the current set-up, for whatever reason.
 
-        Files that its backend does not read count neither way.
+        Files count neither way unless it is known to gain from them.
         """
         wanted: Files = {}
         for container in pod.facts.containers:
             if mount := mount_for(container.image, self.status):
                 backend, _ = backend_for(pod.facts, container, mount, pod.group)
-                read = files_read(pod.facts, container, mount, backend)
+                gains = backend or self._gains_from_files(pod)
+                read = files_read(pod.facts, container, mount, backend) if gains else ()
                 wanted |= {file.key: file.digest for file in read}
                 wanted |= {BACKEND_KEY: backend} if backend else {}
         mounts = pod.mounts(self.status)
         unread = files_of(mounts).keys() - wanted.keys()
         has = {key: value for key, value in pod.files.items() if key not in unread}
         return not (mounts and self._gpus(pod)) or self.own(pod, has) != self.own(pod, wanted)
+
+    def _gains_from_files(self, pod: ServingPod) -> bool:
+        """Return whether it is established that the pod, with the backend that it has, gains."""
+        server, runs = pod.serving.server, self.runs_for(pod)
+        own = server.args and server.args.moe_backend
+        if not runs or own == TRITON or server.has_lora:
+            return True
+        result = runs[0].result
+        is_as_tuned = own in (None, result.options.moe_backend)
+        if is_as_tuned and any(each.backend and each.backend.reads_up_to for each in result.shapes):
+            return self._setups.helps_own_backend(result)
+        has_looked = bool(pod.log and pod.log.wanted)
+        return has_looked or (is_as_tuned and self._setups.helps_own_backend(result))
 
     def choice(self, pod: ServingPod) -> Choice:
         """Return what the webhook would give a new pod in its place."""
@@ -61,10 +80,10 @@ class PodFiles:
         prefixes = (*self._gpus(pod), BACKEND_KEY)
         return {key: value for key, value in files.items() if key.startswith(prefixes)}
 
-    def runs_for(self, published: Sequence[Run], pod: ServingPod) -> list[Run]:
+    def runs_for(self, pod: ServingPod) -> list[Run]:
         """Return the published runs of a pod's image, those of its own GPU type first."""
         images, devices = {each.images[0] for each in pod.mounts(self.status)}, self.devices_of(pod)
-        runs = (run for run in published if run.images[0] in images)
+        runs = (run for run in self._published if run.images[0] in images)
         return sorted(runs, key=lambda run: run.device not in devices)
 
     def withheld_file(self) -> str | None:

@@ -18,7 +18,6 @@ from moetune_operator._injection.mounts import MOUNT_ROOT
 from moetune_operator._injection.pod_facts import ContainerFacts
 from moetune_operator._jobs.plans import JobPlan, ModelPlan, Plans
 from moetune_operator._jobs.pod_files import PodFiles
-from moetune_operator._jobs.run_records import Run
 from moetune_operator._jobs.serving_pods import ServingPod
 from moetune_operator._resource.names import (
     ARGS_ANNOTATION,
@@ -42,11 +41,10 @@ class ServerStates:
         plans: Plans,
         plan: JobPlan | None,
         current: Collection[str],
-        published: Sequence[Run],
     ) -> None:
         """`current` names the runs that were made for `plan`, and not for an earlier spec."""
         self._files, self._status, self._plans, self._plan = files, files.status, plans, plan
-        self._current, self._published = current, published
+        self._current = current
         self._withheld = list(self._status.withheld_from or ())
 
     @property
@@ -75,7 +73,7 @@ class ServerStates:
 
     def _state(self, pod: ServingPod) -> tuple[ServerState, str]:
         container, log = pod.serving, pod.log or LogFacts()
-        runs = self._files.runs_for(self._published, pod)
+        runs = self._files.runs_for(pod)
         results = [run.result for run in runs]
         was_asked = any(run.result.is_from_engine and run.id in self._current for run in runs)
         model = self._model_of(container)

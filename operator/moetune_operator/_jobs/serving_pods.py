@@ -112,7 +112,9 @@ class ServingPod:
     @property
     def logged_args(self) -> ServerArgs | None:
         """The arguments in its log, without a flag that moetune added."""
-        args = self.log and self.log.args
+        args, own = self.log and self.log.args, self.facts.serving.server.args
+        if args and own and own.is_complete:  # The webhook goes by the spec's spelling of these.
+            args = args.without(Role.STEP)
         is_ours = args and BACKEND_KEY in self.files
         return args.with_values({Role.MOE_BACKEND: "auto"}) if args and is_ours else args or None
 

@@ -1,14 +1,14 @@
 """Decides what of a run is worth giving to servers: files, a backend's flag and the plugin."""
 
-import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from moetune._base.version import VERSION
 from moetune._records.backend_comparison import TRITON
-from moetune._records.gain import Gain, files_gain, gain_of
+from moetune._records.gain import Gain, files_gain, gain_of, unaided_gain
 from moetune._records.result import Result, ShapeResult
 from moetune._records.traffic import Traffic
+from moetune._records.verification import why_no_room_for_plugin
 from moetune_operator._resource.names import BACKEND_KEY, is_decode_key
 from moetune_operator._resource.spec import Apply
 from moetune_operator._resource.status import MountedPlugin
@@ -16,8 +16,7 @@ from moetune_operator._runtime.settings import Settings
 
 OFF = "apply.files is false"
 WITHDRAWN = "a server did not come back with it"
-# A pod's report names this folder, and it becomes a mount's path.
-_SITE_PACKAGES = re.compile(r"(/\w[-\w.+]*|/\.\w[-\w.]*)+/(site|dist)-packages", re.ASCII)
+NO_FLAG = "apply.backend is false"
 
 
 @dataclass(frozen=True)
@@ -50,8 +49,7 @@ class Setups:
             return "Triton is not known to be the fastest backend with it"
         if why := self._why_not_pinned(result, gain) or self._why_unproven(gain):
             return why
-        is_known = _SITE_PACKAGES.fullmatch(site_packages(result))
-        return None if is_known else "vLLM is not installed in a site-packages folder"
+        return why_no_room_for_plugin(site_packages(result))
 
     def why_no_files(self, result: Result, part: ShapeResult) -> str | None:
         if not self.apply.files:
@@ -64,6 +62,21 @@ class Setups:
         if self.backend(result) == TRITON:  # The flag was proven together with the files.
             return None
         return self._too_little(files_gain(part, self.traffic))
+
+    def helps_own_backend(self, result: Result) -> bool:
+        """Return whether files alone are known to make the server's own backend faster."""
+        gains = (unaided_gain(part, self.traffic) or 1 for part in result.shapes)
+        is_read = any(part.is_read for part in result.shapes)
+        return is_read or any(gain > 1 and not self._too_little(gain) for gain in gains)
+
+    def why_withheld(self, result: Result) -> str | None:
+        """Return why servers do not get the fastest set-up of a result, as they are served it."""
+        if (gain := gain_of(result)) is None or gain.layer <= 1:
+            return None
+        if gain.backend:
+            return self.why_no_flag(result)
+        reasons = [self.why_no_files(result, part) for part in result.shapes]
+        return reasons[0] if all(reasons) and not gain.decode_kernel else None
 
     def gives_anything(self, result: Result) -> bool:
         reasons = (self.why_no_files(result, part) for part in result.shapes)
@@ -93,7 +106,7 @@ class Setups:
         if result.options.moe_backend != "auto":
             return "the server sets its own backend"
         if not (self.apply.files and self.apply.backend):
-            return "apply.backend is false" if self.apply.files else OFF
+            return NO_FLAG if self.apply.files else OFF
         return WITHDRAWN if f"{BACKEND_KEY}={gain.backend}" in self.withdrawn else None
 
     def _why_unproven(self, gain: Gain) -> str | None:

@@ -58,13 +58,14 @@ def summarise(
     remarks += _progress_notes(job.status)
     first = headline(results, effective, setups) if ready[0] == "True" else ready[2]
     gains = [gain for each in results.values() if (gain := gain_of(setups.as_served(each)))]
+    needs = (flag for gain in gains if not gain.harm for flag in gain.needs)
     is_replay = any(result.replay for result in results.values())
     update = {
         "observed_generation": job.generation,
         "conditions": tuple(_condition(job, kind, found, now) for kind, found in findings.items()),
         "devices_done": f"{done}/{len(outcomes)}",
-        "gain": _span([gain.layer for gain in gains], is_replay=is_replay),
-        "needs": " or ".join(dict.fromkeys(flag for g in gains for flag in g.needs)) or None,
+        "gain": _span([1 if gain.harm else gain.layer for gain in gains], is_replay=is_replay),
+        "needs": " or ".join(dict.fromkeys(needs)) or None,
         "speedup": _span([result.speedup for result in results.values()], is_replay=is_replay),
         "message": joined(first, *remarks),
         "devices": tuple(device_status(each, setups) for each in outcomes),

@@ -24,6 +24,7 @@ from moetune_operator._resource.spec import Spec
 from moetune_operator._resource.status import TunedFor
 from moetune_operator._runtime.settings import Settings
 from moetune_operator._servers.container import Server
+from moetune_operator._servers.model_source import ModelSources
 from moetune_operator._servers.placement import Placement
 from moetune_operator._tasks.pod_specs import gpu_tolerations
 
@@ -52,12 +53,13 @@ class Target:
     layouts: tuple[ServerArgs, ...] = ()  # for each of the spec's parallelisms, if they are known
     variables: Mapping[str, str] = field(default_factory=dict)
     placements: tuple[Placement, ...] = ()
+    sources: ModelSources = field(default_factory=ModelSources)  # in which to find a draft model
 
     @property
     def set_ups(self) -> tuple[str, ...]:
         model, layouts = self.spec.model, self.layouts
-        found = (set_up_of(model, each.words(), self.variables) for each in layouts if model)
-        return tuple(dict.fromkeys(found))
+        flags = (each.for_tuner() for each in layouts)
+        return tuple(dict.fromkeys(set_up_of(model, f, self.variables) for f in flags if model))
 
     @property
     def token_limit(self) -> int | None:
@@ -72,8 +74,12 @@ class Target:
 
     @property
     def tuned_for(self) -> TunedFor | None:
-        args = tuple(shlex.join(each.words(with_model=True)) for each in self.layouts)
+        args = tuple(map(_text_of, self.layouts))
         return TunedFor(args=args, variables=dict(self.variables) or None) if args else None
+
+
+def _text_of(args: ServerArgs) -> str:
+    return shlex.join(args.words(with_model=True, with_step=True))
 
 
 def follow_workload(body: Manifest, container: str | None, pods: Sequence[ServingPod]) -> Followed:
@@ -150,6 +156,7 @@ def resolve(
         layouts=tuple(layouts),
         variables=main.server.variables,
         placements=tuple(pod.placement for pod in pods),
+        sources=main.sources,
     )
 
 
@@ -170,15 +177,18 @@ def _layouts(
     spec: Spec, containers: Sequence[ContainerFacts], before: TunedFor | None
 ) -> list[ServerArgs]:
     every = [args for each in containers if (args := each.server.args)]
+    if not (spec.tuning.verify or spec.apply.backend or spec.apply.decode_kernel):
+        every = [args.without(Role.STEP) for args in every]  # A change of these needs no tuning.
     if "parallelism" in spec.model_fields_set and containers[0].server.is_launched:
         return [every[0].with_parallelism(each) for each in spec.parallelism]
-    by_words = {each.words(with_model=True): each for each in every if each.parallelism()}
+    by_words = {
+        each.words(with_model=True, with_step=True): each for each in every if each.parallelism()
+    }
     layouts = [by_words[words] for words in sorted(by_words)][:_MAX_LAYOUTS]
     if layouts and before and spec.pod_selector and not spec.workload_ref:
         # While a layout's pods are gone or being replaced, its files are kept.
         earlier = [ServerArgs.parse(layouts[0].engine, shlex.split(text)) for text in before.args]
-        texts = {shlex.join(each.words(with_model=True)) for each in layouts}
-        return earlier if texts < set(before.args) else layouts
+        return earlier if set(map(_text_of, layouts)) < set(before.args) else layouts
     return layouts
 
 

@@ -9,7 +9,7 @@ from moetune._base.schema import Resource
 from moetune._formats.engines import EngineName
 from moetune._kernel.serving import Quantization
 from moetune._records.traffic import TrafficKind
-from moetune._records.verification import Verdict
+from moetune._records.verification import Clock, Verdict
 from moetune_operator._resource.spec import Device
 
 Phase = Literal["Pending", "Blocked", "Running", "Succeeded", "Failed", "Suspended"]
@@ -45,9 +45,15 @@ class StepTime(Resource):
 
     phase: Literal["decode", "prefill"]
     size: int
+    context: int | None = None
+    """The tokens that each decoding sequence already had."""
+    clock: Clock | None = None
+    """Of both times and the verdict. The GPU's leaves out its waits for the host."""
     before_ms: float
     after_ms: float
     verdict: Verdict
+    host_ms: float | None = None
+    """Set if the host bounds the step: its time on the wall clock, with the set-up."""
 
 
 class Gain(Resource):
@@ -226,7 +232,7 @@ class ServerStatus(Resource):
 
 
 class TunedFor(Resource):
-    """What was read from the server. Only flags and variables that bear on the MoE layer count."""
+    """What was read from the server. Only flags and variables that bear on the tuning count."""
 
     args: tuple[str, ...]
     """One text for each way in which it is started."""

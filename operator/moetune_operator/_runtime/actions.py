@@ -14,6 +14,7 @@ from moetune_operator._resource.names import Key
 logger = logging.getLogger("moetune")
 
 
+MAX_LINE = 500  # characters
 PENDING = "it is still under way"  # in place of the error of an action that runs in the background
 
 
@@ -68,4 +69,5 @@ def apply_action(action: A, apply: Callable[[A], None], about: Key, errors: dict
 def one_line(text: str) -> str:
     """Shorten any text to one printable line, for a status or a terminal."""
     words = "".join(c if c.isprintable() else " " for c in text[:2000]).split()
-    return " ".join(words)[:500]
+    line = " ".join(words)
+    return line if len(line) <= MAX_LINE else line[: MAX_LINE - 1] + "\N{HORIZONTAL ELLIPSIS}"

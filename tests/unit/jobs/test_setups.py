@@ -126,7 +126,9 @@ def test_a_backend_that_is_not_proven_is_not_added(proof, why):
     world = end(
         following("acme/moe", **BACKEND), verified(tuned, "triton", **proof) if proof else tuned
     )
-    assert (admit(world)[1:], world.status.needs) == (([], []), TRITON)
+    is_refuted = why in ("was slower", "other outputs")
+    shown = (None, "1.00x") if is_refuted else (TRITON, "2.00x")
+    assert (admit(world)[1:], (world.status.needs, world.status.gain)) == (([], []), shown)
     assert why in world.status.devices[0].gain.not_applied
     assert why in world.status.message
 
