@@ -5,11 +5,16 @@ BIN := .venv/bin
 VENV := .venv/.installed
 VERSION := $(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' tuner_image/moetune/_base/version.py)
 
-.PHONY: demo test test-unit lint prepare crds images push publish constraints bench-acceptance bench-search bench-fleet bench-tenants clean
+.PHONY: demo demo-gpu test test-unit lint prepare crds images push publish constraints bench-acceptance bench-search bench-fleet bench-tenants clean
 
 demo: $(VENV)
 	$(BIN)/python -m hack.prepare cluster
 	$(BIN)/python -m hack.demo
+
+# Needs one GPU, and a Python with vLLM: ARGS="--python /path/to/python".
+demo-gpu: $(VENV)
+	$(BIN)/python -m hack.prepare cluster
+	$(BIN)/python -m hack.demo_gpu $(ARGS)
 
 # All that the tests download is fetched first, so the tests themselves stay on loopback.
 # In their own order, the files that share a cluster run together, and it starts only once.

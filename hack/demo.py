@@ -3,8 +3,12 @@
 import signal
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+from hack.kubectl import Manifest
 from hack.kubelet import project
 from hack.local_cluster import LocalCluster, local_cluster
 from hack.minio import BUCKET
@@ -13,6 +17,7 @@ from hack.processes import wait_for
 from moetune._formats.vllm import FOLDER_VARIABLE
 
 _PLUGIN = Path(sys.executable).with_name("kubectl-moetune")
+_STARTED = time.monotonic()
 _GPUS = {
     "NVIDIA-H100-80GB-HBM3": RECORDINGS / "qwen3-30b-a3b-bf16-h100.json.gz",
     "NVIDIA-H200": RECORDINGS / "qwen3-30b-a3b-bf16-h200.json.gz",
@@ -20,42 +25,56 @@ _GPUS = {
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    _say("Starting a real Kubernetes control plane and MinIO on loopback, and installing the chart")
-    with (
-        tempfile.TemporaryDirectory(prefix="moetune-demo-") as folder,
-        local_cluster(Path(folder)) as cluster,
-    ):
-        _say("Adding two stand-in nodes. They have NO GPUs: the tuner REPLAYS recorded timings")
+    with running_cluster() as cluster:
+        say("Adding two stand-in nodes. They have NO GPUs: the tuner REPLAYS recorded timings")
         for product in _GPUS:
             cluster.kubelet.add_node(product.lower(), {"nvidia.com/gpu.product": product})
         cluster.add_recordings("default", {name.lower(): path for name, path in _GPUS.items()})
         print(cluster.kubectl("get", "nodes", "-L", "nvidia.com/gpu.product"), end="")
-        _survey(cluster)
-        job = _tune(cluster)
-        _say("The bucket")
-        for key, body in cluster.minio.objects().items():
-            print(f"{len(body):6} s3://{BUCKET}/{key}")
-        _serve(cluster, job)
-        _say("Cleaning up")
+        say("Starting three servers that know nothing of moetune: kubectl apply -f hack/demo.yaml")
+        print(cluster.kubectl("apply", "-f", ROOT / "hack" / "demo.yaml"), end="")
+        survey(cluster)
+        say("kubectl apply -f examples/moetuningpolicy.yaml")
+        print(cluster.kubectl("apply", "-f", ROOT / "examples" / "moetuningpolicy.yaml"), end="")
+        job = wait_for_tuning(cluster, 600)
+        show_bucket(cluster)
+        say("Waiting for moetune to replace the server's pods, one at a time")
+        wait_for_state(cluster, job, "Mounted", 2)
+        _show_files(cluster)
 
 
-def _survey(cluster: LocalCluster) -> None:
-    _say("Starting three servers that know nothing of moetune: kubectl apply -f hack/demo.yaml")
-    print(cluster.kubectl("apply", "-f", ROOT / "hack" / "demo.yaml"), end="")
+@contextmanager
+def running_cluster(
+    values: Manifest | None = None, keep: Path | None = None
+) -> Iterator[LocalCluster]:
+    """`values` are the chart's. The cluster's folder is deleted afterwards, unless it is `keep`."""
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    say("Starting a real Kubernetes control plane and MinIO on loopback, and installing the chart")
+    if keep:
+        keep.mkdir(parents=True)
+    with (
+        nullcontext(keep)
+        if keep
+        else tempfile.TemporaryDirectory(prefix="moetune-demo-") as folder,
+        local_cluster(Path(folder).absolute(), values) as cluster,
+    ):
+        yield cluster
+        say("Cleaning up")
+
+
+def survey(cluster: LocalCluster) -> None:
     cluster.kubectl("wait", "--for=condition=Available", "deployments", "--all", "--timeout=120s")
-    _say("kubectl moetune survey")
-    print(cluster.kubectl.run(_PLUGIN, "survey", "-n", "default").stdout, end="")
+    _plugin(cluster, "survey", "-n", "default")
 
 
-def _tune(cluster: LocalCluster) -> str:
-    """Apply the policy, and return the name of its one job once that is Ready."""
-    _say("kubectl apply -f examples/moetuningpolicy.yaml")
-    print(cluster.kubectl("apply", "-f", ROOT / "examples" / "moetuningpolicy.yaml"), end="")
+def wait_for_tuning(cluster: LocalCluster, seconds: float) -> str:
+    """Return the name of the policy's one job, once that is Ready."""
     shown = [""]
 
     def is_ready() -> bool:
-        status = cluster.kubectl.get("mtp", "all-servers").get("status", {})
+        time.sleep(1)  # Each question starts a program, which would disturb the tuner.
+        (policy,) = cluster.kubectl.items("mtp")
+        status = policy.get("status", {})
         reasons = (each.get("reason") for each in status.get("servers", ()) if "job" in each)
         if (message := next(reasons, None) or status.get("message", "")) != shown[-1]:
             shown.append(message)
@@ -63,28 +82,47 @@ def _tune(cluster: LocalCluster) -> str:
         true = {each["type"] for each in status.get("conditions", ()) if each["status"] == "True"}
         if "Stalled" in true:
             sys.exit(f"The job failed: {message}")
-        return "Ready" in true
+        return "Ready" in true and status["tunable"] > 0
 
-    wait_for("the policy", is_ready, 600)
+    wait_for("the policy", is_ready, seconds)
     for kind in ("mtp", "mtj"):
-        _say(f"kubectl get {kind}")
+        say(f"kubectl get {kind}")
         print(cluster.kubectl("get", kind), end="")
     (job,) = cluster.kubectl.items("mtj")
     return str(job["metadata"]["name"])
 
 
-def _serve(cluster: LocalCluster, job: str) -> None:
-    _say("Waiting for moetune to replace the server's pods, one at a time")
+def show_bucket(cluster: LocalCluster) -> None:
+    say("The bucket")
+    for key, body in cluster.minio.objects().items():
+        print(f"{len(body):6} s3://{BUCKET}/{key}")
 
-    def is_mounted() -> bool:
+
+def wait_for_state(cluster: LocalCluster, job: str, state: str, pods: int) -> None:
+    """Wait until the restart is over and all pods are in this state, and show the job's status."""
+
+    def is_there() -> bool:
         status = cluster.kubectl.get("mtj", job)["status"]
         states = [(server["state"], server["pods"]) for server in status.get("servers", ())]
-        return states == [("Mounted", 2)] and not status["rollout"]["restarting"]
+        return states == [(state, pods)] and not status["rollout"]["restarting"]
 
-    wait_for("the restart", is_mounted)
-    _say(f"kubectl moetune status {job}")
-    print(cluster.kubectl.run(_PLUGIN, "status", job).stdout, end="")
-    _say("The files in the server's pod")
+    try:
+        wait_for(f"the server to be {state}", is_there)
+    finally:
+        _plugin(cluster, "status", job)
+
+
+def say(step: str) -> None:
+    print(f"\n== [{time.monotonic() - _STARTED:.0f} s] {step}", flush=True)
+
+
+def _plugin(cluster: LocalCluster, *args: str) -> None:
+    say(f"kubectl moetune {' '.join(args)}")
+    print(cluster.kubectl.run(_PLUGIN, *args).stdout, end="")
+
+
+def _show_files(cluster: LocalCluster) -> None:
+    say("The files in the server's pod")
     pods = cluster.kubectl.items("pods", "-l", "app=qwen3")
     pod = next(each for each in pods if "deletionTimestamp" not in each["metadata"])
     container = pod["spec"]["containers"][0]
@@ -95,10 +133,6 @@ def _serve(cluster: LocalCluster, job: str) -> None:
     print(f"{FOLDER_VARIABLE}={path}")
     for file in sorted((cluster.folder / "served").iterdir()):
         print(f"\n{path}/{file.name}\n{file.read_text()}", end="")
-
-
-def _say(step: str) -> None:
-    print(f"\n== {step}", flush=True)
 
 
 if __name__ == "__main__":

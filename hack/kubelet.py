@@ -1,27 +1,34 @@
 """A stand-in for the kubelet, which runs each Job's commands as processes of this machine.
 
 Nothing is isolated and no image is pulled. A volume is a folder, whose real path takes the place
-of its mount path in the container's command and variables.
+of its mount path in the container's command and variables. A server only looks ready, unless its
+pod asks to be started for real.
 """
 
 import base64
+import os
 import re
 import shutil
 import sys
-import sysconfig
 import threading
 import time
 import traceback
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
+from urllib.request import urlopen
 
 from kubernetes.dynamic.exceptions import DynamicApiError, NotFoundError
 from urllib3.exceptions import HTTPError
 
 from hack.control_plane import ControlPlane
+from hack.engine import Engine
 from hack.kubectl import CommandError, Kubectl, Manifest
 from hack.paths import ROOT
-from hack.processes import Process
+from hack.pod_logs import serve_logs
+from hack.processes import Process, wait_for
+from moetune._base.plugin_folder import write_plugin
 from moetune_operator._injection.init_containers import PAYLOAD
 from moetune_operator._resource.names import FILES_ANNOTATION, GPU_RESOURCES
 
@@ -29,9 +36,20 @@ from moetune_operator._resource.names import FILES_ANNOTATION, GPU_RESOURCES
 MANUAL = "hack.moetune.dev/manual"
 PULLS = "hack.moetune.dev/pulls"  # on a serving pod: the digest that its image turns out to have
 
-# On a serving pod: it gets ready "slowly", or only "without files" of moetune's.
+# On a serving pod: it gets ready "slowly", or only "without files" of moetune's. Or it runs as a
+# process, either "for real" or only "for real with files".
 STARTS = "hack.moetune.dev/starts"
 _SLOWLY_SECONDS = 1
+
+
+@dataclass
+class _Run:
+    """A pod that runs as processes."""
+
+    job: str | None
+    paths: dict[str, str] = field(default_factory=dict)  # the real folder of each mount
+    seconds: float = 0  # once it has ended
+    is_hidden: bool = False  # whether its end is kept from the cluster
 
 
 class Kubelet:
@@ -40,6 +58,9 @@ class Kubelet:
         self._payload = link_payload(plane.folder / "payload")
         self._nodes: set[str] = set()
         self._pods: dict[str, threading.Event] = {}  # by UID; set to end the pod
+        self.engine: Engine | None = None  # what every image has
+        self._runs: dict[str, _Run] = {}  # by the pod's name
+        self._logs_port = serve_logs(self._log, plane.folder, cleanup)
         self._first_seen: dict[str, float] = {}
         self._threads = [threading.Thread(target=self._watch)]
         self._stopping = threading.Event()
@@ -51,11 +72,14 @@ class Kubelet:
     ) -> None:
         capacity = {"cpu": "256", "memory": "1Ti", "ephemeral-storage": "1Ti"}
         capacity |= {"pods": "10000", resource: str(gpus)}
-        status = {
+        status: Manifest = {
             "capacity": capacity,
             "allocatable": capacity,
             "conditions": [{"type": "Ready", "status": "True"}],
         }
+        if self.engine:  # Only then does a server have a log.
+            status["addresses"] = [{"type": "InternalIP", "address": "127.0.0.1"}]
+            status["daemonEndpoints"] = {"kubeletEndpoint": {"Port": self._logs_port}}
         metadata = {"name": name, "labels": labels}
         # The taint keeps plan pods away, which nobody would play.
         spec = {"taints": [{"key": resource, "effect": "NoSchedule"}] * (MANUAL in labels)}
@@ -89,6 +113,25 @@ class Kubelet:
         state = {"terminated": {"exitCode": code, **details}}
         self.show(pod, "Failed" if code else "Succeeded", state, image_id)
 
+    def end_process(self, pod: Manifest) -> None:
+        """End a pod's process, and leave its status as it is."""
+        run = self._runs[pod["metadata"]["name"]]
+        run.is_hidden = True
+        self._pods[pod["metadata"]["uid"]].set()
+        wait_for("the process to end", lambda: run.seconds)
+
+    def seconds_run(self, job: str) -> float:
+        """Return how long the pods of a Job ran."""
+        return sum(run.seconds for run in self._runs.values() if run.job == job)
+
+    def _log(self, pod: str, container: str) -> str:
+        """Return a log with the paths that the container would have seen."""
+        path = self._plane.folder / "pods" / pod / f"{container}.log"
+        text = path.read_text(errors="replace") if path.exists() else ""
+        for inside, real in self._runs[pod].paths.items() if pod in self._runs else ():
+            text = text.replace(real, inside)
+        return text
+
     def _watch(self) -> None:
         while not self._stopping.wait(0.3):
             with suppress(DynamicApiError, HTTPError):  # The API server may be restarting.
@@ -107,7 +150,7 @@ class Kubelet:
                     self._kubectl("delete", "pod", *where, "--force", "--wait=false")
         elif node and meta["uid"] not in self._pods and self._may_start(meta):
             self._pods[meta["uid"]] = threading.Event()
-            if "job-name" not in meta.get("labels", ()):  # A server only has to look ready.
+            if "job-name" not in meta.get("labels", ()) and not _is_real(meta):
                 self.show(
                     pod, "Running", {"running": {}}, meta.get("annotations", {}).get(PULLS, "")
                 )
@@ -123,7 +166,9 @@ class Kubelet:
 
     def _run(self, pod: Manifest) -> None:
         spec, folder = pod["spec"], self._plane.folder / "pods" / pod["metadata"]["name"]
-        container = spec["containers"][0]
+        container, started = spec["containers"][0], time.monotonic()
+        job = pod["metadata"].get("labels", {}).get("job-name")
+        run = self._runs[pod["metadata"]["name"]] = _Run(job)
         try:
             for volume in spec["volumes"]:
                 project(
@@ -136,10 +181,16 @@ class Kubelet:
                     break
         except CommandError:
             code, log = 128, traceback.format_exc()
-        self.end(pod, code, message=log[-2000:] if code else "")
+        run.seconds = time.monotonic() - started
+        if not run.is_hidden:
+            self.end(pod, code, message=log[-2000:] if code else "")
 
     def _run_container(self, pod: Manifest, container: Manifest, folder: Path) -> tuple[int, str]:
-        paths = {m["mountPath"]: str(folder / m["name"]) for m in container["volumeMounts"]}
+        # Only the plugin is mounted by a subPath, into a folder that is not ours to change.
+        mounts, plugins = container["volumeMounts"], set[str]()
+        plugins.update(str(folder / m["name"]) for m in mounts if "subPath" in m)
+        paths = {m["mountPath"]: str(folder / m["name"]) for m in mounts if "subPath" not in m}
+        self._runs[pod["metadata"]["name"]].paths = paths
         paths[PAYLOAD] = str(self._payload)
         mounted = re.compile(rf"(?<![\w/])({'|'.join(map(re.escape, paths))})(?!\w)")
 
@@ -150,11 +201,18 @@ class Kubelet:
         env = {v["name"]: local(self._value(namespace, v)) for v in container.get("env", ())}
         account = self._plane.kubeconfig_of(namespace, pod["spec"]["serviceAccountName"])
         env |= {"KUBECONFIG": str(account), "TMPDIR": str(folder / "tmp")}
-        program, *args = map(local, container["command"])
-        command = [sys.executable if program == "python3" else program, *args]
+        programs = {"python3": [sys.executable]}
+        if self.engine:
+            env, programs["vllm"] = self.engine.env | env, self.engine.vllm
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [*plugins, env.get("PYTHONPATH")]))
+        program, *args = map(local, [*container["command"], *container.get("args", ())])
+        command = [*programs.get(program, [program]), *args]
         process = Process(command, folder / f"{container['name']}.log", env)
+        probe = container.get("readinessProbe", {}).get("httpGet")
         while process.popen.poll() is None and not self._pods[pod["metadata"]["uid"]].wait(0.1):
-            pass
+            if probe and _answers(probe):
+                self.show(pod, "Running", {"running": {}})
+                probe = None
         process.stop(grace=20)
         return process.popen.returncode % 256, process.log.read_text()
 
@@ -173,6 +231,19 @@ class Kubelet:
             thread.join()
 
 
+def _is_real(meta: Manifest) -> bool:
+    notes = meta.get("annotations", {})
+    return notes.get(STARTS) in ("for real", *["for real with files"] * (FILES_ANNOTATION in notes))
+
+
+def _answers(probe: Manifest) -> bool:
+    try:
+        with urlopen(f"http://127.0.0.1:{probe['port']}{probe['path']}", timeout=1):
+            return True
+    except OSError:
+        return False
+
+
 def project(kubectl: Kubectl, namespace: str, volume: Manifest, folder: Path) -> None:
     """Fill a folder as the kubelet fills a volume."""
     folder.mkdir(parents=True)
@@ -180,6 +251,9 @@ def project(kubectl: Kubectl, namespace: str, volume: Manifest, folder: Path) ->
         name = kubectl.get("pvc", "-n", namespace, claim["claimName"])["spec"]["volumeName"]
         folder.rmdir()
         folder.symlink_to(kubectl.get("pv", name)["spec"]["hostPath"]["path"])
+    if source := volume.get("hostPath"):
+        folder.rmdir()
+        folder.symlink_to(source["path"])
     if source := volume.get("configMap"):
         by_name = f"--field-selector=metadata.name={source['name']}"
         for found in kubectl.items("configmaps", "-n", namespace, by_name):
@@ -195,7 +269,9 @@ def link_payload(folder: Path) -> Path:
     packages = folder / "python{}.{}".format(*sys.version_info[:2])
     packages.mkdir(parents=True)
     shutil.copy(ROOT / "tuner_image" / "launch.py", folder)
-    for entry in [ROOT / "tuner_image" / "moetune", *Path(sysconfig.get_path("purelib")).iterdir()]:
+    write_plugin(folder / "plugin")
+    installed = (Path(each).glob("*") for each in sys.path if each.endswith("-packages"))
+    for entry in chain([ROOT / "tuner_image" / "moetune"], *installed):
         with suppress(FileExistsError):
             (packages / entry.name).symlink_to(entry)
     return folder
