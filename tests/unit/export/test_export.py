@@ -18,6 +18,7 @@ from tests.samples import (
     H200_FILE,
     SHAPE,
     SLOW,
+    decoding,
     result,
     work_of,
 )
@@ -41,6 +42,14 @@ def test_nothing_is_overwritten_unless_asked_and_then_nothing_is_lost(tmp_path):
     export([result(device=H200, winner=OTHER)], Target.VLLM, tmp_path, force=True)
     assert (tmp_path / f"{H200_FILE}.old").read_text() == "theirs"
     assert (tmp_path / f"{H200_FILE}.old1").read_text() == runs[1].files()[H200_FILE]
+
+
+@pytest.mark.parametrize("target", [Target.VLLM, Target.KERNELS, Target.MODEL])
+def test_the_plugins_file_is_written_or_said_to_be_left_out(tmp_path, target):
+    lines = export([decoding(result())], target, tmp_path)
+    is_written = any("moetune-decode," in name for name in names(tmp_path))
+    is_said = any("decode kernel's file is left out" in line for line in lines)
+    assert (is_written, is_said) == (target is Target.MODEL, target is not Target.MODEL)
 
 
 def test_a_device_name_chooses_a_run_and_never_renames_one(tmp_path):

@@ -27,6 +27,10 @@ _LORA_NOTE = (
     "vLLM reads no LoRA files from its own folder, and without them derives its LoRA kernels' "
     "configs from a bf16 file. Serve adapters with VLLM_TUNED_CONFIG_FOLDER instead."
 )
+_PLUGIN_NOTE = (
+    "The decode kernel's file is left out, since the plugin reads it only from "
+    "VLLM_TUNED_CONFIG_FOLDER. Export --to model, and set that variable to the new folder."
+)
 _SMALL_TILE_NOTE = (
     f"Tiles lower than {MMA_ROWS} rows were replaced by vLLM's own choice, since its LoRA kernels "
     "would fail on them. VLLM_TUNED_CONFIG_FOLDER gives the whole gain."
@@ -83,13 +87,14 @@ def delivery(target: Target, result: Result, folder: Path) -> Delivery:
         return Delivery(stale | result.files() | record)
     # Where nothing won, the engine is best left to its own choice, also in later versions.
     won = [shape_result for shape_result in result.shapes if shape_result.won]
+    notes = [_PLUGIN_NOTE] if result.has_decode else []
     if target is Target.KERNELS:
         files = {
             n: text
             for shape_result in won
             for n, text in _for_kernels(shape_result, result).items()
         }
-        return Delivery(dict(files), [_KERNELS_NOTE])
+        return Delivery(dict(files), [_KERNELS_NOTE, *notes])
     serves_lora = Feature.LORA in result.engine.features
     safe = list(map(_fit_for_lora, won)) if serves_lora else won
     files = {
@@ -98,7 +103,7 @@ def delivery(target: Target, result: Result, folder: Path) -> Delivery:
     has_lora = result.options.lora or any(
         shape_result.shape.weight_bits == 16 for shape_result in won
     )
-    notes = [_LORA_NOTE] if serves_lora and has_lora else []
+    notes += [_LORA_NOTE] if serves_lora and has_lora else []
     # Otherwise a `_down` file that is there is the engine's own, with which ours was timed.
     removed = stale if won and result.engine.independent_down else {}
     return Delivery(removed | files, notes if safe == won else [*notes, _SMALL_TILE_NOTE])
