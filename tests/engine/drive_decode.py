@@ -94,12 +94,15 @@ def in_the_timer():
     return {"reasons": reasons, "clamped": clamped.why_no_decode}
 
 
-def who_runs(shape, tokens=2, with_lora=False, **changes):
+def who_runs(shape, tokens=2, with_lora=False, offloaded=None, **changes):
     workload = workload_of(shape)
     experts, batch = VllmExperts(shape, workload), workload.uneven.head(tokens)
     experts.kernel.moe_config.is_lora_enabled = with_lora
+    arguments = experts.arguments(batch) | changes
+    if offloaded:
+        arguments[offloaded]._vllm_is_uva_offloaded = True
     with patch.object(TritonExperts, "apply", return_value=None) as stock:
-        output = experts.kernel.apply(**experts.arguments(batch) | changes)
+        output = experts.kernel.apply(**arguments)
     if stock.called:
         return "vLLM"
     error = Reference(shape, workload.up, workload.down, batch).error(output)
@@ -143,6 +146,7 @@ def in_a_server():
         "bias": who_runs(replace(SHAPE, bias=True)),
         "clamp": who_runs(replace(SHAPE, clamped=True)),
         "LoRA": who_runs(SHAPE, with_lora=True),
+        "offloaded": who_runs(SHAPE, offloaded="w2"),
         "weighted inputs": who_runs(one, apply_router_weight_on_input=True),
         "traced": traced,
     }

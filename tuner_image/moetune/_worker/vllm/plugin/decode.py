@@ -112,7 +112,9 @@ def _projection(
         elif scales.shape in ((count, rows), (count, rows, 1)):
             kind, size = "fp8 by channel", (1, columns)
     is_dense = weights.stride(2) == 1 and (scales is None or scales.is_contiguous())
-    return kind if is_dense else None, Projection(weights, scales, size)
+    # Those lie in the host's memory, from which it would read an expert anew for each token.
+    is_offloaded = getattr(weights, "_vllm_is_uva_offloaded", False)
+    return kind if is_dense and not is_offloaded else None, Projection(weights, scales, size)
 
 
 @functools.cache
