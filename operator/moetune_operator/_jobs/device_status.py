@@ -68,8 +68,7 @@ def device_status(outcome: DeviceOutcome, setups: Setups) -> DeviceStatus:
     origin = "Taken from an earlier run." if outcome.saved.run.reused else ""
     facts = {
         "message": joined(
-            state.message or headline(alone, effective(alone, (), setups), setups),
-            "" if state.message else origin,
+            state.message or headline(alone, effective(alone, (), setups), setups, origin),
             state.note,
         ),
         "device_name": env.device_name,

@@ -61,7 +61,9 @@ def _unused(results: Mapping[str, Result], setups: Setups) -> Finding | None:
     return "False", "NothingWon", f"Nothing beat {title}'s own choice, so nothing is mounted."
 
 
-def headline(results: Mapping[str, Result], finding: Finding, setups: Setups) -> str:
+def headline(
+    results: Mapping[str, Result], finding: Finding, setups: Setups, first: str = ""
+) -> str:
     """Return the message of a job or device that is tuned."""
     verdicts, notes = [], []
     for name, whole in results.items():
@@ -77,7 +79,7 @@ def headline(results: Mapping[str, Result], finding: Finding, setups: Setups) ->
     warnings = (warning for result in results.values() for warning in result.warnings)
     untested = filter(None, map(untested_version, results.values()))
     plans = (result.planning.note for result in results.values() if result.planning)
-    return joined(finding[2], *verdicts, *warnings, *notes, *untested, *plans)
+    return joined(first, finding[2], *verdicts, *warnings, *notes, *untested, *plans)
 
 
 def _verdict(device: str, whole: Result, setups: Setups) -> str:
