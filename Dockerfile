@@ -5,6 +5,7 @@ FROM ${BASE} AS build
 COPY pyproject.toml constraints.txt README.md /src/
 COPY operator /src/operator
 COPY tuner_image/moetune /src/tuner_image/moetune
+COPY vllm_plugin /src/vllm_plugin
 # Behind a private CA, pass its bundle as the build secret `ca`.
 RUN --mount=type=secret,id=ca \
     if [ -s /run/secrets/ca ]; then export PIP_CERT=/run/secrets/ca; fi \

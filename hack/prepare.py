@@ -88,7 +88,8 @@ def sandbox_images() -> None:
     engine = ROOT / "tests" / "e2e" / "engine"
     stand_ins = [sandbox.SCRIPT, *engine.iterdir()]
     sources = [ROOT / "Dockerfile", ROOT / "pyproject.toml", _CONSTRAINTS, sandbox.SCRIPT]
-    sources += [path for part in ("operator", "tuner_image") for path in (ROOT / part).rglob("*")]
+    parts = ("operator", "tuner_image", "vllm_plugin")
+    sources += [path for part in parts for path in (ROOT / part).rglob("*")]
     sources = [path for path in sources if "__pycache__" not in path.parts]
     _together(
         partial(_step, "stand-in engine images", partial(_engine_images, engine), stand_ins),

@@ -21,9 +21,9 @@ def test_an_installed_tuner_replays(source, tmp_path):
     # A repository of the files as they are now, committed or not.
     repo = tmp_path / "repo"
     for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
-        if (ROOT / name).is_file():
+        if (ROOT / name).exists():
             (repo / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, repo / name)
+            shutil.copy(ROOT / name, repo / name, follow_symlinks=False)
     identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
     for step in (["init"], ["add", "."], ["commit", "-m", "all"]):
         run("git", *identity, *step, cwd=repo)
@@ -39,6 +39,11 @@ def test_an_installed_tuner_replays(source, tmp_path):
     shutil.rmtree(repo)
 
     shown = run("env/bin/moetune", "tune", "--replay", H100_RECORDING, "--out", "out", cwd=tmp_path)
+    # It has the plugin's code, but nothing that vLLM would load or that the plugin's wheel owns.
+    site = next(tmp_path.glob("env/lib/*/site-packages"))
+    assert (site / "moetune/_plugin/kernels/decode.py").is_file()
+    assert "vllm" not in next(site.glob("moetune-*/entry_points.txt")).read_text()
+    assert not list(site.glob("moetune_vllm_plugin*"))
     assert "REPLAY" in shown
     assert (tmp_path / "out" / H100_FILE).exists()
     assert "kopf" not in run("env/bin/pip", "list", cwd=tmp_path)

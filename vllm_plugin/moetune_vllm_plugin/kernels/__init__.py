@@ -1,0 +1,8 @@
+"""The plugin's kernels. The tuner, the operator and the hook know them only through `KERNELS`."""
+
+from .decode import Decode
+from .kernel import Family, Kernel, Parameters
+
+__all__ = ["KERNELS", "Family", "Kernel", "Parameters"]
+
+KERNELS: dict[str, Kernel] = {each.name: each for each in (Decode(),)}
