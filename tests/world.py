@@ -10,7 +10,7 @@ from moetune._planning.source import Description
 from moetune._records.server import Planning
 from moetune_operator._jobs import actions
 from moetune_operator._jobs.decide import decide
-from moetune_operator._jobs.serving_pods import ServingPod
+from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._kube.nodes import Node
 from moetune_operator._resource.job import TuningJob
 from moetune_operator._resource.names import TASK_LABEL

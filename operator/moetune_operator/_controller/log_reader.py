@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from kubernetes.dynamic.exceptions import DynamicApiError
 from urllib3.exceptions import HTTPError
 
-from moetune_operator._jobs.serving_pods import ServingPod
+from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._kube.client import Api
 from moetune_operator._resource.names import Key
 from moetune_operator._servers.log_facts import MAX_BYTES, LogFacts

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from moetune_operator._jobs.serving_pods import ServingPod
+from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._resource.names import Key
 from moetune_operator._resource.selector import Selector
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 
 from moetune._base.cluster_names import OWNER_LABEL
 from moetune._base.errors import summary
-from moetune_operator._jobs.serving_pods import ServingPod
+from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._kube.client import Api
 from moetune_operator._resource.names import Key, Manifest
 

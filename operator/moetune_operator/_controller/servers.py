@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from moetune_operator._controller.log_reader import LogReader
 from moetune_operator._controller.pod_cache import PodCache
 from moetune_operator._controller.pod_watch import Changes, PodWatch
-from moetune_operator._jobs.serving_pods import ServingPod
+from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._kube.client import Api
 from moetune_operator._resource.names import Key
 from moetune_operator._resource.selector import Selector

@@ -10,8 +10,8 @@ import aiohttp
 from moetune._base.errors import summary
 from moetune._formats.arguments import Role
 from moetune._records.traffic import MAX_BUCKETS, steps_in
-from moetune_operator._jobs.serving_pods import ServingPod
-from moetune_operator._jobs.traffic import Reading
+from moetune_operator._jobs.observe.serving_pods import ServingPod
+from moetune_operator._jobs.observe.traffic import Reading
 from moetune_operator._resource.names import Key
 
 _EVERY_SECONDS, _FIRST_RETRY_SECONDS, _TIMEOUT_SECONDS = 600, 5, 5

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from moetune_operator._injection.inject import Files
-from moetune_operator._jobs.run_records import Run
-from moetune_operator._jobs.serving_pods import ServingPod
-from moetune_operator._jobs.traffic import Reading
+from moetune_operator._jobs.observe.run_records import Run
+from moetune_operator._jobs.observe.serving_pods import ServingPod
+from moetune_operator._jobs.observe.traffic import Reading
 from moetune_operator._kube.nodes import Node
 from moetune_operator._kube.workloads import Workload
 from moetune_operator._resource.job import TuningJob

@@ -14,12 +14,11 @@ from pydantic import ValidationError
 from moetune._base.errors import MoetuneError
 from moetune._base.schema import explain
 from moetune_operator._jobs.actions import JobAction, Observation, Publish, workload_of
-from moetune_operator._jobs.backends import Cluster
-from moetune_operator._jobs.device_status import next_images
-from moetune_operator._jobs.devices import Devices, choose_devices
-from moetune_operator._jobs.plans import JobPlan, Plans
-from moetune_operator._jobs.pod_files import PodFiles
-from moetune_operator._jobs.publish import (
+from moetune_operator._jobs.observe.run_records import Run, read_records
+from moetune_operator._jobs.observe.serving_pods import running_digests
+from moetune_operator._jobs.observe.traffic import data_ranks, traffic_of, traffic_status
+from moetune_operator._jobs.publish.backends import Cluster
+from moetune_operator._jobs.publish.config_maps import (
     KEPT_IMAGES,
     NOTHING,
     build_published,
@@ -27,14 +26,16 @@ from moetune_operator._jobs.publish import (
     publication,
     retained_files,
 )
+from moetune_operator._jobs.publish.pod_files import PodFiles
+from moetune_operator._jobs.publish.setups import Setups, plugin_source
+from moetune_operator._jobs.report.device_status import next_images
+from moetune_operator._jobs.report.server_states import ServerStates
+from moetune_operator._jobs.report.status import summarise, with_effective
 from moetune_operator._jobs.rollout.decide import Rollout, carried_over
-from moetune_operator._jobs.run_records import Run, read_records
-from moetune_operator._jobs.run_selection import DeviceOutcome, RunSelection
-from moetune_operator._jobs.server_states import ServerStates
-from moetune_operator._jobs.serving_pods import running_digests
-from moetune_operator._jobs.setups import Setups, plugin_source
-from moetune_operator._jobs.status import summarise, with_effective
-from moetune_operator._jobs.target import (
+from moetune_operator._jobs.tune.devices import Devices, choose_devices
+from moetune_operator._jobs.tune.plans import JobPlan, Plans
+from moetune_operator._jobs.tune.run_selection import DeviceOutcome, RunSelection
+from moetune_operator._jobs.tune.target import (
     Followed,
     Target,
     UnknownServerError,
@@ -42,8 +43,7 @@ from moetune_operator._jobs.target import (
     follow_workload,
     resolve,
 )
-from moetune_operator._jobs.task_requests import Requester, TaskRequests
-from moetune_operator._jobs.traffic import data_ranks, traffic_of, traffic_status
+from moetune_operator._jobs.tune.task_requests import Requester, TaskRequests
 from moetune_operator._resource.images import may_move, same_image
 from moetune_operator._resource.names import published_name
 from moetune_operator._resource.spec import Device, Spec

@@ -13,17 +13,17 @@ from moetune._base.errors import MoetuneError
 from moetune_operator._injection.inject import Files
 from moetune_operator._jobs import actions
 from moetune_operator._jobs.decide import Decision, decide
-from moetune_operator._jobs.events import (
+from moetune_operator._jobs.observe.serving_pods import ServingPod
+from moetune_operator._jobs.observe.traffic import Reading
+from moetune_operator._jobs.publish.config_maps import is_as_wanted
+from moetune_operator._jobs.report.events import (
     build_events,
     build_missing_job_event,
     count_restarts,
 )
-from moetune_operator._jobs.publish import is_as_wanted
+from moetune_operator._jobs.report.status import summarise
 from moetune_operator._jobs.rollout.decide import ITS_TURN
 from moetune_operator._jobs.rollout.probe import files_of_a_new_pod
-from moetune_operator._jobs.serving_pods import ServingPod
-from moetune_operator._jobs.status import summarise
-from moetune_operator._jobs.traffic import Reading
 from moetune_operator._kube.client import Api, TooLargeError
 from moetune_operator._kube.name_index import NameIndex
 from moetune_operator._kube.nodes import Node

@@ -14,9 +14,9 @@ from moetune._base.cluster_names import OWNER_LABEL, check_names
 from moetune._base.errors import MoetuneError, printable
 from moetune._base.files import read_yaml_documents
 from moetune._output.html import write_report
-from moetune_operator._jobs.run_records import read_records
-from moetune_operator._jobs.serving_pods import ServingPod
-from moetune_operator._jobs.traffic import data_ranks, traffic_of
+from moetune_operator._jobs.observe.run_records import read_records
+from moetune_operator._jobs.observe.serving_pods import ServingPod
+from moetune_operator._jobs.observe.traffic import data_ranks, traffic_of
 from moetune_operator._kube.client import Api, as_user
 from moetune_operator._kubectl.models import assessments
 from moetune_operator._kubectl.survey import Row, in_manifests, in_pods

@@ -14,8 +14,8 @@ from moetune._formats.engines import EngineName
 from moetune._planning.layers import read_model
 from moetune._planning.sharding import shard
 from moetune._planning.source import CONFIG, Description, describe, from_hub
-from moetune_operator._jobs.serving_pods import ServingPod
-from moetune_operator._jobs.target import check_known
+from moetune_operator._jobs.observe.serving_pods import ServingPod
+from moetune_operator._jobs.tune.target import check_known
 from moetune_operator._kube.client import Api, refusal
 from moetune_operator._kube.nodes import Node
 from moetune_operator._policies.assessment import Assessment, assess, why_skipped

@@ -8,7 +8,7 @@ from moetune._base.errors import MoetuneError
 from moetune._formats.arguments import Role
 from moetune._planning.server_args import ServerArgs
 from moetune_operator._injection.pod_facts import ContainerFacts, PodFacts
-from moetune_operator._jobs.serving_pods import ServingPod
+from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._kube.workloads import as_created
 from moetune_operator._resource.names import JOB_LABEL, Manifest
 

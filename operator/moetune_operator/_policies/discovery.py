@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from moetune_operator._jobs.serving_pods import ServingPod
+from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._resource.names import API_VERSION, POLICY_KIND, Key, Manifest
 from moetune_operator._resource.selector import Selector
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from kubernetes.dynamic.exceptions import DynamicApiError, NotFoundError
 
-from moetune_operator._jobs.serving_pods import ServingPod
+from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._kube.client import Api, refusal
 from moetune_operator._kube.nodes import Node
 from moetune_operator._policies.assessment import Assessment

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from moetune_operator._jobs.status import condition_of
+from moetune_operator._jobs.report.status import condition_of
 from moetune_operator._policies.assessment import Assessment
 from moetune_operator._policies.discovery import Found, Policy
 from moetune_operator._policies.survey import PLANNING

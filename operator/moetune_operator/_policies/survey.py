@@ -7,9 +7,9 @@ from pydantic import ValidationError
 
 from moetune._base.errors import MoetuneError
 from moetune._base.schema import explain
-from moetune_operator._jobs.plans import Plans
-from moetune_operator._jobs.target import follow_pods, resolve
-from moetune_operator._jobs.task_requests import Requester, TaskRequests
+from moetune_operator._jobs.tune.plans import Plans
+from moetune_operator._jobs.tune.target import follow_pods, resolve
+from moetune_operator._jobs.tune.task_requests import Requester, TaskRequests
 from moetune_operator._kube.nodes import Node
 from moetune_operator._policies.assessment import Assessment, assess, why_skipped
 from moetune_operator._policies.discovery import Found

@@ -6,7 +6,7 @@ import pytest
 
 from moetune._kernel.setup import Backend
 from moetune._records.task import TASK_VARIABLE, Task
-from moetune_operator._jobs import publish
+from moetune_operator._jobs.publish import config_maps
 from moetune_operator._runtime.settings import Settings
 from tests.samples import FAST, H100_FILE, IMAGE, INLINE_SHAPE
 from tests.world import World
@@ -248,7 +248,7 @@ def test_a_moving_tag_does_not_go_back_to_a_run_from_before():
 
 def test_earlier_images_yield_when_the_files_do_not_fit(monkeypatch):
     world = World()
-    monkeypatch.setattr(publish, "_MAX_BYTES", len(world.succeed().files()[H100_FILE]) + 100)
+    monkeypatch.setattr(config_maps, "_MAX_BYTES", len(world.succeed().files()[H100_FILE]) + 100)
     world.edit(engine={"image": "vllm:0.0.1"})
     world.succeed()
     assert (list(world.served()), world.condition("Ready")[0]) == (["vllm:0.0.1"], "True")

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from moetune_operator._jobs.serving_pods import ServingPod
+from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._kube.nodes import Node
 from moetune_operator._policies import reconcile
 from moetune_operator._runtime.settings import Settings

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from moetune._records.server import unpack
-from moetune_operator._jobs.effective import joined
+from moetune_operator._jobs.report.effective import joined
 from moetune_operator._runtime.settings import Settings
 from tests.samples import CUTLASS, EAGLE, H100_FILE, QWEN, against, decoding, server_log, verified
 from tests.unit.jobs.test_servers import MODELS, deployment, following

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from moetune._records.options import Lora, Options
 from moetune_operator._injection.inject import choose_mounts, inject
-from moetune_operator._jobs.serving_pods import ServingPod
+from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._tasks.manifests import NOTES_ANNOTATION
 from tests.fuzzing import bounded_memory, mutations, seeded
 from tests.samples import FAST, IMAGE, INLINE_SHAPE, SGLANG, result, tuning_job

@@ -13,8 +13,8 @@ from moetune._store.runs import open_store
 from moetune._tuning.checkpoint import Checkpoint
 from moetune._tuning.replay import read_recording
 from moetune._tuning.shape import SearchHooks, fingerprint, tune_shape
-from moetune_operator._jobs.run_records import read_records
-from moetune_operator._jobs.serving_pods import ServingPod
+from moetune_operator._jobs.observe.run_records import read_records
+from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._kube.nodes import Node
 from moetune_operator._policies.discovery import Policy
 from moetune_operator._policies.jobs import build_job, updated

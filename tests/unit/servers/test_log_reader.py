@@ -4,7 +4,7 @@ import pytest
 from urllib3.exceptions import HTTPError
 
 from moetune_operator._controller import log_reader
-from moetune_operator._jobs.serving_pods import ServingPod
+from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._servers.log_facts import MAX_BYTES
 from tests.samples import H100_FILE, server_log
 from tests.tenant import serving_pod

@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 
 from moetune_operator._controller.traffic_reader import TrafficReader, read_steps
-from moetune_operator._jobs.serving_pods import ServingPod
+from moetune_operator._jobs.observe.serving_pods import ServingPod
 from tests.samples import metrics_page
 from tests.tenant import serving_pod
 

@@ -11,9 +11,9 @@ from moetune._output.text import cells
 from moetune._search.timings import SearchTimings
 from moetune._tuning.checkpoint import Checkpoint
 from moetune._tuning.shape import SearchHooks
-from moetune_operator._jobs.publish import Cluster, publication
-from moetune_operator._jobs.run_records import Run
-from moetune_operator._jobs.setups import Setups
+from moetune_operator._jobs.observe.run_records import Run
+from moetune_operator._jobs.publish.config_maps import Cluster, publication
+from moetune_operator._jobs.publish.setups import Setups
 from moetune_operator._resource.spec import Spec
 from tests.benchmarkers import Simulated, tune_and_store
 from tests.samples import FAST, IMAGE, SHAPE, SLOW, tuning_job

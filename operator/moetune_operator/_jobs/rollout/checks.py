@@ -6,9 +6,9 @@ from typing import get_args
 
 from moetune_operator._injection.inject import Files
 from moetune_operator._jobs.actions import TRIAL, Evict, JobAction, Observation, Probe, workload_of
-from moetune_operator._jobs.pod_files import PodFiles
+from moetune_operator._jobs.observe.serving_pods import ServingPod
+from moetune_operator._jobs.publish.pod_files import PodFiles
 from moetune_operator._jobs.rollout.template import is_patched_by_hand
-from moetune_operator._jobs.serving_pods import ServingPod
 from moetune_operator._kube import progress
 from moetune_operator._resource.names import BACKEND_KEY, Manifest, WorkloadKind, is_decode_key
 from moetune_operator._resource.spec import Apply

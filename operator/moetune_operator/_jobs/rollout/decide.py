@@ -10,11 +10,11 @@ from datetime import datetime
 from moetune._base.schema import digest
 from moetune_operator._injection.inject import parse_files
 from moetune_operator._jobs.actions import Claim, JobAction, Observation
-from moetune_operator._jobs.pod_files import PodFiles
+from moetune_operator._jobs.observe.serving_pods import ServingPod
+from moetune_operator._jobs.publish.pod_files import PodFiles
 from moetune_operator._jobs.rollout import template
 from moetune_operator._jobs.rollout.checks import Checks, Subject, UndecidedError
 from moetune_operator._jobs.rollout.restart import Progress, Step, begin
-from moetune_operator._jobs.serving_pods import ServingPod
 from moetune_operator._resource.spec import Spec
 from moetune_operator._resource.status import Restart, RolloutStatus, Waiting
 from moetune_operator._runtime.actions import ActionPlan, one_line

@@ -9,7 +9,7 @@ from moetune_operator._injection.inject import (
     annotations_of,
     files_annotation,
 )
-from moetune_operator._jobs.serving_pods import ServingPod
+from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._kube.workloads import Path, templates
 from moetune_operator._resource.names import (
     FILES_ANNOTATION,

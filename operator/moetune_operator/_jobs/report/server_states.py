@@ -16,9 +16,9 @@ from moetune_operator._injection.inject import backend_for, group_identity, moun
 from moetune_operator._injection.layouts import layouts_of, mismatch
 from moetune_operator._injection.mounts import MOUNT_ROOT
 from moetune_operator._injection.pod_facts import ContainerFacts
-from moetune_operator._jobs.plans import JobPlan, ModelPlan, Plans
-from moetune_operator._jobs.pod_files import PodFiles
-from moetune_operator._jobs.serving_pods import ServingPod
+from moetune_operator._jobs.observe.serving_pods import ServingPod
+from moetune_operator._jobs.publish.pod_files import PodFiles
+from moetune_operator._jobs.tune.plans import JobPlan, ModelPlan, Plans
 from moetune_operator._resource.names import (
     ARGS_ANNOTATION,
     BACKEND_KEY,

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from moetune_operator._jobs.run_records import Run
-from moetune_operator._jobs.setups import Setups, site_packages
+from moetune_operator._jobs.observe.run_records import Run
+from moetune_operator._jobs.publish.setups import Setups, site_packages
 from moetune_operator._kube.nodes import Node
 from moetune_operator._resource.spec import Device
 from moetune_operator._resource.status import MountedBackend, MountedPlugin

@@ -5,11 +5,11 @@ from datetime import datetime
 
 from moetune._records.gain import gain_of
 from moetune._records.result import Result
-from moetune_operator._jobs.device_status import device_status
-from moetune_operator._jobs.effective import Finding, headline, joined
-from moetune_operator._jobs.effective import effective as find_effective
-from moetune_operator._jobs.run_selection import DeviceOutcome
-from moetune_operator._jobs.setups import Setups
+from moetune_operator._jobs.publish.setups import Setups
+from moetune_operator._jobs.report.device_status import device_status
+from moetune_operator._jobs.report.effective import Finding, headline, joined
+from moetune_operator._jobs.report.effective import effective as find_effective
+from moetune_operator._jobs.tune.run_selection import DeviceOutcome
 from moetune_operator._resource.job import TuningJob
 from moetune_operator._resource.status import (
     Condition,

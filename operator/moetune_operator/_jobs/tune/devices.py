@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from moetune_operator._jobs.target import Target
+from moetune_operator._jobs.tune.target import Target
 from moetune_operator._kube.nodes import GPU_LABELS, Node, discover
 from moetune_operator._resource.names import GPU_RESOURCES
 from moetune_operator._resource.spec import Device

@@ -19,8 +19,8 @@ from moetune._planning.server_args import ServerArgs
 from moetune._planning.sharding import shard
 from moetune._records.server import ServerWork, pack, unpack
 from moetune._records.task import LAYERS, PlanWork
-from moetune_operator._jobs.target import Target
-from moetune_operator._jobs.task_requests import TaskRequests
+from moetune_operator._jobs.tune.target import Target
+from moetune_operator._jobs.tune.task_requests import TaskRequests
 from moetune_operator._resource.model import Model
 from moetune_operator._runtime.actions import one_line
 from moetune_operator._runtime.settings import Settings

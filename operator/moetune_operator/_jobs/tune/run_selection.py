@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from moetune._records.task import TuneWork
 from moetune_operator._jobs.actions import JobAction, LookUp, Observation, SaveRun, Upload
-from moetune_operator._jobs.plans import JobPlan
-from moetune_operator._jobs.run_records import Run, SavedRun, build_record
-from moetune_operator._jobs.target import Target
-from moetune_operator._jobs.task_requests import UNANSWERED, TaskRequests
+from moetune_operator._jobs.observe.run_records import Run, SavedRun, build_record
+from moetune_operator._jobs.tune.plans import JobPlan
+from moetune_operator._jobs.tune.target import Target
+from moetune_operator._jobs.tune.task_requests import UNANSWERED, TaskRequests
 from moetune_operator._kube.nodes import sliced
 from moetune_operator._resource.images import is_listed, may_move
 from moetune_operator._resource.spec import Device, Spec

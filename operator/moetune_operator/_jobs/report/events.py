@@ -1,6 +1,6 @@
 """Builds the Kubernetes events for a change of status."""
 
-from moetune_operator._jobs.serving_pods import ServingPod
+from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._resource.job import TuningJob
 from moetune_operator._resource.names import JOB_LABEL, KIND, Key, Manifest
 from moetune_operator._resource.status import DeviceStatus, Status

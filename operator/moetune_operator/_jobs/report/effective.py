@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from moetune._records import gain
 from moetune._records.result import Result, untested_version
-from moetune_operator._jobs.setups import NO_FLAG, OFF, Setups
+from moetune_operator._jobs.publish.setups import NO_FLAG, OFF, Setups
 from moetune_operator._resource.status import ServerStatus, Truth
 from moetune_operator._runtime.actions import MAX_LINE, one_line
 

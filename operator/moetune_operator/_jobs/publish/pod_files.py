@@ -13,10 +13,10 @@ from moetune_operator._injection.inject import (
     mount_for,
 )
 from moetune_operator._jobs.actions import Observation
-from moetune_operator._jobs.publish import gpu_prefix
-from moetune_operator._jobs.run_records import Run, SavedRun
-from moetune_operator._jobs.serving_pods import ServingPod
-from moetune_operator._jobs.setups import Setups
+from moetune_operator._jobs.observe.run_records import Run, SavedRun
+from moetune_operator._jobs.observe.serving_pods import ServingPod
+from moetune_operator._jobs.publish.config_maps import gpu_prefix
+from moetune_operator._jobs.publish.setups import Setups
 from moetune_operator._resource.names import BACKEND_KEY
 from moetune_operator._resource.spec import Device
 from moetune_operator._resource.status import Pods, Status

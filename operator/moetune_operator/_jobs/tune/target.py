@@ -16,7 +16,7 @@ from moetune._formats.engines import ENGINES
 from moetune._kernel.serving import Overrides
 from moetune._planning.server_args import ServerArgs
 from moetune_operator._injection.pod_facts import ContainerFacts, PodFacts, set_up_of
-from moetune_operator._jobs.serving_pods import ServingPod
+from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._kube.nodes import Node
 from moetune_operator._kube.workloads import Workload, as_created, serving_image, templates
 from moetune_operator._resource.names import ARGS_ANNOTATION, MODEL_ANNOTATION, Manifest

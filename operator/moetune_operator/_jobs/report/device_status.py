@@ -7,9 +7,9 @@ from moetune._records.backend_comparison import leads_text
 from moetune._records.gain import advice_of, gain_of
 from moetune._records.result import Result
 from moetune._records.verification import Step
-from moetune_operator._jobs.effective import effective, headline, joined
-from moetune_operator._jobs.run_selection import DeviceOutcome
-from moetune_operator._jobs.setups import Setups
+from moetune_operator._jobs.publish.setups import Setups
+from moetune_operator._jobs.report.effective import effective, headline, joined
+from moetune_operator._jobs.tune.run_selection import DeviceOutcome
 from moetune_operator._resource.status import (
     DeviceStatus,
     EarlierRun,

@@ -8,9 +8,9 @@ from moetune._base.schema import digest
 from moetune._formats import vllm_decode
 from moetune_operator._injection.layouts import layouts_of
 from moetune_operator._injection.mounts import variable_of
-from moetune_operator._jobs.backends import Cluster, mounted_backends, mounted_plugin
-from moetune_operator._jobs.run_records import Run
-from moetune_operator._jobs.setups import WITHDRAWN, Setups
+from moetune_operator._jobs.observe.run_records import Run
+from moetune_operator._jobs.publish.backends import Cluster, mounted_backends, mounted_plugin
+from moetune_operator._jobs.publish.setups import WITHDRAWN, Setups
 from moetune_operator._resource.job import TuningJob
 from moetune_operator._resource.names import (
     DECODE_SUFFIX,

@@ -1,0 +1,1 @@
+"""Decides what to tune and where, and finds each device's run."""
