@@ -54,7 +54,10 @@ _MEASURED = ROOT / "tests" / "stored" / "result-1.json"  # so that each result h
 
 
 def run(jobs: int) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder, local_cluster(Path(folder), _VALUES) as cluster:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        local_cluster(Path(folder), _VALUES, timers={}) as cluster,
+    ):
         cluster.kubelet.stop()
         _populate(cluster, jobs * _OTHERS_PER_JOB)
         processes = {
@@ -88,7 +91,10 @@ def run(jobs: int) -> dict[str, Any]:
 
 def run_policy(servers: int) -> dict[str, Any]:
     """Measure from the policy's creation until its jobs are Ready."""
-    with tempfile.TemporaryDirectory() as folder, local_cluster(Path(folder), _VALUES) as cluster:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        local_cluster(Path(folder), _VALUES, timers={}) as cluster,
+    ):
         cluster.kubelet.stop()
         shapes, others = math.ceil(servers / _JOBS_PER_SHAPE), servers * _OTHERS_PER_SERVER
         namespaces = [f"team-{number}" for number in range(math.ceil(servers / shapes))]

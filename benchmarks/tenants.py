@@ -150,7 +150,7 @@ def _delayed(endpoint: str) -> Iterator[str]:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder, bare_cluster(Path(folder)) as cluster:
+    with tempfile.TemporaryDirectory() as folder, bare_cluster(Path(folder), timers={}) as cluster:
         cluster.kubelet.stop()
         cluster.kubelet.add_node("manual", {MANUAL: "true"}, gpus=64)
         values = {"tuner": {"maxGpus": 64}}

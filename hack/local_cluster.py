@@ -20,13 +20,25 @@ from hack.processes import Process, free_port, is_listening, wait_for
 from moetune_operator._runtime.settings import SETTINGS_VARIABLE
 
 RECORDINGS_MAP = "recordings"
+# In place of the operator's own timers, so that nobody waits for them.
+QUICK = {
+    "webhookLag": 0.5,
+    "restartPoll": 0.5,
+    "restartRetry": 1,
+    "missingJob": 1,
+    "policyGather": 0.2,
+    "namespaces": 1,
+    "departure": 3,
+    "certificate": 2,
+    "maxBackoff": 2,
+}
 _WEBHOOK = "moetune-webhook"
 _DEPLOYMENTS = {"controller": "moetune", "webhook": _WEBHOOK}
 
 
 class LocalCluster:
-    def __init__(self, folder: Path, cleanup: ExitStack) -> None:
-        self.folder, self._cleanup = folder, cleanup
+    def __init__(self, folder: Path, cleanup: ExitStack, timers: Mapping[str, float]) -> None:
+        self.folder, self._cleanup, self._timers = folder, cleanup, timers
         self.plane = ControlPlane(folder, cleanup)
         self.kubectl = self.plane.kubectl
         self.minio = Minio(folder, cleanup)
@@ -82,6 +94,7 @@ class LocalCluster:
             "healthPort": health,
             "metricsPort": self._metrics_ports[name],
             "webhookPort": self._webhook_port,
+            "timers": self._timers,
             "certificateFolder": str(self.folder / "webhook-tls"),
         }
         env[SETTINGS_VARIABLE] = json.dumps(json.loads(env[SETTINGS_VARIABLE]) | local)
@@ -128,13 +141,15 @@ class LocalCluster:
 
 
 @contextmanager
-def bare_cluster(folder: Path) -> Iterator[LocalCluster]:
+def bare_cluster(folder: Path, timers: Mapping[str, float] = QUICK) -> Iterator[LocalCluster]:
     with ExitStack() as cleanup:
-        yield LocalCluster(folder, cleanup)
+        yield LocalCluster(folder, cleanup, timers)
 
 
 @contextmanager
-def local_cluster(folder: Path, values: Manifest | None = None) -> Iterator[LocalCluster]:
-    with bare_cluster(folder) as cluster:
+def local_cluster(
+    folder: Path, values: Manifest | None = None, timers: Mapping[str, float] = QUICK
+) -> Iterator[LocalCluster]:
+    with bare_cluster(folder, timers) as cluster:
         cluster.install(values)
         yield cluster

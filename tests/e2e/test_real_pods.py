@@ -75,7 +75,6 @@ def install(kubectl):
     }
     values["tuner"]["resources"] = {"requests": {"cpu": "500m", "memory": "1Gi"}}
     values["s3"] = {"bucket": "moetune", "endpoint": f"http://{MINIO}", "existingSecret": "s3"}
-    values["webhook"] = {"timeoutSeconds": 30}  # Other tests may keep every core busy.
     values["trials"] = {"replayConfigMap": "recordings"}
     command = ("helm", "install", "moetune", CHART, "-n", system.namespace, "--wait", "-f", "-")
     kubectl.run(*command, "--timeout=2m", stdin=json.dumps(values))

@@ -67,15 +67,9 @@ subjects:
 {{- $context | toJson -}}
 {{- end -}}
 
-{{/* `helm upgrade --reuse-values` from an older chart leaves newer values unset. */}}
-{{- define "moetune.readsLogs" -}}
-{{ dig "readLogs" true (.Values.servers | default dict) }}
-{{- end -}}
-
 {{/* The spec of the chart's own policy as JSON, which is empty if there is none. */}}
 {{- define "moetune.defaultPolicy" -}}
-{{- $policy := .Values.policy | default dict -}}
-{{- ternary $policy dict (not (empty $policy.mode)) | toJson -}}
+{{- ternary .Values.policy dict (not (empty .Values.policy.mode)) | toJson -}}
 {{- end -}}
 
 {{- define "moetune.settings" -}}
@@ -87,10 +81,10 @@ subjects:
   "trustedImages" (.Values.sharing.trustedImages | default list)
   "gpuTypes" (.Values.gpuTypes | default list)
   "mayRestart" .Values.rollout.enabled
-  "maxRestarts" (.Values.rollout.maxConcurrent | default 3)
+  "maxRestarts" .Values.rollout.maxConcurrent
   "defaultPolicy" (include "moetune.defaultPolicy" . | fromJson | default nil)
-  "readLogs" (include "moetune.readsLogs" . | eq "true")
-  "allowDecodeKernel" (.Values.allowDecodeKernel | default false)
+  "readLogs" .Values.servers.readLogs
+  "allowDecodeKernel" .Values.allowDecodeKernel
   "hub" .Values.hub
   "certificateFor" (include "moetune.certificateFor" .)
   "leaseName" (include "moetune.name" .)

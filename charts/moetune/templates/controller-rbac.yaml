@@ -35,7 +35,7 @@ rules:
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [{{ if .Values.watchNamespaces }}get{{ else }}list{{ end }}]
-  {{- if include "moetune.readsLogs" . | eq "true" }}
+  {{- if .Values.servers.readLogs }}
   - apiGroups: [""]
     resources: [pods/log]
     verbs: [get]

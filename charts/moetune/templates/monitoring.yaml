@@ -1,7 +1,6 @@
 {{- $name := include "moetune.name" . }}
-{{- $monitoring := .Values.monitoring | default dict }}
 {{- $ours := include "moetune.labels" (list . "monitoring") | fromYaml }}
-{{- with $monitoring.podMonitor }}{{ if .enabled }}
+{{- with .Values.monitoring.podMonitor }}{{ if .enabled }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
@@ -17,7 +16,7 @@ spec:
   podMetricsEndpoints:
     - port: metrics
 {{- end }}{{ end }}
-{{- with $monitoring.alerts }}{{ if .enabled }}
+{{- with .Values.monitoring.alerts }}{{ if .enabled }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
@@ -27,7 +26,7 @@ metadata:
   labels: {{ merge (dict) (.labels | default dict) $ours | toJson }}
 spec: {{- $.Files.Get "files/alerts.yaml" | nindent 2 }}
 {{- end }}{{ end }}
-{{- with $monitoring.dashboard }}{{ if .enabled }}
+{{- with .Values.monitoring.dashboard }}{{ if .enabled }}
 ---
 apiVersion: v1
 kind: ConfigMap

@@ -20,7 +20,7 @@ metadata:
     cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ $name }}
   {{- end }}
 webhooks:
-  {{- range $labelled := ternary (list true false) (list true) (dig "unlabelledGpuPods" true .Values.webhook) }}
+  {{- range $labelled := ternary (list true false) (list true) .Values.webhook.unlabelledGpuPods }}
   - name: {{ ternary "pods" "gpu-pods" $labelled }}.moetune.dev
     admissionReviewVersions: [v1]
     sideEffects: None
@@ -98,9 +98,10 @@ spec:
           ports:
             - {name: https, containerPort: 9443}
             - {name: metrics, containerPort: 9090}
+          # The port opens only once the webhook knows all jobs.
           readinessProbe:
             tcpSocket: {port: https}
-            periodSeconds: 5
+            periodSeconds: 2
           volumeMounts:
             - {name: tls, mountPath: /etc/moetune/tls, readOnly: true}
       volumes:

@@ -51,7 +51,6 @@ from moetune_operator._tasks.manifests import TASK_KEY_LENGTH
 from moetune_operator._tasks.reconcile import TaskReconciler
 from moetune_operator._tasks.requests import RequestRegistry
 
-_RESYNC_SECONDS, _CERTIFICATE_SECONDS, _MISSING_JOB_SECONDS = 600, 10, 3
 # The API server filters by these, so a cluster's other objects cost nothing. Run records are left
 # out because they never change.
 _SELECTORS = {"Job": TASK_LABEL, "ConfigMap": f"{OWNER_LABEL},!{DEVICE_LABEL}"}
@@ -118,9 +117,11 @@ class _Controller:
     def __init__(self, settings: Settings) -> None:
         self._lease = LeaderLease(Api(), settings.namespace, settings.lease_name)
         api = Api(may_write=self._lease.is_held)
-        self._api, self._settings = api, settings
-        self._job_queue = WorkQueue("job", self._reconcile_job)
-        self._task_queue = WorkQueue("task", self._reconcile_task)
+        self._api, self._settings, self._timers = api, settings, settings.timers
+        self._job_queue = WorkQueue("job", self._reconcile_job, max_delay=self._timers.max_backoff)
+        self._task_queue = WorkQueue(
+            "task", self._reconcile_task, max_delay=self._timers.max_backoff
+        )
         wake_job, wake_task = self._waker(self._wake_requester), self._waker(self._task_queue.add)
         self._requests = RequestRegistry(wake_job, wake_task)
         self._gpu_queue = GpuQueue(settings.max_gpus, wake_task)
@@ -140,7 +141,7 @@ class _Controller:
         self._observing: set[Key] = set()  # the jobs whose traffic is read
         policies = PolicyReconciler(api, self._requests, settings, self._own_writes.add)
         caches = self._servers, self._nodes, self._jobs
-        self._policies = Policies(policies, *caches, lambda: self._started)
+        self._policies = Policies(policies, *caches, lambda: self._started, self._timers)
         self._requests.mark_unsynced(ALL_POLICIES)
         load = self._gpu_queue.load, settings.max_gpus
         REGISTRY.register(metrics.Gauges(self._jobs, lambda: policies.statuses, *load))
@@ -158,7 +159,7 @@ class _Controller:
             probes.shutdown()
             probes.server_close()
         self._policies.read_again()
-        WorkQueue("resync", self._resync).add(("", ""), after=_RESYNC_SECONDS)
+        WorkQueue("resync", self._resync).add(("", ""), after=self._timers.resync)
         if webhook := self._settings.certificate_for:
             WorkQueue("certificate", self._renew).add((self._settings.namespace, webhook))
 
@@ -239,7 +240,7 @@ class _Controller:
         self._policies.wake()
         for key in jobs - self._jobs.keys():  # The job may be applied a moment after its pods.
             if not key[1].startswith(REQUESTER_PREFIX):  # A label could claim to be a policy.
-                self._job_queue.add(key, after=_MISSING_JOB_SECONDS)
+                self._job_queue.add(key, after=self._timers.missing_job)
 
     def _wake_jobs(self, keys: set[Key]) -> None:
         # Before the first lists are complete, a reconcile would see too few nodes and pods.
@@ -250,7 +251,7 @@ class _Controller:
         if key[1].startswith(REQUESTER_PREFIX):
             self._policies.wake()
         else:
-            self._job_queue.add(key, after=0 if self._started else _MISSING_JOB_SECONDS)
+            self._job_queue.add(key, after=0 if self._started else self._timers.missing_job)
 
     def _waker(self, add: Callable[[Key], None]) -> Callable[[Key], None]:
         def wake(key: Key) -> None:
@@ -260,7 +261,7 @@ class _Controller:
 
     async def _reconcile_job(self, key: Key) -> ReconcileResult:
         if not self._started:  # Only a pod's label has named it, and the lists are not complete.
-            return ReconcileResult(again_in=_MISSING_JOB_SECONDS)
+            return ReconcileResult(again_in=self._timers.missing_job)
         nodes = dict(self._nodes.nodes)
         pods = self._servers.of_job(key, read_logs=key in self._jobs)
         traffic = self._traffic.of_job(key, pods) if key in self._observing else None
@@ -283,7 +284,7 @@ class _Controller:
 
     async def _renew(self, key: Key) -> ReconcileResult:
         await asyncio.to_thread(certificate.keep_current, self._api, *key)
-        return ReconcileResult(again_in=_CERTIFICATE_SECONDS)
+        return ReconcileResult(again_in=self._timers.certificate)
 
     async def _resync(self, key: Key) -> ReconcileResult:
         known, nodes = set(self._nodes.nodes), self._api.scan("Node")
@@ -296,4 +297,4 @@ class _Controller:
             self._job_queue.add(job)
         for task in self._requests.tasks():
             self._task_queue.add(task)
-        return ReconcileResult(again_in=_RESYNC_SECONDS)
+        return ReconcileResult(again_in=self._timers.resync)

@@ -9,9 +9,8 @@ from moetune_operator._policies.jobs import OwnedJob
 from moetune_operator._policies.reconcile import ALL_POLICIES, Cluster, PolicyReconciler
 from moetune_operator._resource.names import Key, Manifest
 from moetune_operator._runtime.metrics import StatusSummary
+from moetune_operator._runtime.settings import Timers
 from moetune_operator._runtime.work_queue import ReconcileResult, WorkQueue
-
-_GATHER_SECONDS = 1  # One reconcile then takes a whole burst of changes.
 
 
 class Policies:
@@ -24,9 +23,11 @@ class Policies:
         nodes: NodeCache,
         jobs: Mapping[Key, StatusSummary],
         has_started: Callable[[], bool],
+        timers: Timers,
     ) -> None:
         self._reconciler, self._servers, self._nodes, self._jobs = reconciler, servers, nodes, jobs
         self._has_started, self._queue = has_started, WorkQueue("policy", self._reconcile)
+        self._timers = timers
         self._owned: dict[Key, OwnedJob] = {}
         self._are_any = True  # until they have been read
 
@@ -50,7 +51,7 @@ class Policies:
             self.wake()
 
     async def _reconcile(self, key: Key) -> ReconcileResult:
-        await asyncio.sleep(_GATHER_SECONDS)
+        await asyncio.sleep(self._timers.policy_gather)
         if not self._has_started():
             return ReconcileResult(again_in=0)
         bodies = await asyncio.to_thread(self._reconciler.read_policies)

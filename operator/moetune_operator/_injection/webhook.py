@@ -1,6 +1,8 @@
 """Registers the webhook's kopf handlers, which answer from the jobs' statuses in memory."""
 
+import asyncio
 import logging
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -19,6 +21,7 @@ from moetune_operator._runtime.settings import Settings
 
 logger = logging.getLogger("moetune")
 _SERVED_FIELDS = ("configMap", "mounts", "withheldFrom")
+_DEFINITIONS = "apiextensions.k8s.io", "v1", "customresourcedefinitions"
 _SELECTING = "/"  # in place of a job's name: all jobs of a namespace that select pods
 _MAX_SELECTING = 8  # that are tried for one pod
 
@@ -33,13 +36,28 @@ def register(
     registry: kopf.OperatorRegistry, kopf_settings: kopf.OperatorSettings, settings: Settings
 ) -> None:
     certificates = Path(settings.certificate_folder)
-    kopf_settings.admission.server = kopf.WebhookServer(
+    server = kopf.WebhookServer(
         addr=settings.address,
         port=settings.webhook_port,
         certfile=certificates / "tls.crt",
         pkeyfile=certificates / "tls.key",
         file_check_interval=5,  # A renewed certificate may come with a new authority.
     )
+    indexed = asyncio.Event()
+
+    async def note_indexed(**_: Any) -> None:
+        indexed.set()
+
+    async def serve(answer: kopf.WebhookFn) -> AsyncIterator[kopf.WebhookClientConfig]:
+        await indexed.wait()  # The open port is what makes the pod ready.
+        async with server:
+            async for config in server(answer):
+                yield config
+
+    # kopf holds back all events until its index is full. The jobs' definition is sure to have one.
+    kopf.on.event(*_DEFINITIONS, registry=registry)(note_indexed)
+    kopf_settings.watching.field_selectors[_DEFINITIONS] = f"metadata.name={PLURAL}.{GROUP}"
+    kopf_settings.admission.server = serve
     kopf.index(GROUP, VERSION, PLURAL, id="statuses", registry=registry)(_index_status)
     kopf.on.mutate("", "v1", "pods", id="pods", operations=["CREATE"], registry=registry)(_mutate)
 

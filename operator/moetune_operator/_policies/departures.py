@@ -8,7 +8,6 @@ from moetune_operator._kube.client import Api
 from moetune_operator._kube.progress import is_available, wanted_pods
 from moetune_operator._resource.names import Key, WorkloadKind
 
-_GRACE_SECONDS = 20  # for a workload that is deleted and applied again
 # For an owner that moetune cannot read, such as a RayCluster, and that may be scaled to zero.
 _UNREADABLE_SECONDS = 24 * 3600
 _READABLE = get_args(WorkloadKind)
@@ -17,8 +16,8 @@ _READABLE = get_args(WorkloadKind)
 class Departures:
     """A restart of the controller forgets the times, which only delays a job's deletion."""
 
-    def __init__(self, api: Api) -> None:
-        self._api = api
+    def __init__(self, api: Api, grace: float) -> None:
+        self._api, self._grace = api, grace
         self._since: dict[Key, float] = {}  # by job
         self._resting: dict[Key, bool] = {}  # by workload
 
@@ -32,7 +31,7 @@ class Departures:
             return None
         is_unreadable = any(name.partition("/")[0] not in (*_READABLE, "Pod") for name in idle)
         waited = time.monotonic() - self._since.setdefault(job, time.monotonic())
-        return (_UNREADABLE_SECONDS if is_unreadable else _GRACE_SECONDS) - waited
+        return (_UNREADABLE_SECONDS if is_unreadable else self._grace) - waited
 
     def keep_only(self, jobs: Collection[Key]) -> None:
         self._since = {job: since for job, since in self._since.items() if job in jobs}

@@ -9,8 +9,10 @@ from moetune._base.schema import digest
 from moetune._formats.engine import Feature
 from moetune._formats.engines import ENGINES
 from moetune_operator._policies.discovery import Found, Policy
+from moetune_operator._policies.merge import APPLIED_ANNOTATION, applied, merged
 from moetune_operator._resource.job import policy_of
 from moetune_operator._resource.names import API_VERSION, KIND, Manifest, slug
+from moetune_operator._resource.spec import Spec
 
 POLICY_LABEL = f"{GROUP}/policy"
 _SPEC_ANNOTATION = f"{GROUP}/policy-spec"  # a digest of what the policy last wrote
@@ -46,7 +48,7 @@ class OwnedJob:
             policy,
             server,
             engine,
-            written,
+            written if APPLIED_ANNOTATION in notes else "",
             tuple(filter(None, workloads)),
         )
 
@@ -80,6 +82,7 @@ def build_job(
             _SPEC_ANNOTATION: digest(policy.uid, spec),
             _WORKLOADS_ANNOTATION: ",".join(workloads[:_MAX_WORKLOADS]),
             _ENGINE_ANNOTATION: engine,
+            **applied(spec),
         },
         "ownerReferences": [policy.reference | {"controller": True}],
     }
@@ -87,13 +90,13 @@ def build_job(
 
 
 def updated(present: Manifest, wanted: Manifest) -> Manifest:
-    """Return a job with the policy's changes. Its user's edits stay until the policy changes."""
-    old, new = OwnedJob.of(present), OwnedJob.of(wanted)
-    theirs, ours = present["metadata"], wanted["metadata"]
-    merged = {key: theirs.get(key, {}) | ours[key] for key in ("labels", "annotations")}
-    metadata = theirs | merged | {"ownerReferences": ours["ownerReferences"]}
-    is_same = old and new and old.written == new.written
-    return present | {
-        "metadata": metadata,
-        "spec": present["spec"] | ({} if is_same else wanted["spec"]),
+    """Return a job with the policy's changes, except in the fields that someone else has set."""
+    job = merged(present, wanted["spec"], Spec().manifest())
+    theirs, ours = job["metadata"], wanted["metadata"]
+    notes = {key: text for key, text in ours["annotations"].items() if key != APPLIED_ANNOTATION}
+    metadata = {
+        "labels": theirs.get("labels", {}) | ours["labels"],
+        "annotations": theirs["annotations"] | notes,
+        "ownerReferences": ours["ownerReferences"],
     }
+    return job | {"metadata": theirs | metadata}

@@ -28,7 +28,6 @@ from moetune_operator._tasks.requests import RequestRegistry
 logger = logging.getLogger("moetune")
 
 ALL_POLICIES: Key = "", "policies"
-_NAMESPACE_SECONDS = 15  # Namespaces are polled, since a confined operator may not watch them.
 _CATCH_UP_SECONDS = 300  # the longest that a new controller keeps the last one's statuses
 
 
@@ -49,7 +48,7 @@ class PolicyReconciler:
         wrote: Callable[[Manifest], None],
     ) -> None:
         self._api, self._requests, self._settings, self._wrote = api, requests, settings, wrote
-        self.departures = Departures(api)
+        self.departures = Departures(api, settings.timers.departure)
         self.statuses: dict[str, PolicyStatus] = {}  # by name, for the metrics
         self._nodes: Sequence[Node] = ()
         # By requester: what its last survey was made from, and that survey's result.
@@ -84,7 +83,7 @@ class PolicyReconciler:
                 if not found.users_job
                 else _users_row(found, cluster)
             )
-        delays: list[float] = [_NAMESPACE_SECONDS] if by_labels else []
+        delays: list[float] = [self._settings.timers.namespaces] if by_labels else []
         self.departures.keep_only({(key[0], job.name) for key, job in by_server.items()})
         for (namespace, _), job in by_server.items():
             policy = policies.get(job.policy)

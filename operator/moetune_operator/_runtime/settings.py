@@ -25,6 +25,21 @@ class HubSettings(Resource):
     ca_bundle: str = ""
 
 
+class Timers(Resource):
+    """In seconds. The chart leaves them alone, and tests shorten them."""
+
+    webhook_lag: float = 3  # from a new status until the webhook is taken to have seen it
+    restart_poll: float = 5  # between looks at a restart that is under way
+    restart_retry: float = 20  # between looks at a restart that cannot begin
+    missing_job: float = 3  # for a job that is applied a moment after its pods
+    policy_gather: float = 1  # for one reconcile to take a whole burst of changes
+    namespaces: float = 15  # between polls, since a confined operator may not watch them
+    departure: float = 20  # for a workload that is deleted and applied again
+    certificate: float = 10
+    max_backoff: float = 30  # between tries of a reconcile that fails
+    resync: float = 600
+
+
 class Settings(Resource):
     namespace: str = "moetune"  # the operator's own
     watch_namespaces: tuple[str, ...] = ()  # all, if empty
@@ -55,6 +70,7 @@ class Settings(Resource):
     # If set, the controller keeps a certificate for the webhook of this name.
     certificate_for: str = ""
 
+    timers: Timers = Timers()
     lease_name: str = "moetune"
     log_format: Literal["json", "text"] = "json"
     address: str = "0.0.0.0"

@@ -112,7 +112,7 @@ def test_the_policy_keeps_its_job_as_it_is():
     wanted = build_job(
         policy, "default", job["metadata"]["name"], server, "vllm", ["Deployment/moe"]
     )
-    assert (updated(job, wanted), server) == (job, job["spec"]["server"])
+    assert (updated(job, wanted)["spec"], server) == (job["spec"], job["spec"]["server"])
 
 
 def test_the_job_in_mid_restart_goes_on_without_a_new_tuning():
