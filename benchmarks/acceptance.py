@@ -35,7 +35,9 @@ class _Noisy(Benchmarker):
         self._truth, self._noise, self._rng = truth, noise, random.Random(seed)
 
     def run(self, requests: Sequence[BenchmarkRequest]) -> list[Outcome]:
-        return [{c: self._timing(c, request) for c in request.configs} for request in requests]
+        return [
+            {c: self._timing(c, request) for c in request.triton_configs} for request in requests
+        ]
 
     def _timing(self, config: Config, request: BenchmarkRequest) -> Timing:
         speedups = (self._truth(request.tokens, r) if config == _CANDIDATE else 1 for r in (0, 1))

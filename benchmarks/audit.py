@@ -154,8 +154,8 @@ def _time_interleaved(
     ]
     timings: dict[int, dict[Config, Timing]] = {count: {} for count in configs}
     for count, outcome in zip(configs, benchmarker.run(requests), strict=True):
-        for config, timing in outcome.items():
-            if isinstance(timing, Failure):
+        for config in configs[count]:
+            if isinstance(timing := outcome[config], Failure):
                 raise RuntimeError(f"{config} at {count} tokens: {timing.reason}")
             timings[count][config] = timing
     return timings

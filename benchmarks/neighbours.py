@@ -72,7 +72,8 @@ def climb(benchmarker: ShapeBenchmarker, spec: BenchmarkSpec) -> dict[int, Confi
     ]
     winners = {}
     for count, outcome in zip(spec.tokens, benchmarker.run(finals), strict=True):
-        times = {c: typical(timing) for c, timing in outcome.items() if isinstance(timing, Timing)}
+        timed = (c for c in timings.times[count] if c in outcome)
+        times = {c: typical(timing) for c in timed if isinstance(timing := outcome[c], Timing)}
         winners[count] = min(times, key=times.__getitem__)
     return winners
 

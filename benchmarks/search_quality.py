@@ -35,7 +35,7 @@ class ReplayBenchmarker(Benchmarker):
         return self._timer.load(spec)
 
     def run(self, requests: Sequence[BenchmarkRequest]) -> list[Outcome]:
-        self.asked.update(config for request in requests for config in request.configs)
+        self.asked.update(config for request in requests for config in request.triton_configs)
         return [self._timer.run(request) for request in requests]
 
 

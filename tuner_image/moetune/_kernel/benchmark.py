@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
+from moetune._kernel.candidate import Candidate, Prepared
 from moetune._kernel.config import Config
 from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
 
@@ -13,13 +14,17 @@ ROUTING_SAMPLES = 64  # that a timer keeps of each routing, for held-out benchma
 
 @dataclass(frozen=True)
 class BenchmarkRequest:
-    """Configs to check and then to time, interleaved, at one token count."""
+    """Candidates to check and then to time, interleaved, at one token count."""
 
-    configs: tuple[Config, ...]
+    configs: tuple[Candidate, ...]
     tokens: int
     repetitions: int
     held_out: bool = False  # Each repetition uses a routing sample that the search did not see.
     samples: tuple[int, ...] = ()  # the sample of each held-out repetition; by default 1, 2, ...
+
+    @property
+    def triton_configs(self) -> list[Config]:
+        return [each for each in self.configs if isinstance(each, Config)]
 
     @property
     def sample_by_repetition(self) -> tuple[int, ...]:
@@ -48,7 +53,7 @@ class Failure:
     reason: str
 
 
-Outcome = dict[Config, Timing | Failure]
+Outcome = dict[Candidate, Timing | Failure]
 
 
 class Benchmarker(Protocol):
@@ -69,3 +74,8 @@ class ShapeBenchmarker(Benchmarker, Protocol):
 class BackendBenchmarker(ShapeBenchmarker, Protocol):
     def ask(self, method: str, *args: object) -> Any:
         """Call a method of the first timer. Return a `Failure` if it raises, crashes or hangs."""
+
+    def prepare(self, backend: str) -> Prepared | Failure:
+        """Build a backend's layer for the shape that is loaded, so that candidates can use it."""
+
+    def release(self, backend: str) -> None: ...

@@ -1,7 +1,7 @@
 """The ways to compute a layer that a timer can launch. Imports only the standard library."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from moetune._kernel.config import Config, Extra
 
@@ -17,6 +17,7 @@ class OnBackend(NamedTuple):
 
 
 Candidate = Config | OnBackend  # A config is one of the engine's Triton kernel.
+C = TypeVar("C", bound=Candidate)
 
 
 @dataclass(frozen=True)

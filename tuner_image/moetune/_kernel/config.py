@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from moetune._kernel.parameters import KEYS
 
+_C = TypeVar("_C")
 Settings = dict[str, int | bool]
 Extra = tuple[tuple[str, int | bool], ...]
 # The entry of vLLM's `_down` file that makes the down projection use the main config.
@@ -63,24 +64,24 @@ class Config(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ConfigByTokens:
-    """A config for every token count: each step holds from its count up to the next step's."""
+class ByTokens(Generic[_C]):
+    """A candidate for every token count: each step holds from its count up to the next step's."""
 
-    steps: tuple[tuple[int, Config], ...]
+    steps: tuple[tuple[int, _C], ...]
 
     @classmethod
-    def of(cls, steps: Iterable[tuple[int, Config]]) -> "ConfigByTokens":
+    def of(cls, steps: Iterable[tuple[int, _C]]) -> "ByTokens[_C]":
         """Build it from ascending steps, of which the first starts at one token."""
         return cls(tuple(next(equal) for _, equal in groupby(steps, key=itemgetter(1))))
 
     @classmethod
-    def nearest(cls, table: Mapping[int, Config]) -> "ConfigByTokens":
+    def nearest(cls, table: Mapping[int, _C]) -> "ByTokens[_C]":
         """Read a file as the engines do: the nearest key wins, and on a tie the lower one."""
         keys = sorted(table)
         return cls.of((nearest_key_range(key, keys)[0], table[key]) for key in keys)
 
     @classmethod
-    def probed(cls, choice: Callable[[int], Config]) -> "ConfigByTokens":
+    def probed(cls, choice: Callable[[int], _C]) -> "ByTokens[_C]":
         """Build it by calling an engine's own lookup at many token counts."""
         steps = [(1, choice(1))]
         for previous, probe in pairwise(_PROBES):
@@ -92,20 +93,23 @@ class ConfigByTokens:
     def starts(self) -> list[int]:
         return [start for start, _ in self.steps]
 
-    def at(self, tokens: int) -> Config:
+    def at(self, tokens: int) -> _C:
         return self.steps[bisect_right(self.starts, tokens) - 1][1]
 
-    def replace(self, first: int, last: int | None, config: Config) -> "ConfigByTokens":
+    def replace(self, first: int, last: int | None, config: _C) -> "ByTokens[_C]":
         """Return a copy with `config` from `first` to `last` tokens. None is no end."""
         steps = [step for step in self.steps if step[0] < first] + [(first, config)]
         if last is not None:
             steps.append((last + 1, self.at(last + 1)))
             steps += [step for step in self.steps if step[0] > last + 1]
-        return ConfigByTokens.of(steps)
+        return ByTokens.of(steps)
 
-    def table(self, keys: Iterable[int]) -> dict[int, Config]:
+    def table(self, keys: Iterable[int]) -> dict[int, _C]:
         """Return a file that has these keys, and gives exactly these configs by nearest key."""
         return {key: self.at(key) for key in exact_keys(keys, self.starts)}
+
+
+ConfigByTokens = ByTokens[Config]
 
 
 def exact_keys(keys: Iterable[int], starts: Iterable[int]) -> list[int]:

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from moetune._base.errors import MoetuneError
 from moetune._kernel.benchmark import BenchmarkRequest, Outcome
-from moetune._kernel.config import Config
+from moetune._kernel.candidate import Candidate
 from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
 
 
@@ -24,7 +24,7 @@ class Timer(Protocol):
 
     def load(self, spec: BenchmarkSpec) -> KernelInfo: ...
 
-    def kernels(self, request: BenchmarkRequest) -> dict[Config, list[Kernel]]:
+    def kernels(self, request: BenchmarkRequest) -> dict[Candidate, list[Kernel]]:
         """Return the kernels that must be compiled before the request can run."""
 
     def run(self, request: BenchmarkRequest) -> Outcome:

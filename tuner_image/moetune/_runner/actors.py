@@ -5,7 +5,7 @@ from typing import Any
 
 from moetune._base.errors import EngineError, MoetuneError
 from moetune._kernel.benchmark import BenchmarkRequest, Failure, Outcome
-from moetune._kernel.config import Config
+from moetune._kernel.candidate import Candidate, Prepared
 from moetune._kernel.protocol import Kernel, Workers
 from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
 from moetune._runner.process import START_SECONDS, EngineProcess, WorkerEnv
@@ -18,7 +18,8 @@ class TimingActor:
         self._worker_env, self._workers = worker_env, workers
         self._process: EngineProcess
         self._loaded: BenchmarkSpec | None = None
-        self._fatal: dict[Config, Failure] = {}
+        self._fatal: dict[Candidate, Failure] = {}
+        self._backends: list[str] = []  # that are prepared
 
     def place(self) -> tuple[str, str | None]:
         """Return the actor's node and GPU."""
@@ -39,15 +40,16 @@ class TimingActor:
     def load(self, spec: BenchmarkSpec) -> KernelInfo:
         if spec != self._loaded:
             self._loaded, self._fatal = spec, {}
+        self._backends = []
         kernel_info: KernelInfo = self._process.call("load", spec, timeout_seconds=START_SECONDS)
         return kernel_info
 
-    def kernels(self, request: BenchmarkRequest) -> dict[Config, list[Kernel]]:
+    def kernels(self, request: BenchmarkRequest) -> dict[Candidate, list[Kernel]]:
         reply = self._attempt("kernels", request, {})
         return {} if isinstance(reply, Failure) else reply
 
     def run(
-        self, request: BenchmarkRequest, owners: list[Config], *builds: Failure | None
+        self, request: BenchmarkRequest, owners: list[Candidate], *builds: Failure | None
     ) -> Outcome:
         """Run a request, once Ray has finished `builds`, the compilations for `owners`."""
         failed = {c: build for c, build in zip(owners, builds, strict=True) if build}
@@ -66,12 +68,22 @@ class TimingActor:
         except MoetuneError as error:
             return Failure(str(error))
 
+    def prepare(self, backend: str) -> Prepared | Failure:
+        prepared: Prepared | Failure = self.ask("prepare", backend)
+        self._backends += [] if isinstance(prepared, Failure) else [backend]
+        return prepared
+
+    def release(self, backend: str) -> None:
+        if backend in self._backends:
+            self._backends.remove(backend)
+            self.ask("release", backend)
+
     def stop(self) -> None:
         self._process.close()
         self._worker_env.clean_up()
 
     def _attempt(
-        self, method: str, request: BenchmarkRequest, failed: dict[Config, Failure]
+        self, method: str, request: BenchmarkRequest, failed: dict[Candidate, Failure]
     ) -> Any:
         configs = tuple(c for c in request.configs if c not in failed and c not in self._fatal)
         if not configs:
@@ -90,7 +102,9 @@ class TimingActor:
         assert self._loaded is not None
         self._process.close()
         self.start()
-        self.load(self._loaded)
+        self._process.call("load", self._loaded, timeout_seconds=START_SECONDS)
+        for backend in self._backends:
+            self._process.call("prepare", backend, timeout_seconds=START_SECONDS)
 
 
 class CompileActor:

@@ -9,7 +9,8 @@ from typing import Any
 
 from moetune._base.errors import EngineError, MoetuneError, summary
 from moetune._formats.engines import describe
-from moetune._kernel.benchmark import BenchmarkRequest, Outcome
+from moetune._kernel.benchmark import BenchmarkRequest, Failure, Outcome
+from moetune._kernel.candidate import Prepared
 from moetune._kernel.protocol import Kernel, Workers
 from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
 from moetune._runner.actors import CompileActor, TimingActor
@@ -106,6 +107,15 @@ class RayBenchmarker:
 
     def ask(self, method: str, *args: object) -> Any:
         return self._get(self._timers[0].ask.remote(method, *args))
+
+    def prepare(self, backend: str) -> Prepared | Failure:
+        found: list[Prepared | Failure] = self._get(
+            [t.prepare.remote(backend) for t in self._timers]
+        )
+        return max(found, key=lambda each: isinstance(each, Failure))
+
+    def release(self, backend: str) -> None:
+        self._get([timer.release.remote(backend) for timer in self._timers])
 
     def stop(self) -> None:
         stops = [actor.stop.remote() for actor in [*self._timers, *self._compilers.values()]]

@@ -50,8 +50,8 @@ def _time(
 ) -> None:
     requests = [BenchmarkRequest(tuple(own), n, _REPETITIONS) for n, own in configs.items() if own]
     for request, outcome in zip(requests, benchmarker.run(requests), strict=True):
-        for config, timing in outcome.items():
-            if isinstance(timing, Failure):
+        for config in request.triton_configs:
+            if isinstance(timing := outcome[config], Failure):
                 timings.dropped[config] = timing.reason
             else:
                 timings.times[request.tokens][config] = typical(timing)

@@ -2,29 +2,30 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from typing import Generic
 
 from moetune._base.errors import EngineError
 from moetune._kernel.benchmark import Benchmarker, BenchmarkRequest, Failure, Outcome
-from moetune._kernel.config import Config
-from moetune._search.timings import SearchTimings, Trial
+from moetune._kernel.candidate import C
+from moetune._search.timings import Timings
 
 _REPETITIONS = 2  # A graph's first replay is slow, and the faster of the two counts.
 
 
-class PendingBatches:
+class PendingBatches(Generic[C]):
     def __init__(
-        self, benchmarker: Benchmarker, timings: SearchTimings, baseline: Mapping[int, Config]
+        self, benchmarker: Benchmarker, timings: Timings[C], baseline: Mapping[int, C]
     ) -> None:
         self._benchmarker, self._timings, self._baseline = benchmarker, timings, baseline
-        self._batches: deque[tuple[list[Trial], Callable[[], list[Outcome]]]] = deque()
+        self._batches: deque[tuple[list[tuple[C, int]], Callable[[], list[Outcome]]]] = deque()
 
     def __len__(self) -> int:
         return len(self._batches)
 
-    def configs(self, tokens: int) -> list[Config]:
+    def configs(self, tokens: int) -> list[C]:
         return [c for trials, _ in self._batches for c, count in trials if count == tokens]
 
-    def start(self, trials: Iterable[Trial]) -> None:
+    def start(self, trials: Iterable[tuple[C, int]]) -> None:
         """Submit the trials that are not yet timed, pending or dropped."""
         times, dropped = self._timings.times, self._timings.dropped
         seen = {count: {*timed, *self.configs(count)} for count, timed in times.items()}

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Generic
 
+from moetune._kernel.candidate import C
 from moetune._kernel.config import Config
 
 Trial = tuple[Config, int]  # with a token count
@@ -10,25 +12,27 @@ _AT_ROOFLINE = 1.02
 
 
 @dataclass(frozen=True)
-class SearchTimings:
+class Timings(Generic[C]):
     """Rough times by token count, good for choosing finalists only."""
 
-    times: dict[int, dict[Config, float]]
-    dropped: dict[Config, str]
+    times: dict[int, dict[C, float]]
+    dropped: dict[C, str]
 
     @classmethod
-    def empty(cls, tokens: Sequence[int]) -> "SearchTimings":
+    def empty(cls, tokens: Sequence[int]) -> "Timings[C]":
         return cls({count: {} for count in tokens}, {})
 
     @property
-    def tried(self) -> set[Config]:
+    def tried(self) -> set[C]:
         return set(self.dropped).union(*self.times.values())
 
-    def ranking(self, tokens: int) -> list[Config]:
+    def ranking(self, tokens: int) -> list[C]:
         times = self.times[tokens]
-        return sorted(times.keys() - self.dropped.keys(), key=lambda c: (times[c], c))
+        return sorted(
+            times.keys() - self.dropped.keys(), key=lambda c: (times[c], isinstance(c, Config), c)
+        )
 
-    def best(self) -> dict[int, Config]:
+    def best(self) -> dict[int, C]:
         """Return the fastest config of each token count that has one."""
         return {tokens: config for tokens in self.times for config in self.ranking(tokens)[:1]}
 
@@ -44,3 +48,6 @@ class SearchTimings:
     def beats(self, tokens: int, us: float) -> bool:
         """Return whether some config has taken less time than this."""
         return min(self.times.get(tokens, {}).values(), default=us) < us
+
+
+SearchTimings = Timings[Config]

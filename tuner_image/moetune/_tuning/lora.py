@@ -84,11 +84,14 @@ class _SortBenchmarker(Benchmarker):
 
     def run(self, requests: Sequence[BenchmarkRequest]) -> list[Outcome]:
         wholes = [
-            replace(request, configs=tuple(self.whole(c, request.tokens) for c in request.configs))
+            replace(
+                request,
+                configs=tuple(self.whole(c, request.tokens) for c in request.triton_configs),
+            )
             for request in requests
         ]
         return [
-            {flag: outcome[self.whole(flag, request.tokens)] for flag in request.configs}
+            {flag: outcome[self.whole(flag, request.tokens)] for flag in request.triton_configs}
             for request, outcome in zip(requests, self._benchmarker.run(wholes), strict=True)
         ]
 

@@ -125,7 +125,7 @@ def tune_shape(
 
 
 def _roofline(
-    kernel_info: KernelInfo, timings: SearchTimings, selection: Selection
+    kernel_info: KernelInfo, timings: SearchTimings, selection: Selection[Config]
 ) -> float | None:
     """Return the roofline at a token count, unless a measurement has beaten it."""
     us = kernel_info.rooflines.get(selection.tokens)
@@ -230,7 +230,7 @@ def _space(shape: Shape, options: Options, kernel_info: KernelInfo) -> list[Conf
 
 
 def _warnings(
-    kernel_info: KernelInfo, selections: Sequence[Selection], cut_short: bool
+    kernel_info: KernelInfo, selections: Sequence[Selection[Config]], cut_short: bool
 ) -> tuple[str, ...]:
     warnings = []
     if kernel_info.shared_with:

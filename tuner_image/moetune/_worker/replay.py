@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from moetune._kernel.benchmark import BenchmarkRequest, Failure, Outcome, Timing
+from moetune._kernel.candidate import Candidate
 from moetune._kernel.config import Config, ConfigByTokens
 from moetune._kernel.protocol import Kernel
 from moetune._kernel.setup import BenchmarkSpec, Environment, Grid, KernelInfo
@@ -34,11 +35,11 @@ class ReplayTimer:
             grid=Grid(tuple(sorted(self._recording.defaults)), tuple(self._recording.rows)),
         )
 
-    def kernels(self, request: BenchmarkRequest) -> dict[Config, list[Kernel]]:
+    def kernels(self, request: BenchmarkRequest) -> dict[Candidate, list[Kernel]]:
         return {}
 
     def run(self, request: BenchmarkRequest) -> Outcome:
-        rows = {config: self._recording.rows[config] for config in request.configs}
+        rows = {config: self._recording.rows[config] for config in request.triton_configs}
         return {
             config: row
             if isinstance(row, Failure)

@@ -5,49 +5,52 @@ timed again, interleaved, and the fastest must then beat the baseline on held-ou
 The engine also uses a file's config at nearby token counts, so it is validated there too.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
+from typing import Generic
 
 from moetune._kernel.benchmark import Benchmarker, BenchmarkRequest, Failure, Outcome, Timing
-from moetune._kernel.config import Config, ConfigByTokens, nearest_key_range
+from moetune._kernel.candidate import C
+from moetune._kernel.config import ByTokens, nearest_key_range
 from moetune._search.accept.paired import MIN_SPEEDUP, NO_WORSE, speedups_by_routing, typical
 from moetune._search.accept.token_range import AcceptedRange, RangeCandidate, validate_ranges
-from moetune._search.timings import SearchTimings
+from moetune._search.timings import Timings
 
 _FINALISTS, _PASSES, _REPETITIONS = 3, 4, 5
 
 
 @dataclass(frozen=True)
-class Selection:
+class Selection(Generic[C]):
     tokens: int
     before_us: float
     after_us: float
     noise: float = 0  # the baseline's median absolute deviation, as a fraction of its time
-    winner: Config | None = None
+    winner: C | None = None
     # The token counts that the winner serves; None is no end.
     first: int = 0
     last: int | None = 0
 
 
-class Selector:
+class Selector(Generic[C]):
     def __init__(
         self,
-        baseline: ConfigByTokens,
+        baseline: ByTokens[C],
         keys: Sequence[int],
         *,
         probe_edges: bool,
         other_steps: Sequence[int] = (),
-        user_candidates: Mapping[int, Config] | None = None,
+        user_candidates: Mapping[int, C] | None = None,
         recorded: bool = False,
+        limit: Callable[[C], int | None] = lambda candidate: None,
     ) -> None:
         """`keys` are the file's token counts, tuned or not. Each serves the counts nearest to it.
 
         At `other_steps` the engine changes something that `baseline` does not show.
         `user_candidates` are always finalists. If `recorded`, the last routing is the user's own,
-        and it alone orders the finalists.
+        and it alone orders the finalists. `limit` gives the most tokens that a candidate takes.
         """
-        self._baseline = baseline
+        self._baseline, self._limit = baseline, limit
         self._steps = other_steps
         self._keys = sorted(keys)
         self._probe_edges = probe_edges
@@ -56,13 +59,13 @@ class Selector:
         # By token count: the user candidate's time over the baseline's.
         self.user_time_ratios: dict[int, float] = {}
 
-    def select(self, benchmarker: Benchmarker, timings: SearchTimings) -> list[Selection]:
+    def select(self, benchmarker: Benchmarker, timings: Timings[C]) -> list[Selection[C]]:
         """Return a selection for each token count.
 
         The fastest finalist may lose under one routing, or on one sample. The next ones are then
         tried in a further pass.
         """
-        selections: dict[int, Selection] = {}
+        selections: dict[int, Selection[C]] = {}
         waiting = {
             n: [config for config in timings.ranking(n) if config != self._baseline.at(n)]
             for n in timings.times
@@ -73,7 +76,8 @@ class Selector:
             for request, outcome in zip(requests, benchmarker.run(requests), strict=True):
                 tokens = request.tokens
                 selections.setdefault(tokens, self._unchanged(timings, request, outcome))
-                ahead = _ahead(outcome[request.configs[0]], outcome, self._ordered_by)
+                timed = {c: outcome[c] for c in timings.times[tokens] if c in outcome}
+                ahead = _ahead(outcome[request.configs[0]], timed, self._ordered_by)
                 candidates += [self._range_candidate(config, tokens) for config in ahead[:1]]
                 waiting[tokens] = ahead[1:] + [c for c in waiting[tokens] if c not in outcome]
             for accepted in validate_ranges(benchmarker, self._baseline, candidates, self._steps):
@@ -82,7 +86,7 @@ class Selector:
                 del waiting[tokens]
         return list(selections.values())
 
-    def apply(self, selections: Sequence[Selection]) -> ConfigByTokens:
+    def apply(self, selections: Sequence[Selection[C]]) -> ByTokens[C]:
         """Return the baseline with each winner in its range."""
         by_tokens = self._baseline
         for selection in selections:
@@ -91,7 +95,7 @@ class Selector:
         return by_tokens
 
     def _finalists(
-        self, timings: SearchTimings, tokens: int, waiting: Sequence[Config], first_pass: bool
+        self, timings: Timings[C], tokens: int, waiting: Sequence[C], first_pass: bool
     ) -> BenchmarkRequest | None:
         baseline, times = self._baseline.at(tokens), timings.times[tokens]
         finalists = list(waiting[:_FINALISTS])
@@ -103,31 +107,34 @@ class Selector:
         return BenchmarkRequest((baseline, *finalists), tokens, _REPETITIONS)
 
     def _unchanged(
-        self, timings: SearchTimings, request: BenchmarkRequest, outcome: Outcome
-    ) -> Selection:
+        self, timings: Timings[C], request: BenchmarkRequest, outcome: Outcome
+    ) -> Selection[C]:
         """Return the selection in which nothing wins, and note the user candidate's time."""
-        tokens, baseline = request.tokens, request.configs[0]
+        tokens, baseline = request.tokens, self._baseline.at(request.tokens)
         old, users = outcome[baseline], self._user_candidates.get(tokens)
         before = typical(old) if isinstance(old, Timing) else timings.times[tokens][baseline]
         if users and isinstance(timing := outcome.get(users), Timing):
             self.user_time_ratios.setdefault(tokens, typical(timing) / before)
         return Selection(tokens, before, before, _noise(old))
 
-    def _with_winner(self, selection: Selection, accepted: AcceptedRange) -> Selection:
+    def _with_winner(self, selection: Selection[C], accepted: AcceptedRange[C]) -> Selection[C]:
         config, tokens, first, end = accepted.candidate
         first, last = (first, end) if self._probe_edges else nearest_key_range(tokens, self._keys)
         # Only the ratio is taken, since the held-out samples differ in their amount of work.
         after = selection.before_us * accepted.time_ratio
         return replace(selection, after_us=after, winner=config, first=first, last=last)
 
-    def _range_candidate(self, config: Config, tokens: int) -> RangeCandidate:
+    def _range_candidate(self, config: C, tokens: int) -> RangeCandidate[C]:
         if not self._probe_edges:
             return RangeCandidate(config, tokens, tokens, tokens)
         first, last = nearest_key_range(tokens, self._keys)
-        return RangeCandidate(config, tokens, first, last or tokens)
+        end = last or tokens
+        return RangeCandidate(config, tokens, first, min(end, self._limit(config) or end))
 
 
-def _ahead(old: Timing | Failure, outcome: Outcome, routings: slice) -> list[Config]:
+def _ahead(
+    old: Timing | Failure, outcome: Mapping[C, Timing | Failure], routings: slice
+) -> list[C]:
     """Return the configs that beat `old` and lose under no routing, the fastest first."""
     if isinstance(old, Failure):
         return []

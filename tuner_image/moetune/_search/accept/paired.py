@@ -16,10 +16,11 @@ from moetune._kernel.benchmark import (
     ROUTING_SAMPLES,
     Benchmarker,
     BenchmarkRequest,
+    Failure,
     Outcome,
     Timing,
 )
-from moetune._kernel.config import Config
+from moetune._kernel.candidate import Candidate
 
 ERROR_RATE = 0.01
 NO_WORSE = 0.995
@@ -33,12 +34,13 @@ PairedTiming = tuple[Timing, Timing]  # of the baseline and of the candidate
 
 @dataclass
 class PairedTest:
-    baseline: Config
-    candidate: Config
+    baseline: Candidate
+    candidate: Candidate
     tokens: int
     must_be_faster: bool = False
     passed: bool | None = None  # None until it is decided
     speedups: list[float] = field(default_factory=list)  # by sample, over all routings
+    failure: Failure | None = None  # of either side
     _by_routing: dict[int, list[float]] = field(default_factory=dict)
 
     @property
@@ -51,6 +53,7 @@ class PairedTest:
 
     def add(self, outcome: Outcome) -> None:
         if (paired := paired_timing(outcome)) is None:
+            self.failure = next(each for each in outcome.values() if isinstance(each, Failure))
             self.passed = False
             return
         self.speedups += _speedups(paired[0].repetitions, paired[1].repetitions)

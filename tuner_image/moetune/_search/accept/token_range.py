@@ -6,41 +6,42 @@ jumps at other token counts. So a config that is ahead at both ends of a range c
 
 from collections.abc import Collection, Iterable, Sequence
 from statistics import median
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 from moetune._kernel.benchmark import Benchmarker
-from moetune._kernel.config import Config, ConfigByTokens
+from moetune._kernel.candidate import C
+from moetune._kernel.config import ByTokens
 from moetune._search.accept.paired import PairedTest, run_tests
 
 _STRIDE = 16  # Probes lie at most a sixteenth of the token count apart.
 
 
-class RangeCandidate(NamedTuple):
+class RangeCandidate(NamedTuple, Generic[C]):
     """A config that would serve from `first` to `last` tokens, and must be faster at `tokens`."""
 
-    config: Config
+    config: C
     tokens: int
     first: int
     last: int
 
 
-class AcceptedRange(NamedTuple):
-    candidate: RangeCandidate  # narrowed to where it is no slower
+class AcceptedRange(NamedTuple, Generic[C]):
+    candidate: RangeCandidate[C]  # narrowed to where it is no slower
     time_ratio: float  # its time over the baseline's, at its `tokens`
 
 
 def validate_ranges(
     benchmarker: Benchmarker,
-    baseline: ConfigByTokens,
-    candidates: Sequence[RangeCandidate],
+    baseline: ByTokens[C],
+    candidates: Sequence[RangeCandidate[C]],
     steps: Collection[int] = (),
-) -> list[AcceptedRange]:
+) -> list[AcceptedRange[C]]:
     """Return the candidates that are faster, each narrowed to the range where it is no slower.
 
     `steps` are token counts at which the engine changes something that `baseline` does not show.
     """
 
-    def test(config: Config, tokens: int, *, must_be_faster: bool = False) -> PairedTest:
+    def test(config: C, tokens: int, *, must_be_faster: bool = False) -> PairedTest:
         is_same = baseline.at(tokens) == config
         passed = not must_be_faster if is_same else None
         return PairedTest(baseline.at(tokens), config, tokens, must_be_faster, passed)

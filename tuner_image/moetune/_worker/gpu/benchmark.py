@@ -45,9 +45,9 @@ class KernelBenchmark:
         return self._experts(config, self._reference.batch.head(tokens))
 
     def run(self, request: BenchmarkRequest) -> Outcome:
-        checks = {config: self._check(config, request.tokens) for config in request.configs}
+        checks = {config: self._check(config, request.tokens) for config in request.triton_configs}
         outcome: Outcome = {config: failure for config, failure in checks.items() if failure}
-        correct = [config for config in request.configs if config not in outcome]
+        correct = [config for config in request.triton_configs if config not in outcome]
         routings = [
             [sample(each, request.tokens, index) for index in request.sample_by_repetition]
             for each in self._routings

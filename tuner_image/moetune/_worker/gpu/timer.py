@@ -11,6 +11,7 @@ import triton
 
 from moetune._base.errors import MoetuneError, NothingToTuneOnGpuError
 from moetune._kernel.benchmark import BenchmarkRequest, Outcome
+from moetune._kernel.candidate import Candidate
 from moetune._kernel.config import Config, ConfigByTokens
 from moetune._kernel.parameters import Vendor
 from moetune._kernel.protocol import Kernel
@@ -55,10 +56,10 @@ class GpuTimer:
         self._gpu, self._functions = gpu, list(functions)
         self._benchmark: KernelBenchmark | None = None
 
-    def kernels(self, request: BenchmarkRequest) -> dict[Config, list[Kernel]]:
+    def kernels(self, request: BenchmarkRequest) -> dict[Candidate, list[Kernel]]:
         assert self._benchmark is not None
-        needed = {}
-        for config in request.configs:
+        needed: dict[Candidate, list[Kernel]] = {}
+        for config in request.triton_configs:
             # A config that cannot even be launched fails again in `run`, which says why.
             with noting_kernels(self._functions) as needed[config], suppress(Exception):
                 self._benchmark.launch(config, request.tokens)
