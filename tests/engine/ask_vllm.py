@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-import re
 import subprocess
 from dataclasses import asdict, fields, replace
 from pathlib import Path
@@ -24,7 +23,6 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.fused_moe import fused_moe
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import refine_fp8_moe_block_shape
 from vllm.platforms import current_platform
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from moetune._base.errors import MoetuneError, NothingToTuneOnGpuError
 from moetune._kernel.config import Config
@@ -84,25 +82,6 @@ def lora_flags():
     switches = [field.name for field in fields(EngineArgs) if "bool" in str(field.type)]
     enabling = [s for s in switches if EngineArgs(model=str(model), **{s: True}).enable_lora]
     return {"enabling": enabling, "all": [f.name for f in fields(LoRAConfig) if f.type is bool]}
-
-
-def server_flags():
-    """By flag of the engine: whether it takes a value, its default, and its spellings."""
-    flags = {"port": (True, frontend_default("port"), ["port"])}
-    for action in EngineArgs.add_cli_args(FlexibleArgumentParser())._actions:
-        names = [name.lstrip("-") for name in action.option_strings]
-        flags |= dict.fromkeys(names[:1], (action.nargs != 0, str(action.default), names))
-    return flags
-
-
-def frontend_default(name):
-    """Read from the source, since importing it takes the whole HTTP server."""
-    (path,) = (
-        path
-        for path in Path(envs.__file__).parent.glob("entrypoints/**/cli_args.py")
-        if "class FrontendArgs" in path.read_text()
-    )
-    return re.search(rf"^    {name}: \w+ = (.+)", path.read_text(), re.MULTILINE)[1]
 
 
 def variables():
@@ -217,6 +196,6 @@ def reference():
 
 hopper.pretend()
 with set_current_vllm_config(VllmConfig()):
-    questions = (backends, batched_backends, lora_flags, server_flags, variables, other_gpus)
+    questions = (backends, batched_backends, lora_flags, variables, other_gpus)
     questions += (blocks, cache_hits, machine_code, reference)
     print(json.dumps({f.__name__: f() for f in questions}))

@@ -10,6 +10,7 @@ from moetune._cli.server import from_server_args, read_server_args
 from moetune._kernel.shape import Shape
 from moetune._planning.layers import TESTED_FAMILIES
 from moetune._planning.likely_backend import likely_backend
+from moetune._planning.server_args import ServerArgs
 from tests.samples import BLOCK_FP8, QWEN, write_json
 
 SMALL = {"num_hidden_layers": 4, "vocab_size": 1024, "torch_dtype": "bfloat16"}
@@ -141,7 +142,7 @@ def test_every_family_that_plan_is_sure_of_is_tested():
 @pytest.mark.parametrize("name", ["finer-blocks", "online-fp8", "channel", "int8"])
 def test_the_likely_backend_is_the_one_that_vllm_picks_on_hopper(planned, answers, name):
     (layer,), (shape,) = answers[name], planned[name].shapes
-    likely = likely_backend(shape, "H100, H200", "vllm")
+    likely = likely_backend(shape, "H100, H200", ServerArgs("vllm"))
     assert likely.name.upper() in layer["backend"]["name"], json.dumps(layer)
 
 

@@ -1,9 +1,9 @@
 import pytest
 
 from moetune import plan
-from moetune._formats.arguments import Kind, Role
+from moetune._formats.arguments import Role
 from moetune._formats.vllm import ENGINE
-from moetune._planning.server_args import TAKES_VALUE, find_flag, flags_of
+from moetune._planning.flag_parser import flags_of
 from tests.samples import QWEN_FP8, write_json
 
 READS = {"name": "TRITON", "reads_files": True, "flag": None}
@@ -51,18 +51,7 @@ def test_the_webhook_knows_every_switch_of_lora(answers):
     assert flags["all"] - harmless == {flag.name for flag in flags_of("vllm", Role.UNTIMED_LORA)}
 
 
-def test_the_listed_flags_and_variables_are_read_as_vllm_reads_them(answers):
-    theirs = answers["server_flags"] | {"config": [True, "None", []]}  # The parser's own flag.
-    for flag in ENGINE.arguments.flags:
-        takes_value, default, spellings = theirs[flag.name.partition(".")[0]]
-        assert takes_value == (flag.kind is not Kind.SWITCH), flag
-        assert "." in flag.name or set(flag.aliases) <= set(spellings), flag
-        if flag.default and "." not in flag.name:
-            assert flag.default == default, flag
-    listed = {flag.name for flag in ENGINE.arguments.flags}
-    assert [name for name in theirs.keys() - listed if find_flag("vllm", name)] == []
-    switches = (name for name, (takes_value, *_) in theirs.items() if not takes_value)
-    assert set(filter(TAKES_VALUE.fullmatch, switches)) == set()
+def test_the_listed_variables_are_vllms(answers):
     older = {"VLLM_ALL2ALL_BACKEND", "VLLM_USE_FLASHINFER_MOE_FP8", "VLLM_USE_FLASHINFER_MOE_FP16"}
     assert set(ENGINE.arguments.variables) - set(answers["variables"]) == older
 

@@ -629,7 +629,8 @@ spec:
                           built-in skew.
                   traffic:
                     default: mixed
-                    description: What gains are weighted by. observed reads the servers' /metrics.
+                    description: What gains are weighted by. mixed follows a server's kv_role. observed
+                      reads /metrics.
                     enum:
                     - mixed
                     - decode

@@ -1,16 +1,18 @@
 """Adds a MoE backend's flag to a container's command, and removes it again."""
 
 import copy
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from moetune._formats.arguments import Role
 from moetune._formats.engines import ENGINES
-from moetune._planning.server_args import flags_of
+from moetune._planning.command_line import find_launch
+from moetune._planning.flag_parser import flags_of
 from moetune_operator._resource.names import Manifest
 from moetune_operator._servers.container import Server, read_server
-from moetune_operator._servers.shell import with_argument
-from moetune_operator._servers.shell_words import Budget, TooComplexError
+from moetune_operator._servers.shell_state import Budget, TooComplexError
+from moetune_operator._servers.shell_words import parse, text_of
 
 # Holds the flag, so that the container can be read as its owner wrote it.
 ADDED_VARIABLE = "MOETUNE_ADDED_FLAG"
@@ -29,6 +31,8 @@ def why_no_flag(
     line = " ".join(word for part in _PARTS for word in container.get(part) or ())
     if args.values.keys() & names or names[0] in line.replace("_", "-"):
         return f"it sets --{names[0]} itself"
+    if args.nodes != 1:  # Its ranks must all have the same backend.
+        return "its server spans several pods"
     if not args.is_complete or server.may_get_more:
         return "it may get further flags from a file or variable"
     edited = with_flag(container, server, _TRIAL, annotations, budget)
@@ -45,7 +49,8 @@ def with_flag(
     """Return the container with the flag, if reading it again shows just that one change."""
     assert server.args is not None
     flag = ENGINES[server.args.engine].backend_flag(backend)
-    expected = replace(server, args=server.args.with_values({Role.MOE_BACKEND: backend}))
+    own = read_server(container, annotations, budget)  # without what ConfigMaps add
+    expected = own.args and replace(own, args=own.args.with_values({Role.MOE_BACKEND: backend}))
     try:
         for edited in _edits(container, flag, budget):
             if read_server(edited, annotations, budget) == expected:
@@ -78,7 +83,26 @@ def _edits(container: Manifest, flag: str, budget: Budget) -> Iterator[Manifest]
         yield container | {part: [*container[part], flag]}
     for part in parts:
         for index, word in enumerate(container[part]):
-            if " " in word and (script := with_argument(word, flag, budget)):
+            if " " in word and (script := _with_argument(word, flag, budget)):
                 edited = copy.copy(container[part])
                 edited[index] = script
                 yield container | {part: edited}
+
+
+def _with_argument(script: str, argument: str, budget: Budget) -> str | None:
+    """Return a script with one more argument for each command that plainly starts a server."""
+    source, ends = script.encode(errors="replace"), []
+    nodes = [parse(script, budget, as_it_is=True)]
+    while nodes:
+        budget.spend()
+        node = nodes.pop()
+        parts = [each for each in node.named_children if not each.type.endswith("redirect")]
+        if node.type != "command":
+            nodes += parts
+            continue
+        words = list(map(text_of, parts))
+        if find_launch(re.findall(r"[^\s'\"]+", " ".join(words)) if "eval" in words[:1] else words):
+            ends.append(parts[-1].end_byte)
+    for end in sorted(ends, reverse=True):
+        source = b"%b %b%b" % (source[:end], argument.encode(), source[end:])
+    return source.decode() if ends else None

@@ -18,7 +18,7 @@ from moetune_operator._kube.workloads import Group
 from moetune_operator._resource.images import same_image
 from moetune_operator._resource.names import BACKEND_KEY, FILES_ANNOTATION, Manifest, is_decode_key
 from moetune_operator._resource.status import Mount, MountedFile, Status
-from moetune_operator._servers.shell_words import Budget
+from moetune_operator._servers.shell_state import Budget
 
 # The digest of each file's content, by its key in the ConfigMap, and any backend by BACKEND_KEY.
 Files = dict[str, str]

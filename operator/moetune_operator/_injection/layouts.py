@@ -6,7 +6,8 @@ from moetune._base.errors import MoetuneError
 from moetune._formats.arguments import Role
 from moetune._kernel.serving import QUANTIZED, Quantization
 from moetune._kernel.shape import Shape
-from moetune._planning.server_args import ServerArgs, flags_of
+from moetune._planning.flag_parser import flags_of
+from moetune._planning.server_args import ServerArgs
 from moetune_operator._resource.status import Layout, LoraServer
 
 

@@ -2,38 +2,42 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import PurePosixPath
 from typing import Self
 
 from moetune._base.schema import digest
 from moetune._formats.arguments import Role
 from moetune._formats.engines import ENGINES
-from moetune._planning.server_args import OF_A_STEP
+from moetune._planning.server_args import OF_A_POD, OF_A_STEP
 from moetune_operator._injection.backend_flag import why_no_flag
 from moetune_operator._injection.mounts import MOUNT_ROOT, without_mounts
 from moetune_operator._kube.workloads import Group, has_gpu
 from moetune_operator._resource.model import Model
 from moetune_operator._resource.names import (
+    ARGS_ANNOTATION,
     FILES_ANNOTATION,
     IGNORE_ANNOTATION,
     MODEL_ANNOTATION,
     Manifest,
 )
+from moetune_operator._servers.config_maps import ConfigMaps, Surroundings
 from moetune_operator._servers.container import Server, read_server
-from moetune_operator._servers.model_source import ModelSources
+from moetune_operator._servers.model_source import ModelSources, stored_model
 from moetune_operator._servers.placement import Placement
-from moetune_operator._servers.shell_words import Budget
+from moetune_operator._servers.shell_state import Budget
 
 # Larger pods are left alone, since reading them would delay every other pod's admission.
 _MAX_CONTAINERS, _MAX_VOLUMES, _MAX_SPEC_KIB = 32, 256, 256
+_MOUNTS = ("volumeMounts", "volumeDevices")
 TOO_LARGE = (
-    f"the pod has over {_MAX_CONTAINERS} containers, {_MAX_VOLUMES} volumes, "
+    f"the pod has over {_MAX_CONTAINERS} containers, {_MAX_VOLUMES} volumes or mounts, "
     f"or a spec of over {_MAX_SPEC_KIB} KiB."
 )
 _MAX_ANNOTATION_BYTES = 256 * 1024  # Kubernetes refuses a pod with more, keys included.
-_MAX_SECRETS, _MAX_MOUNTS, _MAX_TEXT = 16, 32, 512
-_NOT_OF_A_SERVER = (Role.PORT, Role.TOKEN_LIMIT, Role.FILE, *OF_A_STEP)
+_MAX_SECRETS, _MAX_CONFIG_MAPS, _MAX_MOUNTS, _MAX_TEXT = 16, 8, 32, 512
+_NOT_OF_A_SERVER = (*OF_A_POD, Role.PHASE, Role.TOKEN_LIMIT, Role.FILE, *OF_A_STEP)
 _OF_A_SERVER = tuple(role for role in Role if role not in _NOT_OF_A_SERVER)
 
 
@@ -72,10 +76,19 @@ class ContainerFacts:
         return set_up_of(model, args.words(), self.server.variables)
 
     @property
+    def server_id(self) -> str | None:
+        if not ((args := self.server.args) and (layers := self.layers_id)):
+            return None
+        phase = filter(None, [args.phase])
+        return digest(args.engine, layers, args.token_limit, *phase, length=12)
+
+    @property
     def set_up(self) -> str | None:
         """Its `set_up_of`, if all of that is known."""
         args, model = self.server.args, self.model
         if not (args and model and self.layers_id) or args.unknown_of_step():
+            return None
+        if None in args.variables.values():
             return None
         return set_up_of(model, args.words(with_step=True), self.server.variables)
 
@@ -99,8 +112,16 @@ class PodFacts:
     pull_secrets: tuple[str, ...] = ()
     runtime_class: str | None = None
 
+    in_spec: str | None = None  # a digest of its server, if the pod alone tells all of that
+    own_annotations: frozenset[str] = frozenset()  # of the two that describe a server
+
     @classmethod
-    def of(cls, spec: Manifest, annotations: Mapping[str, str] | None = None) -> Self:
+    def of(
+        cls,
+        spec: Manifest,
+        annotations: Mapping[str, str] | None = None,
+        config_maps: ConfigMaps | None = None,
+    ) -> Self:
         """Read a pod's spec as it was before moetune mounted anything."""
         if _is_too_large(spec):
             first = spec["containers"][:_MAX_CONTAINERS]
@@ -108,31 +129,76 @@ class PodFacts:
         others = {k: v for k, v in (annotations or {}).items() if k != FILES_ANNOTATION}
         used = sum(len(f"{key}{value}".encode(errors="replace")) for key, value in others.items())
         volumes, budget = {each["name"]: each for each in spec.get("volumes") or ()}, Budget()
-        own = without_mounts(spec)["containers"]
-        servers = [read_server(each, others, budget) for each in own]
+        own, wanted = without_mounts(spec)["containers"], list[str]()
+        servers = [
+            read_server(c, others, budget, Surroundings(volumes, wanted.append)) for c in own
+        ]
+        stored = stored_model(spec, others)
         containers = (
             ContainerFacts(
                 *_identity(each),
                 server,
-                _conflicts(each),
-                ModelSources.of(each, volumes),
+                _conflicts(each, server),
+                ModelSources.of(each, volumes, stored),
                 has_gpu(each),
                 each.get("imagePullPolicy"),
-                others.get(MODEL_ANNOTATION, "").strip()[:_MAX_TEXT] or None,
+                _hub_name(others),
                 why_no_flag(each, server, others, budget),
-                _may_load_plugin(each),
+                _may_load_plugin(each, server),
                 _mount_paths(each),
             )
             for each, server in zip(own, servers, strict=True)
         )
         secrets = {each.get("name", "")[:_MAX_TEXT] for each in spec.get("imagePullSecrets") or ()}
-        return cls(
+        facts = cls(
             tuple(containers),
             placement=Placement.of(spec),
             annotation_room=_MAX_ANNOTATION_BYTES - used,
             pull_secrets=tuple(sorted(secrets - {""}))[:_MAX_SECRETS],
             runtime_class=spec.get("runtimeClassName"),
+            own_annotations=frozenset(describing(others)),
         )
+        facts = replace(facts, in_spec=facts.serving.server_id)
+        if not (config_maps and wanted):
+            return facts
+        around, budget = Surroundings(volumes, _a_few(config_maps)), Budget()
+        whole = (
+            replace(
+                plain,
+                server=(server := read_server(each, others, budget, around)),
+                conflicts=_conflicts(each, server),
+                may_load_plugin=_may_load_plugin(each, server),
+            )
+            for each, plain in zip(own, facts.containers, strict=True)
+        )
+        return replace(facts, containers=tuple(whole))
+
+    def under(self, annotations: Mapping[str, str]) -> Self:
+        """Return the facts with what its workload's annotations say, where its own do not."""
+        given = {k: v for k, v in describing(annotations).items() if k not in self.own_annotations}
+        if not given or self.is_too_large:
+            return self
+        why = "its arguments come from an annotation" if ARGS_ANNOTATION in given else None
+        containers = (
+            replace(
+                each,
+                server=each.server.annotated(given),
+                hub_name=each.hub_name or _hub_name(given),
+                why_no_flag=each.why_no_flag or why,
+            )
+            for each in self.containers
+        )
+        return replace(self, containers=tuple(containers))
+
+    @property
+    def nodes(self) -> int | None:
+        """The pods that run its server together. None if that may be several, but is not known."""
+        args = self.serving.server.args
+        return args.nodes if args else 1
+
+    @property
+    def spans_nodes(self) -> bool:
+        return self.nodes != 1
 
     @property
     def serving(self) -> ContainerFacts:
@@ -145,13 +211,12 @@ class PodFacts:
     def server_id(self, owner: str, group: Group | None) -> str:
         """Return a digest that is equal for pods that a policy takes for the same server.
 
-        It leaves out the image, so that an upgrade keeps its job. A server whose spec does not
-        tell all, or that has several pods, is told apart by its owner.
+        It leaves out the image, so that an upgrade keeps its job. A server that cannot be read
+        from its pod alone, or that has several pods, is told apart by its owner.
         """
-        own, args = self.serving, self.serving.server.args
-        if group or not (args and own.layers_id):
+        if group or self.in_spec is None:
             return digest(group.name[:2] if group else owner, length=12)
-        return digest(args.engine, own.layers_id, args.token_limit, length=12)
+        return self.in_spec
 
     def lands_on(self, selectors: tuple[dict[str, str], ...] | None) -> bool:
         """Return whether its node is sure to match one of the selectors. None matches any node."""
@@ -165,10 +230,26 @@ def is_ignored(annotations: Mapping[str, str]) -> bool:
     return annotations.get(IGNORE_ANNOTATION, "").strip().lower() == "true"
 
 
+def describing(annotations: Mapping[str, str]) -> dict[str, str]:
+    """Return the annotations by which a user describes a server."""
+    names = ARGS_ANNOTATION, MODEL_ANNOTATION
+    return {name: text for name in names if (text := annotations.get(name, "").strip())}
+
+
+def _hub_name(annotations: Mapping[str, str]) -> str | None:
+    return describing(annotations).get(MODEL_ANNOTATION, "")[:_MAX_TEXT] or None
+
+
+def _a_few(config_maps: ConfigMaps) -> ConfigMaps:
+    left = iter(range(_MAX_CONFIG_MAPS))
+    return cache(lambda name: None if next(left, None) is None else config_maps(name))
+
+
 def _is_too_large(spec: Manifest) -> bool:
     return (
         len(spec["containers"]) + len(spec.get("initContainers", ())) > _MAX_CONTAINERS
         or len(spec.get("volumes", ())) > _MAX_VOLUMES
+        or sum(len(c.get(key) or ()) for c in spec["containers"] for key in _MOUNTS) > _MAX_VOLUMES
         or len(json.dumps(spec)) > _MAX_SPEC_KIB * 1024
     )
 
@@ -177,9 +258,10 @@ def _identity(container: Manifest) -> tuple[str, str]:
     return container["name"][:_MAX_TEXT], container.get("image", "")[:_MAX_TEXT]
 
 
-def _may_load_plugin(container: Manifest) -> bool:
+def _may_load_plugin(container: Manifest, server: Server) -> bool:
     lists = (each for each in container.get("env", ()) if each["name"] == "VLLM_PLUGINS")
-    return all("moetune" in each.get("value", "").split(",") for each in lists)
+    is_listed = all("moetune" in each.get("value", "").split(",") for each in lists)
+    return is_listed and not server.omits_plugin
 
 
 def _mount_paths(container: Manifest) -> tuple[str, ...] | None:
@@ -187,7 +269,7 @@ def _mount_paths(container: Manifest) -> tuple[str, ...] | None:
     return paths if len(paths) <= _MAX_MOUNTS else None
 
 
-def _conflicts(container: Manifest) -> dict[str, str]:
+def _conflicts(container: Manifest, server: Server) -> dict[str, str]:
     variables = {variable["name"] for variable in container.get("env", ())}
     paths = [PurePosixPath(each["mountPath"]) for each in container.get("volumeMounts", ())]
     paths += [PurePosixPath(each["devicePath"]) for each in container.get("volumeDevices", ())]
@@ -196,7 +278,7 @@ def _conflicts(container: Manifest) -> dict[str, str]:
         ours = PurePosixPath(MOUNT_ROOT, name)
         # A mount inside another, read-only one would keep the container from starting.
         nested = (path for path in paths if path.is_relative_to(ours) or ours.is_relative_to(path))
-        if engine.folder_variable in variables:
+        if engine.folder_variable in variables or server.has_own_folder:
             conflicts[name] = f"it sets {engine.folder_variable} itself."
         elif path := next(nested, None):
             conflicts[name] = f"it has a mount of its own at {str(path)[:_MAX_TEXT]}."

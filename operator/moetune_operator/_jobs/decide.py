@@ -4,7 +4,7 @@ No state is kept between calls, so the operator can be stopped at any point. Eac
 what is observed next. The status is final once no action is left and every request is answered.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -148,7 +148,7 @@ class _Decider:
 
     def _choose_setups(self) -> None:
         spec, before = self._spec, self._job.status
-        traffic = traffic_status(spec, self._seen.traffic, before.traffic)
+        traffic = traffic_status(spec, self._seen.traffic, before.traffic, self._status.tuned_for)
         self._update(traffic=None if traffic == TrafficStatus(kind="mixed") else traffic)
         ranks = data_ranks(spec, self._status.tuned_for)
         withdrawn = carried_over(before.rollout, spec).withdrawn
@@ -253,11 +253,17 @@ class _Decider:
             try:
                 if not isinstance(body, dict):
                     raise MoetuneError(body)
-                return follow_workload(body, reference.container, pods)
+                return follow_workload(body, reference.container, pods, self._config_map)
             except MoetuneError as error:
                 raise MoetuneError(f"The {reference.kind} {reference.name} {error}.") from None
         is_enough = spec.engine.image and (spec.model or spec.engine.args)
         return follow_pods(pods) if spec.pod_selector and (pods or not is_enough) else None
+
+    def _config_map(self, name: str) -> Mapping[str, str] | None:
+        body = workload_of(self._seen, self._action_plan, ("ConfigMap", name))
+        if body is None:  # It is being fetched.
+            raise MoetuneError("is being read")
+        return body.get("data", {}) if isinstance(body, dict) else None
 
     def _digests(self, image: str) -> tuple[str, ...]:
         """Return the digests that the image's tag has moved to, as the serving pods show them.

@@ -11,9 +11,10 @@ from kubernetes.dynamic.exceptions import DynamicApiError, ForbiddenError
 
 from moetune._base.errors import DenseModelError, MoetuneError, NothingToTuneError
 from moetune._formats.engines import EngineName
+from moetune._planning.fields import CONFIG, family_of
 from moetune._planning.layers import read_model
 from moetune._planning.sharding import shard
-from moetune._planning.source import CONFIG, Description, describe, from_hub
+from moetune._planning.source import Description, describe, from_hub
 from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._jobs.tune.target import check_known
 from moetune_operator._kube.client import Api, refusal
@@ -79,11 +80,10 @@ def _assess(pod: ServingPod, model: Description | str | None, nodes: Sequence[No
         check_known(pod.serving, has_layout=layout is not None)
         if not (layout and isinstance(model, Description)):
             return Assessment(None, str(model))
-        changed, name = model.with_overrides(args.config_overrides), str(pod.serving.model)
-        layers, _ = read_model(changed, args.overrides(), name, draft=args.has_draft_layers)
+        layers, _ = read_model(model, args.overrides(), str(pod.serving.model), args.layer_flags)
         shapes = shard(layers, [layout], EngineName(args.engine), lora=server.has_lora)
     except (DenseModelError, NothingToTuneError) as error:
         return Assessment(False, str(error))
     except MoetuneError as error:
         return Assessment(None, str(error))
-    return assess(server, shapes, [pod.facts.placement], nodes)
+    return assess(server, shapes, [pod.facts.placement], nodes, family_of(model.config))

@@ -2,29 +2,64 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from moetune._base.errors import MoetuneError
 from moetune._formats.arguments import Role
+from moetune._formats.engines import ENGINES
+from moetune._planning.command_line import UNKNOWN_FLAGS
 from moetune._planning.server_args import ServerArgs
 from moetune_operator._injection.pod_facts import ContainerFacts, PodFacts
 from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._kube.workloads import as_created
 from moetune_operator._resource.names import JOB_LABEL, Manifest
+from moetune_operator._servers.config_maps import ConfigMaps
 
 Row = dict[str, Any]
 _NO_SERVER = ("initContainers", "ephemeralContainers", "metadata", "status")
+_ASK_CLUSTER = "Its controller completes it, so survey the cluster."
 
 
 def in_manifests(documents: Iterable[Any]) -> list[Row]:
-    rows = []
-    for document in documents:
-        if isinstance(document, list):
-            rows += in_manifests(document)
-        elif isinstance(document, dict):
-            is_list = isinstance(document.get("items"), list)
-            rows += in_manifests(document["items"]) if is_list else _in_object(document)
+    objects, rows, errors = list(_objects(documents)), [], []
+    config_maps = [each for each in objects if each.get("kind") == "ConfigMap"]
+    for body in objects:
+        name = f"{body.get('kind') or 'Object'}/{_metadata(body).get('name') or ''}".rstrip("/")
+        try:
+            rows += _rows(name, body, partial(_data, config_maps, _metadata(body).get("namespace")))
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            errors.append(f"{name[:100]} has a pod template that is not valid: {error}.")
+            if _names_engine(body):
+                rows.append(_row(name, ContainerFacts("", "")) | {"advice": errors[-1]})
+    if errors and not rows:
+        raise MoetuneError(errors[0])
     return rows
+
+
+def _objects(documents: Iterable[Any]) -> Iterator[Manifest]:
+    for document in documents:
+        items = document.get("items") if isinstance(document, dict) else document
+        if isinstance(items, list):
+            yield from _objects(items)
+        elif isinstance(document, dict):
+            yield document
+
+
+def _metadata(body: Manifest) -> Manifest:
+    return body["metadata"] if isinstance(body.get("metadata"), dict) else {}
+
+
+def _data(config_maps: Sequence[Manifest], namespace: Any, name: str) -> dict[str, str] | None:
+    """Return a ConfigMap's data, unless the manifests have none of that name, or several."""
+    found = [
+        each.get("data") or {}
+        for each in config_maps
+        if _metadata(each).get("name") == name
+        if not namespace or _metadata(each).get("namespace") in (namespace, None)
+    ]
+    is_one = found and found.count(found[0]) == len(found)
+    return {str(key): _text(value) for key, value in found[0].items()} if is_one else None
 
 
 def in_pods(pods: Iterable[Manifest]) -> list[tuple[Row, tuple[str, ServingPod]]]:
@@ -39,33 +74,35 @@ def in_pods(pods: Iterable[Manifest]) -> list[tuple[Row, tuple[str, ServingPod]]
         leader = pod.group and leaders.get((namespace, pod.group.name))
         whole = pod.led_by(leader) if leader else pod
         container = whole.serving
-        if container.server.args or container.has_gpu:
+        if _may_serve(container) or (pod.job and container.server.args):
             row = _row(pod.owner, container) | {"namespace": namespace}
             rows.setdefault(str(row), (row | {"pods": 0}, (namespace, whole)))[0]["pods"] += 1
     return list(rows.values())
 
 
-def _in_object(body: Manifest) -> list[Row]:
-    metadata = body["metadata"] if isinstance(body.get("metadata"), dict) else {}
-    name = f"{body.get('kind') or 'Object'}/{metadata.get('name') or ''}".rstrip("/")
-    try:
-        return _rows(name, body)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise MoetuneError(f"{name[:100]} has a pod template that is not valid: {error}.") from None
-
-
-def _rows(name: str, body: Manifest) -> list[Row]:
-    templates = [(path, _serving(each, body), each) for path, each in _templates(body, ())]
-    leaders = [each for path, each, _ in templates if _role(path) == "leader"]
+def _rows(name: str, body: Manifest, config_maps: ConfigMaps) -> list[Row]:
+    found = [(p, *_serving(p, each, body, config_maps), each) for p, each in _templates(body, ())]
+    leaders = [each for path, each, *_ in found if _role(path) == "leader"]
     rows = []
-    for path, container, template in templates:
+    for path, container, is_whole, template in found:
         if leaders and _role(path) == "worker":
             server = container.server.filled_from(leaders[0].server.args)
             container = replace(container, server=server)
-        is_labelled = JOB_LABEL in ((template.get("metadata") or {}).get("labels") or ())
-        if container.server.args or container.has_gpu or is_labelled or _role(path):
-            rows.append(_row(name, container) | {"path": ".".join(path)})
+        is_labelled = JOB_LABEL in (_metadata(template).get("labels") or ())
+        is_meant = not (is_whole or container.server.is_other) and _names_engine(template)
+        if _may_serve(container) or is_meant or is_labelled or _role(path):
+            row = _row(name, container) | {"path": ".".join(path)}
+            rows.append(row | ({"advice": _ASK_CLUSTER} if row["unknown"] and not is_whole else {}))
     return rows
+
+
+def _names_engine(part: Manifest) -> bool:
+    return any(engine in str(part).lower() for engine in ENGINES)
+
+
+def _may_serve(container: ContainerFacts) -> bool:
+    """An engine's name alone is also in those of its routers and tools."""
+    return not container.server.is_other and (container.has_gpu or container.server.is_launched)
 
 
 def _templates(node: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Manifest]]:
@@ -76,28 +113,60 @@ def _templates(node: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ..
     elif isinstance(node, dict):
         spec = node["spec"] if isinstance(node.get("spec"), dict) else node
         if isinstance(spec.get("containers"), list) and spec["containers"]:
-            yield path, {"metadata": node.get("metadata") or {}, "spec": spec}
-        elif any(isinstance(node.get(key), list) for key in ("command", "args")):
-            yield path, {"spec": {"containers": [node]}}
+            yield path, node if spec is not node else {"spec": spec, "isPart": True}
+        elif any(isinstance(node.get(key), list) for key in ("command", "args")) or (
+            "storageUri" in node
+        ):
+            yield path, {"spec": {"containers": [node]}, "isPart": True}
         else:
             for key, each in node.items():
                 if key not in _NO_SERVER:
                     yield from _templates(each, (*path, str(key)))
 
 
-def _serving(template: Manifest, body: Manifest) -> ContainerFacts:
-    def as_text(container: Manifest) -> Manifest:
-        """YAML reads a bare 4 or true as another type than the text that was meant."""
-        lines = {key: list(map(str, container.get(key) or ())) for key in ("command", "args")}
-        env = [
-            each | {"value": str(each.get("value") or "")} for each in container.get("env") or ()
-        ]
-        return {"name": ""} | {k: v for k, v in container.items() if v} | lines | {"env": env}
-
+def _serving(
+    path: Sequence[str], template: Manifest, body: Manifest, config_maps: ConfigMaps
+) -> tuple[ContainerFacts, bool]:
+    """Return the container that serves, and whether the manifest has all of it."""
     spec = {key: value for key, value in template["spec"].items() if value is not None}
-    spec["containers"] = list(map(as_text, spec["containers"]))
-    annotations = (template.get("metadata") or {}).get("annotations")
-    return PodFacts.of(as_created(spec, body), annotations).serving
+    spec["containers"] = list(map(_as_valid, spec["containers"]))
+    kind, annotations = str(body.get("kind") or "Pod"), _metadata(template).get("annotations")
+
+    def read(**more: Any) -> ContainerFacts:
+        containers = [c | {k: [*c.get(k, ()), *more[k]] for k in more} for c in spec["containers"]]
+        facts = PodFacts.of(
+            as_created(spec | {"containers": containers}, body), annotations, config_maps
+        )
+        return facts.under(_metadata(body).get("annotations") or {}).serving
+
+    own = read()
+    if not (own.server.args and (template.get("isPart") or (not path and kind != "Pod"))):
+        return own, own.server.args is not None or not template.get("isPart")
+    # Its controller may add arguments and variables. Others override the flags of a base.
+    whole = read(args=[UNKNOWN_FLAGS], envFrom=[{"secretRef": {}}]).server.args
+    if whole and not kind.endswith(("Runtime", "Config", "Template")):
+        whole = replace(own.server.args, is_complete=whole.is_complete)
+    return replace(own, server=replace(own.server, args=whole)), False
+
+
+def _as_valid(container: Manifest) -> Manifest:
+    """Return a container as the API has it. Charts and other resources have forms of their own."""
+    env, image = container.get("env") or (), container.get("image") or ""
+    if isinstance(env, dict):
+        env = [
+            {"name": name} | ({"valueFrom": {"?": v}} if isinstance(v, dict) else {"value": v})
+            for name, v in env.items()
+        ]
+    parts = map(image.get, ("repository", "tag")) if isinstance(image, dict) else [image]
+    texts = {key: list(map(_text, container.get(key) or ())) for key in ("command", "args")}
+    texts["env"] = [each | {"value": _text(each.get("value"))} for each in env]
+    given = {key: value for key, value in container.items() if value}
+    return {"name": ""} | given | texts | {"image": ":".join(filter(None, map(_text, parts)))}
+
+
+def _text(value: Any) -> str:
+    """YAML reads a bare 4 or true as another type than the text that was meant."""
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _role(path: Sequence[str]) -> str | None:
@@ -109,10 +178,10 @@ def _role(path: Sequence[str]) -> str | None:
 def _row(name: str, container: ContainerFacts) -> Row:
     server = container.server
     args = server.args or ServerArgs("vllm", is_complete=False)
-    lora = args.is_on(Role.LORA)
+    lora, source = args.is_on(Role.LORA), container.model
     facts = {
         "engine": server.args and server.args.engine,
-        "model": container.hub_name or args.model,
+        "model": container.hub_name or (source.name if source else None) or args.model,
         "tp": args.number(Role.TENSOR),
         "dp": args.number(Role.DATA),
         "pcp": args.number(Role.PREFILL_CONTEXT),

@@ -27,24 +27,28 @@ def why_skipped(server: Server) -> str | None:
     engine, backend = ENGINES[server.args.engine], server.args.moe_backend
     if server.is_batched:
         return f"It uses {engine.title}'s batched kernel, which moetune does not tune."
-    if server.variables.get(variable := engine.arguments.no_files_variable or "") == "1":
-        return f"It has {variable}=1, under which {engine.title} reads no file."
+    if why := server.args.why_no_file:
+        return f"It has {why}, under which {engine.title} reads no file."
     if backend not in (None, "auto", TRITON):
         return f"It has {engine.backend_flag(str(backend))}, which reads no file."
     return None
 
 
 def assess(
-    server: Server, shapes: Sequence[Shape], placements: Sequence[Placement], nodes: Iterable[Node]
+    server: Server,
+    shapes: Sequence[Shape],
+    placements: Sequence[Placement],
+    nodes: Iterable[Node],
+    family: str,
 ) -> Assessment:
     """`shapes` is empty if only the engine can tell them."""
     assert server.args is not None
-    engine, pinned = server.args.engine, server.args.moe_backend or "auto"
+    args = server.args
     reachable = (node for node in nodes if any(each.fits(node) for each in placements))
     gpus = sorted(
         {gpu for node in reachable if node.gpu_type and (gpu := gpu_label(node.gpu_type[1]))}
     )
-    found = {gpu: [likely_backend(each, gpu, engine, pinned) for each in shapes] for gpu in gpus}
+    found = {gpu: [likely_backend(each, gpu, args, family) for each in shapes] for gpu in gpus}
     names = {gpu: "/".join(dict.fromkeys(b.name for b in each)) for gpu, each in found.items()}
     several = len(set(names.values())) > 1
     texts = dict.fromkeys(f"{name} on {gpu}" if several else name for gpu, name in names.items())

@@ -57,5 +57,5 @@ def survey(
         is_settled = plan.phase == "Failed" and bool(plan.cause)
         assessment = Assessment(False if is_settled else None, plan.message)
     else:
-        assessment = assess(server, plan.shapes, target.placements, nodes)
+        assessment = assess(server, plan.shapes, target.placements, nodes, plan.family)
     return SurveyResult(assessment, requests.all, requests.is_answered)

@@ -170,7 +170,7 @@ class Tuning(Resource):
     """The text of an existing config file, as a candidate to beat."""
     routing: Routing = Routing()
     traffic: TrafficKind = "mixed"
-    """What gains are weighted by. observed reads the servers' /metrics."""
+    """What gains are weighted by. mixed follows a server's kv_role. observed reads /metrics."""
     verify: bool = False
     """Also time the whole engine, as the server has it and with the fastest set-up."""
     compare_backends: bool = False

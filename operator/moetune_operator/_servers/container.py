@@ -1,28 +1,38 @@
 """Reads from a container how its server is started, as far as a pod's spec shows that."""
 
+import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+
+import yaml
 
 from moetune._formats.arguments import Role
 from moetune._formats.engines import ENGINES, EngineName
-from moetune._planning.server_args import (
+from moetune._planning.command_line import (
+    KSERVE,
     UNKNOWN_FLAGS,
     UNSET,
-    ServerArgs,
     find_launch,
-    flags_of,
-    is_known,
     split_command,
 )
+from moetune._planning.flag_parser import flags_of
+from moetune._planning.server_args import OF_A_POD, ServerArgs
 from moetune_operator._resource.names import ARGS_ANNOTATION, Manifest
-from moetune_operator._servers.shell import Command, Variables, commands_of
-from moetune_operator._servers.shell_words import Budget, TooComplexError, unknown
+from moetune_operator._servers.config_maps import Surroundings, expand
+from moetune_operator._servers.shell import Command, Files, commands_of, file_at
+from moetune_operator._servers.shell_state import Budget, TooComplexError, Variables
 
-_KUBELET_VARIABLE = re.compile(r"\$\$|\$\(([-\w.]{1,253})\)")
 _ONLY_MENTION = ("echo", "printf", ":", "grep", "pgrep", "pkill")
-_PLAIN_VALUE = re.compile(r"[-\w.]{1,32}", re.ASCII)
+_OTHER_IMAGE = re.compile(r"router|gateway|proxy|bench|guidellm|operator|exporter|-sim\b")
+_OTHER_PROGRAM = re.compile(
+    r"(^|vllm )(bench|chat|complete|run-batch) |sglang\.bench|launch_router|vllm[-_]router"
+    r"|benchmark_serving|guidellm"
+)
+_PROGRAM = re.compile(r"(.*/)?((python|ray|sleep)[\d.]*|(ba)?sh|.*\.(sh|py))")
 _MAX_ANNOTATION = 2**14
+_LISTED = [name for engine in ENGINES.values() for name in engine.arguments.variables]
 _BATCHED = re.compile("|".join(name for e in ENGINES.values() for name in e.batched_backends))
 _LORA_FLAGS = "|".join(flag.name for engine in ENGINES for flag in flags_of(engine, Role.LORA))
 # Also as a key in JSON, or as a variable that an entrypoint turns into the flag.
@@ -38,13 +48,20 @@ class Server:
     """What is known of the server in a container. It holds none of the server's secrets."""
 
     args: ServerArgs | None = None  # None if not even the engine can be told
-    variables: Mapping[str, str] = field(default_factory=dict)
     is_launched: bool = False  # whether its command line was found, and not only its engine
     # Where the flags cannot be read in full, any mention of these in the container counts.
     mentions_lora: bool = False
     mentions_batched: bool = False
     mentions_more_flags: bool = False  # in a file or variable, for a program that is not known
     may_get_more: bool = False  # whether an argument is a variable that only its image could set
+    has_own_folder: bool = False  # whether it sets the engine's variable for config files
+    omits_plugin: bool = False  # whether it lists vLLM's plugins, without ours
+    is_other: bool = False  # a router, a load test or the like
+    env: Mapping[str, str | None] = field(default_factory=dict)  # listed ones, if `args` is None
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return self.args.known_variables if self.args else {}
 
     @property
     def has_lora(self) -> bool:
@@ -66,6 +83,17 @@ class Server:
             ENGINES[self.args.engine].batched_backends
         )
 
+    def annotated(self, annotations: Mapping[str, str]) -> "Server":
+        """Return the server with an annotation's arguments in place of its own."""
+        if not (text := annotations.get(ARGS_ANNOTATION, "")).strip():
+            return self
+        own = self.args or ServerArgs(EngineName.VLLM, variables=self.env)
+        args = _annotated(text[: _MAX_ANNOTATION + 1], own.engine).with_variables(own.variables)
+        names = {flag.name for role in OF_A_POD for flag in flags_of(args.engine, role)}
+        values = {name: own.values[name] for name in names & own.values.keys()} | {**args.values}
+        new = Server(replace(args, values=values), is_launched=True)
+        return replace(new, has_own_folder=self.has_own_folder, omits_plugin=self.omits_plugin)
+
     def filled_from(self, other: ServerArgs | None) -> "Server":
         """Return the server with what it cannot tell taken from other arguments."""
         if other is None or (self.args and self.args.engine != other.engine):
@@ -74,94 +102,126 @@ class Server:
         unknown_here = dict(self.args.values) if self.args and not other.is_complete else {}
         is_complete = other.is_complete or bool(self.args and self.args.is_complete)
         args = ServerArgs(other.engine, {**unknown_here, **other.values, **known}, is_complete)
+        args = args.with_variables(self.args.variables if self.args else self.env)
         return replace(self, args=args)
 
 
-def read_server(container: Manifest, annotations: Mapping[str, str], budget: Budget) -> Server:
-    line = [*(container.get("command") or ()), *(container.get("args") or ())]
-    engine = _engine_named_in([container.get("image") or "", *line])
-    try:
-        env = _environment(container, budget)
-        server = _from_command(container, line, env, budget)
-    except TooComplexError:
-        env, server = {}, Server()
-    if server.args is None and engine:
-        args = ServerArgs(engine, is_complete=False)
-        server = replace(server, args=args, variables=_listed(engine, env))
-    if annotated := _annotated(annotations, server.args.engine if server.args else EngineName.VLLM):
-        return Server(annotated, server.variables or _listed(annotated.engine, env), True)
-    own = server.args
-    if container.get("command") and own and own.is_complete and None not in own.values.values():
-        return server
-    settings = (f"{each['name']}= {each.get('value', '')}" for each in container.get("env") or ())
-    text = " ".join([*line, *settings])
-    mentions = _LORA.search(text) is not None, _BATCHED.search(text) is not None
-    return replace(server, mentions_lora=mentions[0], mentions_batched=mentions[1])
-
-
-def _environment(container: Manifest, budget: Budget) -> dict[str, str]:
-    env: dict[str, str] = {}
-    for each in container.get("env") or ():
-        name, value = each["name"], each.get("value") or ""
-        env[name] = unknown(name) if "valueFrom" in each else _expand(value, container, env, budget)
-    return env
-
-
-def _expand(text: str, container: Manifest, env: Mapping[str, str], budget: Budget) -> str:
-    """Replace each `$(NAME)` as the kubelet does. It leaves those that it has no value for."""
-
-    def value(found: re.Match[str]) -> str:
-        other = unknown(found[1] or "") if container.get("envFrom") else found[0]
-        result = env.get(found[1], other) if found[1] else "$"
-        budget.spend(characters=len(result))
-        return result
-
-    budget.spend()
-    return _KUBELET_VARIABLE.sub(value, text)
-
-
-def _from_command(
-    container: Manifest, line: Sequence[str], env: Mapping[str, str], budget: Budget
+def read_server(
+    container: Manifest,
+    annotations: Mapping[str, str],
+    budget: Budget,
+    around: Surroundings = Surroundings(),  # noqa: B008
 ) -> Server:
-    words = [_expand(word, container, env, budget) for word in line]
-    if len(words) == 1 and " " in words[0]:  # Only an entrypoint like `sh -c` can take this.
-        words = ["sh", "-c", f"exec {words[0]}" if words[0].startswith("-") else words[0]]
-    variables = Variables.of(env, is_open=bool(container.get("envFrom")))
-    commands = commands_of(words, variables, budget)
-    servers = list(filter(None, map(_launched, commands)))
-    if not servers and not container.get("command") and line:
-        servers = [_of_entrypoint(each, container.get("image") or "") for each in commands]
-    every = {word.partition("=")[0] for command in commands for word in command.words}
-    has_more = "--config" in every or any(UNKNOWN_FLAGS in word for word in every)
-    has_more &= every.isdisjoint(("--no-enable-lora", "--no-enable_lora"))
-    return replace(_agreed(servers), mentions_more_flags=has_more)
+    line = [*(container.get("command") or ()), *(container.get("args") or ())]
+    image = container.get("image") or ""
+    engine = _engine_named_in([image, *line])
+    env: Mapping[str, str | None] = dict.fromkeys(_LISTED)
+    try:
+        known, unread = around.environment(container, budget)
+        # A Secret is taken to hold only secrets, or no server with one would ever be known.
+        assumed = dict.fromkeys(_LISTED if "ConfigMap" not in unread else (), "")
+        folder = {"PWD": path} if (path := container.get("workingDir")) else {}
+        env = {**env, **assumed, **known}
+        words = [expand(word, known, budget, is_open=bool(unread)) for word in line]
+        variables = Variables.of(known | folder, is_open=bool(unread))
+        for name in assumed.keys() - known.keys():
+            variables = variables.with_value(name, None)
+        reader = _Reader(budget, partial(around.file, container, budget))
+        server = reader.server(words, variables, None if container.get("command") else image)
+        server = replace(server, may_get_more=server.may_get_more or "Secret" in unread)
+    except TooComplexError:
+        server, env = Server(), dict.fromkeys(_LISTED)
+    if server.args is None and not server.is_other:
+        env = {**env, **dict.fromkeys(filter(" ".join(line).__contains__, _LISTED))}
+        unseen = ServerArgs(engine or EngineName.VLLM, is_complete=False).with_variables(env)
+        server = replace(server, args=unseen if engine else None, env=unseen.variables)
+    own = server.args
+    if not (container.get("command") and own and own.is_complete) or None in own.values.values():
+        given = (f"{each['name']}= {each.get('value', '')}" for each in container.get("env") or ())
+        text = " ".join([*line, *given])
+        mentions = _LORA.search(text) is not None, _BATCHED.search(text) is not None
+        server = replace(server, mentions_lora=mentions[0], mentions_batched=mentions[1])
+    return server.annotated(annotations)
 
 
-def _launched(command: Command) -> Server | None:
-    words = command.words
-    if not words or words[0] in _ONLY_MENTION or not (launch := find_launch(words)):
-        return None
-    engine, rest = launch
-    if "--help" in rest or "-h" in rest:
-        return None
-    # Among the wrappers there may be `env NAME=value`.
-    given = dict(word.split("=", 1) for word in words[: len(words) - len(rest)] if "=" in word)
-    variables = _listed(engine, _texts(command, engine) | given)
-    is_open = any(word and not word.strip(UNSET) for word in rest)
-    return Server(ServerArgs.parse(engine, rest), variables, True, may_get_more=is_open)
+class _Reader:
+    def __init__(self, budget: Budget, files: Files) -> None:
+        self._budget, self._files = budget, files
 
+    def server(self, words: list[str], variables: Variables, image: str | None) -> Server:
+        """With `image`, the words go to that image's entrypoint."""
+        has_words = bool(words)
+        if len(words) == 1 and " " in words[0]:  # Only an entrypoint like `sh -c` can take this.
+            words = ["sh", "-c", f"exec {words[0]}" if words[0].startswith("-") else words[0]]
+        commands = commands_of(words, variables, self._budget, self._files)
+        servers = list(filter(None, map(self._launched, commands)))
+        lines = (" ".join(each.words[:8])[:500] for each in commands)
+        if not servers and any(map(_OTHER_PROGRAM.search, lines)):
+            return Server(is_other=True)
+        if not servers and image and _OTHER_IMAGE.search(image.rpartition("/")[2]):
+            return Server(is_other=True)
+        if not servers and image and has_words:
+            servers = [self._of_entrypoint(each, image) or Server() for each in commands]
+        every = {word.partition("=")[0] for command in commands for word in command.words}
+        has_more = "--config" in every or any(UNKNOWN_FLAGS in word for word in every)
+        has_more &= every.isdisjoint(("--no-enable-lora", "--no-enable_lora", "--disable-lora"))
+        return replace(_agreed(servers), mentions_more_flags=has_more)
 
-def _of_entrypoint(command: Command, image: str) -> Server:
-    """Read arguments that go to the image's own entrypoint, which may add others."""
-    words = list(command.words)
-    words = words[1:] if words[:1] in (["exec"], ["serve"]) else words
-    if engine := _engine_named_in([image]):
-        has_flag = any(word.startswith("--") for word in words)
-        is_program = not words or words[0].rpartition("/")[2].startswith(("python", "ray", "sleep"))
-        if not is_program and (has_flag or len(words) < 3 or words[0].startswith("-")):
-            args = ServerArgs.parse(engine, words)
-            return Server(args, _listed(engine, _texts(command, engine)), True)
-    return Server()
+    def _of_entrypoint(self, command: Command, image: str) -> Server | None:
+        """Read arguments that go to the image's own entrypoint, which may add others."""
+        words, name = list(command.words), image.rpartition("/")[2]
+        words = words[1:] if words[:1] in (["exec"], ["serve"]) else words
+        engine, has_flag = _engine_named_in([name]), any(each.startswith("-") for each in words)
+        if not (engine and words and (has_flag or len(words) < 3)) or _PROGRAM.fullmatch(words[0]):
+            return None
+        start = ["-m", KSERVE] if KSERVE in name else [engine, "serve"]
+        return self._launched(Command([*start, *words], command.variables))
+
+    def _launched(self, command: Command) -> Server | None:
+        words, variables = command
+        if not words or words[0] in _ONLY_MENTION or not (launch := find_launch(words)):
+            return None
+        engine, at, rest = launch
+        if "--help" in rest or "-h" in rest:
+            return None
+        if "--config" in rest[:-1]:
+            index = rest.index("--config")
+            if text := file_at(rest[index + 1], variables, self._files):
+                own = [*rest[:index], *rest[index + 2 :]]
+                first = 0 if not own or own[0].startswith("-") else 1
+                rest = [*own[:first], *self._flags_in(text, has_model=first > 0), *own[first:]]
+        rest = [*rest, UNKNOWN_FLAGS] if {"xargs", "parallel"} & {*words[:at]} else rest
+        self._budget.spend(100 + 3 * len(rest) + sum(map(len, rest)) // 8)
+        # Among the wrappers there may be `env NAME=value`.
+        given = dict(word.split("=", 1) for word in words[:at] if "=" in word)
+        env = {name: "".join(variables.only(name) or ()) for name in _LISTED} | given
+        named = {name for name, options in variables.values.items() if options != {None}}
+        plugins = given.get("VLLM_PLUGINS", "".join(variables.only("VLLM_PLUGINS") or ()))
+        return Server(
+            ServerArgs.parse(engine, rest).with_variables(env),
+            is_launched=True,
+            may_get_more=any(word and not word.strip(UNSET) for word in rest),
+            has_own_folder=ENGINES[engine].folder_variable in {*named, *given},
+            omits_plugin="VLLM_PLUGINS" in {*named, *given} and "moetune" not in plugins.split(","),
+        )
+
+    def _flags_in(self, text: str, *, has_model: bool) -> Iterator[str]:
+        """Yield the flags that an engine makes of a --config file."""
+        self._budget.spend(len(text))
+        try:
+            if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)):
+                raise TooComplexError  # A few of these can stand for billions of values.
+            for key, value in (yaml.safe_load(text) or {}).items():
+                if value not in ([], False) or (value == 0 and value is not False):
+                    values = value if isinstance(value, list) else [] if value is True else [value]
+                    texts = (json.dumps(v) if isinstance(v, dict) else str(v) for v in values)
+                    yield from (
+                        ()
+                        if has_model and key in ("model", "model-path", "model_path")
+                        else (f"--{key}", *texts)
+                    )
+        except Exception:  # A tag raises whatever its constructor does.
+            raise TooComplexError from None
 
 
 def _agreed(servers: Sequence[Server]) -> Server:
@@ -174,16 +234,21 @@ def _agreed(servers: Sequence[Server]) -> Server:
         if any(flag.name in args.values for args in every):
             seen = {args.values.get(flag.name, flag.default) for args in every}
             values[flag.name] = seen.pop() if len(seen) == 1 else None
-    args = ServerArgs(every[0].engine, values, all(args.is_complete for args in every))
-    shared = servers[0].variables.items()
-    variables = {k: v for k, v in shared if all(each.variables.get(k) == v for each in servers)}
-    return Server(args, variables, True, may_get_more=any(each.may_get_more for each in servers))
+    found = {
+        name: {a.variables.get(name, "") for a in every} for b in every for name in b.variables
+    }
+    variables = {name: seen.pop() if len(seen) == 1 else None for name, seen in found.items()}
+    return Server(
+        ServerArgs(every[0].engine, values, all(args.is_complete for args in every), variables),
+        is_launched=True,
+        may_get_more=any(each.may_get_more for each in servers),
+        has_own_folder=any(each.has_own_folder for each in servers),
+        omits_plugin=any(each.omits_plugin for each in servers),
+    )
 
 
-def _annotated(annotations: Mapping[str, str], engine: str) -> ServerArgs | None:
-    text = annotations.get(ARGS_ANNOTATION, "")
-    if not text.strip():
-        return None
+@lru_cache(maxsize=4)  # Each of a pod's containers has the same.
+def _annotated(text: str, engine: str) -> ServerArgs:
     try:
         words = split_command(text[:_MAX_ANNOTATION])
     except ValueError:
@@ -193,17 +258,6 @@ def _annotated(annotations: Mapping[str, str], engine: str) -> ServerArgs | None
     return ServerArgs.of_command(words, engine)
 
 
-def _texts(command: Command, engine: str) -> dict[str, str]:
-    names = ENGINES[engine].arguments.variables
-    return {name: "".join(command.variables.only(name) or ()) for name in names}
-
-
-def _listed(engine: str, env: Mapping[str, str]) -> dict[str, str]:
-    values = ((name, env.get(name, "")) for name in ENGINES[engine].arguments.variables)
-    return {
-        name: value for name, value in values if is_known(value) and _PLAIN_VALUE.fullmatch(value)
-    }
-
-
 def _engine_named_in(texts: Sequence[str]) -> str | None:
-    return next((name for text in texts for name in ENGINES if name in text), None)
+    names = {name: name for name in ENGINES} | {KSERVE: EngineName.VLLM.value}
+    return next((engine for text in texts for name, engine in names.items() if name in text), None)

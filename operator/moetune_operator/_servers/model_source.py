@@ -1,19 +1,25 @@
 """Finds where the config of a server's model can be read: on the hub, or on one of its volumes."""
 
 import posixpath
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import PurePosixPath
 from typing import NamedTuple, Self
 
 from pydantic import ValidationError
 
+from moetune._planning.command_line import KSERVE_FOLDER
 from moetune_operator._resource.model import Model
 from moetune_operator._resource.names import Manifest
 
 _TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 _MAX_MOUNTS, _MAX_TEXT = 16, 512
+# Only a scheme, host and port. Any other part of an address can hold a token.
+_ENDPOINT = re.compile(r"(https?://([-\w.]{1,253}|\[[0-9a-f:]{2,45}\])(:[0-9]{1,5})?)/*", re.I)
+_KSERVE_SOURCE = "internal.serving.kserve.io/storage-initializer-sourceuri"
+_HUB_ADDRESS = re.compile(r"hf://([-\w.]{1,96}/[-\w.]{1,96})(?::([-\w./]{1,128}))?/?")
 
 
 class _Mount(NamedTuple):
@@ -30,9 +36,15 @@ class ModelSources:
     mounts: tuple[_Mount, ...] = ()
     token: tuple[str, str] | None = None  # a Secret's name and key
     endpoint: str | None = None
+    stored: tuple[str, str | None] | None = None  # from `stored_model`
 
     @classmethod
-    def of(cls, container: Manifest, volumes: Mapping[str, Manifest]) -> Self:
+    def of(
+        cls,
+        container: Manifest,
+        volumes: Mapping[str, Manifest],
+        stored: tuple[str, str | None] | None,
+    ) -> Self:
         env = {each["name"]: each for each in container.get("env") or ()}
         references = [env.get(name, {}).get("valueFrom", {}) for name in _TOKEN_VARIABLES]
         tokens = [(r["name"], r["key"]) for each in references if (r := each.get("secretKeyRef"))]
@@ -41,17 +53,19 @@ class ModelSources:
         tokens += [
             (s["secretRef"].get("name", ""), "HF_TOKEN") for s in secrets if "secretRef" in s
         ]
-        endpoint = env.get("HF_ENDPOINT", {}).get("value") or ""
-        is_plain = endpoint.startswith("http") and not set(endpoint) & set("@?$ ")
+        endpoint = _ENDPOINT.fullmatch(env.get("HF_ENDPOINT", {}).get("value") or "")
         mounts = (_mount(each, volumes) for each in container.get("volumeMounts") or ())
         return cls(
             tuple(islice(filter(None, mounts), _MAX_MOUNTS)),
             (tokens[0][0][:_MAX_TEXT], tokens[0][1][:_MAX_TEXT]) if tokens else None,
-            endpoint[:_MAX_TEXT] if is_plain else None,
+            endpoint and endpoint[1],
+            stored,
         )
 
     def find(self, model: str, revision: str | None = None) -> Model | None:
         """Return the source of a hub name or an absolute path, or None if it has none."""
+        if self.stored and model.rstrip("/") == KSERVE_FOLDER:
+            model, revision = self.stored
         try:
             return Model.model_validate(self._on_volume(model) or self._on_hub(model, revision))
         except ValidationError:
@@ -71,6 +85,14 @@ class ModelSources:
         token = self.token and {"name": self.token[0], "key": self.token[1], "optional": True}
         hub = self.endpoint and {"endpoint": self.endpoint}
         return {"name": model, "revision": revision, "tokenSecretRef": token, "hub": hub}
+
+
+def stored_model(spec: Manifest, annotations: Mapping[str, str]) -> tuple[str, str | None] | None:
+    """Return the hub name and revision of the model that KServe downloads for a pod."""
+    pairs = (pairwise(each.get("args") or ()) for each in spec.get("initContainers") or ())
+    sources = (source for each in pairs for source, target in each if target == KSERVE_FOLDER)
+    found = _HUB_ADDRESS.fullmatch(annotations.get(_KSERVE_SOURCE) or next(sources, ""))
+    return (found[1], found[2]) if found else None
 
 
 def _mount(mount: Manifest, volumes: Mapping[str, Manifest]) -> _Mount | None:

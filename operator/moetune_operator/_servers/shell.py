@@ -1,62 +1,51 @@
 """Finds the commands that a shell script may run. Nothing is executed.
 
 No condition is evaluated either. Each variable has the set of all values that it may have, and a
-command is listed once for each combination.
+command is listed once for each combination. Whatever is not modelled makes unknown what it could
+change: a variable, all variables, or the whole script.
 """
 
-import math
+import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import product
-from typing import NamedTuple, Self
+from collections.abc import Callable, Sequence
+from itertools import dropwhile, takewhile
+from typing import NamedTuple
 
-import tree_sitter_bash
-from tree_sitter import Language, Node, Parser
+from tree_sitter import Node
 
-from moetune._planning.server_args import UNKNOWN, find_launch
-from moetune_operator._servers.shell_words import (
-    Budget,
-    Expander,
-    TooComplexError,
-    Value,
-    text_of,
-    unknown,
+from moetune._planning.command_line import UNSET, is_known
+from moetune_operator._servers.shell_assignments import (
+    after_assignment,
+    after_declaration,
+    after_words,
+    expanders,
 )
+from moetune_operator._servers.shell_builtins import after_builtin
+from moetune_operator._servers.shell_state import (
+    ARGUMENTS,
+    FUNCTION,
+    UNEXPORTED,
+    YES,
+    Budget,
+    TooComplexError,
+    Variables,
+    joined,
+)
+from moetune_operator._servers.shell_words import parse, text_of
 
-_BASH = Language(tree_sitter_bash.language())
+Files = Callable[[str], str | None]  # gives the text at an absolute path, if that can be read
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh")
 # These files put tools on the path, and say nothing of a server.
 _SETS_UP_TOOLS = re.compile(r"/bin/activate$|^/etc/profile|bashrc$")
-_MAX_VALUES, _MAX_COMBINATIONS = 8, 64
-_STEPS_PER_SYMBOL = 10  # The parser's time grows with the square of their number, on bad input.
-
-
-@dataclass(frozen=True)
-class Variables:
-    values: Mapping[str, frozenset[Value]]
-    is_open: bool = False  # Any other variable may be set too, as by `envFrom` or `source`.
-
-    @classmethod
-    def of(cls, env: Mapping[str, str], *, is_open: bool) -> Self:
-        return cls({name: frozenset({(value,)}) for name, value in env.items()}, is_open)
-
-    def options(self, name: str) -> frozenset[Value]:
-        other = (unknown(name),) if self.is_open else None
-        return self.values.get(name, frozenset({other}))
-
-    def only(self, name: str) -> Value:
-        options = self.options(name)
-        return next(iter(options)) if len(options) == 1 else (unknown(name),)
-
-    def with_value(self, name: str, *options: Value) -> Self:
-        few = options if len(set(options)) <= _MAX_VALUES else [(unknown(name),)]
-        return replace(self, values={**self.values, name: frozenset(few)})
+_WRAPPER = re.compile(r"(\S*/)?(exec|env|nohup|setsid|tini|dumb-init)|-\S*|\w+=.*", re.DOTALL)
+_NO_FUNCTION = re.compile(r".*/.*|echo|exec|mkdir|sleep|pip3?|python3?|ray|vllm|sglang|:")
+_STATEMENTS = ("program", "compound_statement", "do_group", "variable_assignments", "else_clause")
+_ENDS_UNSEEN = "ends unseen:"  # set after a command whose name is unknown
 
 
 class Command(NamedTuple):
     words: Sequence[str]
-    variables: Variables
+    variables: Variables  # its environment
 
 
 class _Exits(NamedTuple):
@@ -66,75 +55,113 @@ class _Exits(NamedTuple):
     failure: Variables | None
 
 
-def commands_of(words: Sequence[str], variables: Variables, budget: Budget) -> list[Command]:
+def commands_of(
+    words: Sequence[str], variables: Variables, budget: Budget, files: Files = lambda path: None
+) -> list[Command]:
     """Return the command itself, or those of its script if it starts a shell."""
-    script = _Script(budget)
+    script = _Script(budget, files)
     try:
-        script.execute(words, variables)
+        script.start(words, variables)
     except RecursionError:
         raise TooComplexError from None
     return script.commands
 
 
-def with_argument(script: str, argument: str, budget: Budget) -> str | None:
-    """Return a script with one more argument for each command that plainly starts a server."""
-    source, ends = script.encode(errors="replace"), []
-    nodes = [_parse(source, budget)]
-    while nodes:
-        budget.spend()
-        node = nodes.pop()
-        parts = [each for each in node.named_children if not each.type.endswith("redirect")]
-        words = list(map(text_of, parts))
-        if node.type != "command":
-            nodes += parts
-        elif find_launch(
-            re.findall(r"[^\s'\"]+", " ".join(words)) if "eval" in words[:1] else words
-        ):
-            ends.append(parts[-1].end_byte)
-    for end in sorted(ends, reverse=True):
-        source = b"%b %b%b" % (source[:end], argument.encode(), source[end:])
-    return source.decode() if ends else None
-
-
-def _parse(source: bytes, budget: Budget) -> Node:
-    symbols = len(re.findall(rb"[|<>()`]", source))
-    budget.spend(len(source) // 3 + _STEPS_PER_SYMBOL * symbols)
-    root = Parser(_BASH).parse(source).root_node
-    if root.has_error:
-        raise TooComplexError
-    return root
+def file_at(path: str, variables: Variables, files: Files) -> str | None:
+    whole = posixpath.join("".join(variables.only("PWD") or ()), path)
+    return files(posixpath.normpath(whole)) if is_known(whole) else None
 
 
 class _Script:
-    def __init__(self, budget: Budget) -> None:
-        self._budget = budget
+    def __init__(self, budget: Budget, files: Files) -> None:
+        self._budget, self._files = budget, files
+        self._bodies: list[Node] = []  # of functions
+        self._jumps: dict[str, list[Variables]] = {}  # by `return` and `break`
+        self._locals: list[str] = []
         self.commands: list[Command] = []
 
-    def execute(self, words: Sequence[str], variables: Variables) -> _Exits:
-        program = words[0] if words else ":"
-        if program == "eval":
-            return self._run(self._parse(" ".join(words[1:])), variables)
-        if program in ("source", "."):
-            is_set_up = _SETS_UP_TOOLS.search(" ".join(words[1:2])) is not None
-            variables = variables if is_set_up else replace(variables, is_open=True)
-        elif program in ("read", "mapfile", "readarray"):
-            for name in words[1:]:
-                variables = variables.with_value(name, (unknown(name),))
-        elif call := _shell_call(words):
-            inner = variables.with_value("@", tuple(call[2:])).with_value("*", tuple(call[2:]))
-            for index in range(10):
-                inner = inner.with_value(str(index), tuple(call[1 + index :][:1]) or None)
-            self._run(self._parse(call[0]), inner)
+    def start(self, words: Sequence[str], state: Variables) -> None:
+        """Follow a new process."""
+        self._budget.spend(2 * len(words) + len(state.values) // 8)
+        wrappers, env = list(takewhile(_WRAPPER.fullmatch, words)), state.of_child()
+        if {"-i", "-u", "-", "sudo"} & {*wrappers, *words[:1]} or "--unset" in " ".join(wrappers):
+            env = Variables({}, is_open=True)
+        for name, _, value in (each.partition("=") for each in wrappers if "=" in each):
+            env = env.with_value(name, (value,)).with_value(UNEXPORTED + name, None)
+        if call := self._script_of(words[len(wrappers) :], env):
+            text, name, *arguments = call
+            inner = env.with_value("0", (name,)).with_value(ARGUMENTS, tuple(arguments))
+            outer, self._jumps = self._jumps, {}
+            end, self._jumps = self._run(parse(text, self._budget), inner).success, outer
+            if end and YES in end.options(_ENDS_UNSEEN):
+                raise TooComplexError  # That last command may be the server.
         else:
-            self.commands.append(Command(words, variables))
-        ends = program == "exit" or (program == "exec" and len(words) > 1)
-        return _Exits(None, None) if ends else _Exits(variables, variables)
+            self.commands.append(Command(words, env))
 
-    def _parse(self, text: str) -> Node:
-        self._budget.spend(characters=len(text))
-        # The grammar does not know the idiom of a comment in backticks between continued lines.
-        plain = re.sub(r"`#[^`\n]{0,500}`", "", text.replace("\r\n", "\n"))
-        return _parse(plain.encode(errors="replace"), self._budget)
+    def _script_of(self, words: Sequence[str], env: Variables) -> Sequence[str]:
+        """Return the text, name and arguments of the shell script that a command runs."""
+        if words and "/" in words[0] and (text := file_at(words[0], env, self._files)):
+            return [text, *words] if re.match(r"(?!#!)|#!.*\b(ba|da|a|z)?sh\b", text) else ()
+        shells = (at for at, word in enumerate(words) if word.rpartition("/")[2] in _SHELLS)
+        is_text = False
+        for at in range(next(shells, len(words)) + 1, len(words)):
+            word = words[at]
+            if word.startswith(("-", "+")):
+                is_text |= "c" in word and not word.startswith("--")
+            elif not re.fullmatch(r"[-+]\w*[oO]\w*", words[at - 1]):  # as in `-o pipefail`
+                text = word if is_text else file_at(word, env, self._files)
+                return [text, *(words[at + is_text :] or ["sh"])] if text else ()
+        return ()
+
+    def _execute(self, words: Sequence[str], state: Variables) -> _Exits:
+        words = list(dropwhile(("time", UNSET).__contains__, words)) or [":"]
+        bodies = state.options(FUNCTION + words[0])
+        ends = [self._call(self._bodies[int(n[0])], words[1:], state) for n in bodies if n]
+        if None not in bodies:
+            return self._any(*ends)
+        program, *rest = list(dropwhile(("builtin", "command").__contains__, words)) or [":"]
+        if program == "eval":
+            return self._run(parse(" ".join(rest), self._budget), state)
+        if program in ("source", ".") and rest:
+            if text := file_at(rest[0], state, self._files):
+                return self._any(self._call(parse(text, self._budget), rest[1:] or None, state))
+            return self._any(state if _SETS_UP_TOOLS.search(rest[0]) else state.after_anything())
+        if (jump := program.replace("continue", "break")) in (*self._jumps, "exit"):
+            self._jumps.get(jump, []).append(state)
+            return self._any(*ends)
+        after = after_builtin(program, rest, state) or self._after_program(program, rest, state)
+        return self._any(*ends, after)
+
+    def _after_program(self, program: str, rest: list[str], state: Variables) -> Variables | None:
+        if "=" in program:  # The parser does not know `time NAME=value`.
+            raise TooComplexError
+        self.start([program, *rest], state)
+        name = rest[0] if program == "exec" and rest else program
+        if not is_known(name.rpartition("/")[2].strip(UNSET)):
+            if program == "exec":
+                raise TooComplexError  # It may be the server.
+            return state.after_anything().with_value(_ENDS_UNSEEN, YES)
+        if program == "exec" and rest:
+            return None
+        may_be_function = YES in state.options(FUNCTION) and not _NO_FUNCTION.fullmatch(program)
+        return (state.after_anything() if may_be_function else state).with_value(_ENDS_UNSEEN, None)
+
+    def _call(self, body: Node, words: Sequence[str] | None, state: Variables) -> Variables | None:
+        """Run a function or a sourced file. Without `words`, it shares the shell's arguments."""
+        inner = state if words is None else state.with_value(ARGUMENTS, tuple(words))
+        outer, self._jumps = self._jumps, {**self._jumps, "return": []}
+        declared = len(self._locals)
+        after = self._join(*self._run(body, inner), *self._jumps["return"])
+        self._jumps = outer
+        if after and words is not None:
+            after = after.with_value(ARGUMENTS, *state.options(ARGUMENTS))
+        return after and self._or_as_before(after, state, self._locals[declared:])
+
+    def _or_as_before(self, after: Variables, before: Variables, names: list[str]) -> Variables:
+        for name in {prefix + name for name in names for prefix in ("", UNEXPORTED)}:
+            self._budget.spend(1 + len(after.values) // 64)
+            after = after.with_value(name, *after.options(name), *before.options(name))
+        return after
 
     def _run(self, node: Node, state: Variables | None) -> _Exits:
         if state is None:
@@ -144,125 +171,131 @@ class _Script:
         match node.type:
             case "command" | "redirected_statement":
                 return self._command(node, state)
-            case "variable_assignment":
-                return _Exits(self._assign(node, state), None)
-            case "unset_command":
-                unset = dict.fromkeys(map(text_of, children), frozenset[Value]({None}))
-                return _Exits(replace(state, values={**state.values, **unset}), None)
             case "list":
-                return self._list(node, state)
-            case "if_statement" | "case_statement":
-                after = self._branches(node, state)
-            case "subshell" | "pipeline" | "function_definition" | "negated_command":
-                # A function may be called at any later time, and so may set its variables.
-                after = self._join(state, *self._sequence(children, state))
-                after = state if node.type in ("subshell", "pipeline") else after
+                first, *_, second = children
+                left = self._run(first, state)
+                if any(child.type == "&&" for child in node.children):
+                    right = self._run(second, left.success)
+                    return _Exits(right.success, self._join(left.failure, right.failure))
+                right = self._run(second, left.failure)
+                return _Exits(self._join(left.success, right.success), right.failure)
+            case "subshell" | "pipeline":
+                for part in [children] if node.type == "subshell" else ([c] for c in children):
+                    self._sequence(part, state)
+                return _Exits(state, state)
+        if node.type in _STATEMENTS and not any(each.type == "((" for each in node.children[:1]):
+            return self._sequence(children, state)
+        return self._any(self._after(node, state))
+
+    def _after(self, node: Node, state: Variables) -> Variables | None:
+        """Run a statement whose success tells nothing of the variables."""
+        children = node.named_children
+        match node.type:
+            case "variable_assignment":
+                return after_assignment(node, state, self._budget)
+            case "declaration_command" | "unset_command":
+                state, names = after_declaration(node, state, self._budget)
+                if node.children[0].type == "local" and "return" not in self._jumps:
+                    raise TooComplexError
+                self._locals += names
+                return state
+            case "function_definition":
+                self._bodies += [] if children[1] in self._bodies else [children[1]]
+                self._budget.spend(len(self._bodies) // 8)
+                number = str(self._bodies.index(children[1]))
+                return state.with_value(FUNCTION + text_of(children[0]), (number,))
+            case "negated_command":
+                return self._join(*self._sequence(children, state))
+            case "if_statement":
+                return self._if(node.children, state)
+            case "case_statement":
+                return self._case(children, after_words(children[0], state, self._budget))
             case "for_statement" | "c_style_for_statement" | "while_statement":
-                if counter := node.child_by_field_name("variable"):
-                    state = state.with_value(text_of(counter), (UNKNOWN,))
-                # A second round shows the values that grow with each.
-                once = self._join(state, *self._sequence(children, state))
-                after = self._join(once, *self._sequence(children, once))
-            case _:
-                exits = self._sequence(children, state)
-                return _Exits(state, state) if node.type == "test_command" else exits
-        return _Exits(after, after)
+                return self._loop(node, state)
+        return after_words(node, state, self._budget)
 
     def _sequence(self, nodes: Sequence[Node], state: Variables | None) -> _Exits:
         exits = _Exits(state, None)
-        for node in nodes:
+        for node in (each for each in nodes if each.is_named and each.type != "comment"):
             is_background = node.next_sibling is not None and node.next_sibling.type == "&"
             before = self._join(*exits)
             exits = self._run(node, before)
-            exits = _Exits(before, None) if is_background else exits
+            exits = _Exits(before, before) if is_background else exits
         return exits
 
-    def _list(self, node: Node, state: Variables) -> _Exits:
-        first, *_, second = node.named_children
-        left = self._run(first, state)
-        if any(child.type == "&&" for child in node.children):
-            right = self._run(second, left.success)
-            return _Exits(right.success, self._join(left.failure, right.failure))
-        right = self._run(second, left.failure)
-        return _Exits(self._join(left.success, right.success), right.failure)
+    def _if(self, nodes: list[Node], state: Variables | None) -> Variables | None:
+        if not nodes or nodes[0].type == "else_clause":
+            return self._join(*self._sequence(nodes, state))
+        nodes = [*nodes[0].children, *nodes[1:]] if nodes[0].type == "elif_clause" else nodes
+        condition = list(takewhile(lambda each: each.type != "then", nodes))
+        own = list(takewhile(lambda each: not each.type.endswith("_clause"), nodes))
+        test = self._sequence(condition, state)
+        ends = self._sequence(own[len(condition) :], test.success)
+        return self._join(*ends, self._if(nodes[len(own) :], test.failure))
 
-    def _branches(self, node: Node, state: Variables) -> Variables | None:
-        others = ("elif_clause", "else_clause", "case_item")
-        branches = [[child for child in node.named_children if child.type not in others]]
-        branches += [child.named_children for child in node.named_children if child.type in others]
-        ends = [each for branch in branches for each in self._sequence(branch, state)]
-        has_else = any(child.type == "else_clause" for child in node.named_children)
-        return self._join(*ends, None if has_else else state)
+    def _case(self, nodes: list[Node], state: Variables) -> Variables | None:
+        ends: list[Variables | None] = [state]
+        before: Variables | None = state
+        for item in (each for each in nodes if each.type == "case_item"):
+            ends += self._sequence(item.children, before)
+            if item.child_by_field_name("fallthrough"):
+                before = self._join(*ends)
+        return self._join(*ends)
+
+    def _loop(self, node: Node, state: Variables) -> Variables:
+        """Run the rounds of a loop until they add nothing. A value that goes on changing is any."""
+        counter, outer = node.child_by_field_name("variable"), self._jumps
+        self._jumps = {**outer, "break": []}
+        *head, body = node.named_children
+        rounds = 0
+        while True:
+            start = state.forgetting([text_of(counter)]) if counter else state
+            if node.type == "c_style_for_statement":
+                start = after_words(node, start, self._budget)
+            tested = self._join(*self._sequence(head, start))
+            ends = *self._run(body, tested), *self._jumps["break"]
+            after = self._join(state, tested, *ends) or state
+            changed = [name for name in after.values if after.options(name) != state.options(name)]
+            if not changed and after.is_open == state.is_open:
+                outer.get("break", []).extend(self._jumps["break"])  # as by `break 2`
+                self._jumps = outer
+                return state
+            rounds += 1
+            state = after.forgetting(name for name in changed if ":" not in name and rounds > 1)
 
     def _command(self, node: Node, state: Variables) -> _Exits:
         command = node.child_by_field_name("body") if node.type != "command" else node
-        if command is None or command.type != "command":
+        redirects = node.children_by_field_name("redirect")
+        # The parser takes any arguments after a redirection for more of its targets.
+        more = [
+            word for each in redirects for word in each.children_by_field_name("destination")[1:]
+        ]
+        is_simple = command is not None and command.type == "command"
+        after_text = (
+            each.child_by_field_name(f) for each in redirects for f in ("right", "argument")
+        )
+        if any(after_text) or (more and not is_simple):
+            raise TooComplexError
+        if command is None or not is_simple:
             return self._run(command, state) if command else _Exits(state, state)
         parts = [each for each in command.named_children if not each.type.endswith("redirect")]
-        for redirect in node.children_by_field_name("redirect"):
-            # The parser takes any arguments after a redirection for more of its targets.
-            parts += redirect.children_by_field_name("destination")[1:]
-        own = state
-        while parts and parts[0].type == "variable_assignment":
-            own = self._assign(parts.pop(0), own)
-        lines = dict.fromkeys(tuple(each.words(parts)) for each in self._expanders(node, state))
-        exits = [self.execute(words, own) for words in lines]
-        ends = _Exits(*(self._join(*each) for each in zip(*exits, strict=True)))
-        return ends if own is state or ends.success is None else _Exits(state, state)
+        given = list(takewhile(lambda each: each.type == "variable_assignment", parts))
+        names, exits = [text_of(each.named_children[0]) for each in given], []
+        for expander in expanders(node, state, self._budget):
+            words = expander.words([*parts[len(given) :], *more])
+            own = before = expander.state_after
+            for name, each in zip(names, given, strict=True):
+                own = after_assignment(each, own, self._budget).with_value(UNEXPORTED + name, None)
+            ends = self._execute(words, own)
+            if names and (end := self._join(*ends)):  # Only some shells keep a function's.
+                is_same = end.with_value(_ENDS_UNSEEN, None) == own.with_value(_ENDS_UNSEEN, None)
+                is_gone = is_same and words and words[0] not in (":", "eval", ".", "set")
+                ends = self._any(before if is_gone else self._or_as_before(end, before, names))
+            exits.append(ends)
+        return _Exits(*(self._join(*each) for each in zip(*exits, strict=True)))
 
-    def _assign(self, node: Node, state: Variables) -> Variables:
-        name = text_of(node.named_children[0]).partition("[")[0]
-        given, appends = node.child_by_field_name("value"), node.children[1].type == "+="
-        if node.named_children[0].type == "subscript":
-            return state.with_value(name, (unknown(name),))
-        options: list[Value] = []
-        olds = state.options(name) if appends else [None]
-        for old, expander in product(olds, self._expanders(node, state)):
-            if given is not None and given.type == "array":
-                items = (each for each in given.named_children if each.type != "comment")
-                options.append((*(old or ()), *expander.words(items)))
-            else:
-                text = "".join(old or ()) + (expander.text(given) if given else "")
-                options.append((unknown(name) if text == UNKNOWN else text,))
-            self._budget.spend(len(options[-1] or ()), sum(map(len, options[-1] or ())))
-        return state.with_value(name, *options)
-
-    def _expanders(self, node: Node, state: Variables) -> Iterator[Expander]:
-        """Yield an expander for each combination of the values of the variables in a node."""
-        names = set(re.findall(r"\$\{?(\w+)", text_of(node)))
-        varied = {name: found for name in names if len(found := state.options(name)) > 1}
-        if math.prod(map(len, varied.values())) > _MAX_COMBINATIONS:
-            varied = {}
-        for values in product(*varied.values()):
-            chosen = dict(zip(varied, values, strict=True))
-
-            def look_up(name: str, chosen: Mapping[str, Value] = chosen) -> Value:
-                return chosen[name] if name in chosen else state.only(name)
-
-            yield Expander(look_up, self._budget)
+    def _any(self, *states: Variables | None) -> _Exits:
+        return _Exits(after := self._join(*states), after)
 
     def _join(self, *states: Variables | None) -> Variables | None:
-        """Return variables that may have any value that they have in one of the states."""
-        distinct = list({id(each): each for each in states if each is not None}.values())
-        if len(distinct) < 2:
-            return distinct[0] if distinct else None
-        names = {name for each in distinct for name in each.values}
-        self._budget.spend(len(names) * len(distinct) // 32)
-        values = {}
-        for name in names:
-            options = frozenset[Value]().union(*(each.options(name) for each in distinct))
-            values[name] = options if len(options) <= _MAX_VALUES else frozenset({(unknown(name),)})
-        return Variables(values, any(each.is_open for each in distinct))
-
-
-def _shell_call(words: Sequence[str]) -> Sequence[str]:
-    """Return the script and its arguments, if the command is `sh -c` under any wrappers."""
-    start = next((at for at, w in enumerate(words) if w.rpartition("/")[2] in _SHELLS), len(words))
-    has_script = False
-    for at in range(start + 1, len(words)):
-        word = words[at]
-        if word.startswith(("-", "+")):
-            has_script |= "c" in word and not word.startswith("--")
-        elif not re.fullmatch(r"[-+]\w*[oO]\w*", words[at - 1]):  # as in `-o pipefail`
-            return words[at:] if has_script else ()
-    return ()
+        return joined(self._budget, *states)

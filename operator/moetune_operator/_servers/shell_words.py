@@ -1,18 +1,34 @@
-"""Expands the words of a shell command, as far as the values of its variables are known."""
+"""Parses a script, and expands its words as far as the values of its variables are known."""
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
-from tree_sitter import Node
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser
 
-from moetune._planning.server_args import UNKNOWN, UNKNOWN_FLAGS, UNSET, is_known
+from moetune._planning.command_line import (
+    UNKNOWN,
+    UNKNOWN_FLAGS,
+    UNKNOWN_WORDS,
+    UNSET,
+    is_known,
+    unknown,
+)
+from moetune_operator._servers.shell_state import (
+    ARGUMENTS,
+    Budget,
+    TooComplexError,
+    Value,
+    Variables,
+    any_value,
+)
 
-Value = tuple[str, ...] | None  # one text, or several for an array. None if it is not set.
-_HOLDS_FLAGS = re.compile(r"(^|_)(ARGS?|FLAGS?|OPT(ION)?S?|PARAMS)($|_)|LORA", re.IGNORECASE)
+_BASH = Language(tree_sitter_bash.language())
+_STEPS_PER_SYMBOL = 10  # The parser's time grows with the square of their number, on bad input.
+_QUOTED = "\ue006"  # keeps a word that is empty
 _BREAK = "\ue003"  # between two words of one expansion
 _EXPANSION = re.compile(r"\$\{?(\w+|[@*])(\[[@*]\])?(?:(:?[-=+?])(.*))?\}?", re.DOTALL)
-_NUMBER = re.compile(r"[0-9]{1,9}")
+_NUMBER = re.compile(r"0|[1-9][0-9]{0,8}")
 _OPERATORS: dict[str, Callable[[int, int], int]] = {
     "+": int.__add__,
     "-": int.__sub__,
@@ -21,27 +37,17 @@ _OPERATORS: dict[str, Callable[[int, int], int]] = {
 }
 
 
-class TooComplexError(Exception):
-    """Reading a container would take too long, or its script cannot be parsed."""
-
-
-@dataclass
-class Budget:
-    """The work that is left for one pod, so that no pod delays another's admission."""
-
-    steps: int = 20_000
-    characters: int = 2**20
-
-    def spend(self, steps: int = 1, characters: int = 0) -> None:
-        self.steps -= steps
-        self.characters -= characters
-        if self.steps < 0 or self.characters < 0:
-            raise TooComplexError
-
-
-def unknown(name: str) -> str:
-    """Return the mark for the unknown value of a variable."""
-    return UNKNOWN_FLAGS if _HOLDS_FLAGS.search(name[:100]) else UNKNOWN
+def parse(text: str, budget: Budget, *, as_it_is: bool = False) -> Node:
+    budget.spend(len(text) // 3, len(text))
+    if not as_it_is:
+        # The grammar does not know the idiom of a comment in backticks between continued lines.
+        text = re.sub(r"`#[^`\n]{0,500}`", "", text.replace("\r\n", "\n")).removeprefix("\ufeff")
+        text = re.sub(r"(?<=\w)\\\n(?=\w)", "", text)  # Nor does it know a word on two lines.
+    budget.spend(_STEPS_PER_SYMBOL * len(re.findall(r"[|<>()`]", text)))
+    root = Parser(_BASH).parse(text.encode(errors="replace")).root_node
+    if root.has_error:
+        raise TooComplexError
+    return root
 
 
 def text_of(node: Node) -> str:
@@ -49,21 +55,39 @@ def text_of(node: Node) -> str:
 
 
 class Expander:
-    def __init__(self, look_up: Callable[[str], Value], budget: Budget) -> None:
-        self._look_up, self._budget = look_up, budget
+    def __init__(self, state: Variables, chosen: dict[str, Value], budget: Budget) -> None:
+        """`chosen` has one of the values of each variable that may have several."""
+        self._chosen, self._budget = chosen, budget
+        self.state_after = state  # `${NAME:=value}` changes it.
 
     def words(self, nodes: Iterable[Node]) -> list[str]:
         """Return the words that these arguments become."""
-        words: list[str] = []
+        texts, end = [], None
         for node in nodes:
-            parts = self._expand(node, quoted=False).split(_BREAK)
-            is_empty_string = text_of(node) in ('""', "''")
-            words += (part for part in parts if part or is_empty_string)
-        return words
+            text = self._expand(node, quoted=False)
+            has_braces = re.search(r"(^|[^$])\{[^{}]*(,|\.\.)", _unquoted(node))
+            # The parser sometimes cuts a word in two, as at a continued line.
+            is_joined = end is not None and not _between(node, end).replace(b"\\\n", b"")
+            texts += ["" if is_joined else _BREAK, UNKNOWN_FLAGS if has_braces else text]
+            end = node.end_byte
+        self._budget.spend((whole := "".join(texts)).count(_BREAK))
+        return [word.replace(_QUOTED, "") for word in whole.split(_BREAK) if word]
 
     def text(self, node: Node) -> str:
         """Return the value that an assignment gives, which is not split."""
-        return self._expand(node, quoted=True).replace(_BREAK, " ")
+        return self._expand(node, quoted=True).replace(_BREAK, " ").replace(_QUOTED, "")
+
+    def _look_up(self, name: str) -> Value:
+        if name == "*" or (name.isdecimal() and name != "0"):
+            every, count = self._look_up(ARGUMENTS) or (), int(name[:9]) if name != "*" else 0
+            # What is unknown may be any number of words.
+            is_sure = is_known("".join(every[:count]))
+            return (
+                (every[count - 1 : count] or None if is_sure else (UNKNOWN_WORDS,))
+                if count
+                else every
+            )
+        return self._chosen[name] if name in self._chosen else self.state_after.only(name)
 
     def _expand(self, node: Node, *, quoted: bool) -> str:
         match node.type:
@@ -72,18 +96,21 @@ class Expander:
                 split = text_of(node) if quoted else re.sub(r"(?<!\\)\s+", _BREAK, text_of(node))
                 text = re.sub(r"\\(.)", r"\1", split)
             case "raw_string":
-                text = text_of(node)[1:-1]
+                text = _QUOTED + text_of(node)[1:-1]
             case "string":
-                text = self._string(node)
+                is_list = re.fullmatch(r'"\$(@|\{@\}|\{\w+\[@\]\})"', text_of(node))
+                text = ("" if is_list else _QUOTED) + self._string(node)
             case "concatenation" | "command_name":
                 text = "".join(self._expand(child, quoted=quoted) for child in node.children)
             case "simple_expansion" | "expansion":
                 text = self._variable(node, quoted=quoted)
+                if "IFS" in self.state_after.values and (not quoted or "*" in text_of(node)):
+                    text = UNKNOWN_FLAGS  # It is split or joined at other characters.
             case "arithmetic_expansion":
                 number = self._number(node)
                 text = UNKNOWN if number is None else str(number)
             case _:
-                text = UNKNOWN if node.is_named or node.type == "$" else text_of(node)
+                text = UNKNOWN_WORDS if node.is_named or node.type == "$" else text_of(node)
         self._budget.spend(characters=len(text))
         return text
 
@@ -101,23 +128,35 @@ class Expander:
     def _variable(self, node: Node, *, quoted: bool) -> str:
         source = "$" + text_of(node).partition("$")[2]
         if (found := _EXPANSION.fullmatch(source)) is None:
-            return unknown(source.strip("${}"))
+            return (
+                UNKNOWN_FLAGS if re.search(r"[@*]", source) else any_value(source.strip("${}"))[0]
+            )
         name, every, operator, _ = found.groups("")
-        value = self._look_up(name)
-        between = " " if "*" in name + every else _BREAK
-        text = (
-            None if value is None else between.join(value if every or name in "@*" else value[:1])
-        )
-        if text is not None and not quoted:
-            text = re.sub(r"\s+", _BREAK, text)
+        value, kind = self._look_up(name), name if name in "@*" else every[1:2]
+        value = value and (value if kind else value[:1])
+        text = self._joined(value or (), kind, quoted=quoted)
         if not operator or operator.endswith("?"):
-            return UNSET if text is None else text
-        if text and not is_known(text):
-            return unknown(name) if operator.endswith(("-", "=")) else UNKNOWN_FLAGS
-        is_set = bool(text) if operator.startswith(":") else text is not None
+            return UNSET if value is None and not (kind or name.isdecimal()) else text
+        if not is_known(text):  # It may be empty, or not set.
+            self.state_after = self.state_after.forgetting([name] * operator.endswith("="))
+            return UNKNOWN_FLAGS if operator.endswith("+") else text + unknown(name)
+        is_set = bool(" ".join(value or ()) if operator.startswith(":") else value)
         if is_set != operator.endswith("+"):
-            return text or ""
-        return "".join(self._expand(each, quoted=quoted) for each in node.named_children[1:])
+            return text
+        default = node.named_children[1:]
+        if operator.endswith("="):
+            self._chosen[name] = value = ("".join(map(self.text, default)),)
+            self.state_after = self.state_after.assigned(name, value)
+            return self._joined(value, kind, quoted=quoted)
+        return "".join(self._expand(each, quoted=quoted) for each in default)
+
+    def _joined(self, value: tuple[str, ...], kind: str, *, quoted: bool) -> str:
+        """`kind` is `@` or `*` for a whole array."""
+        if kind and "".join(value) in (UNKNOWN, UNKNOWN_WORDS):
+            return UNKNOWN_FLAGS
+        if not quoted:
+            return re.sub(r"[ \t\n]+", _BREAK, " ".join(value))
+        return (" " if kind == "*" else _BREAK).join(_QUOTED + each for each in value)
 
     def _number(self, node: Node) -> int | None:
         self._budget.spend()
@@ -133,6 +172,19 @@ class Expander:
         is_name = node.type == "variable_name"
         text = "".join(self._look_up(text_of(node)) or ()) if is_name else self.text(node)
         return int(text) if _NUMBER.fullmatch(text) else None
+
+
+def _unquoted(node: Node) -> str:
+    parts = node.children if node.type == "concatenation" else [node]
+    return "".join(text_of(each) for each in parts if each.type in ("word", "number"))[:500]
+
+
+def _between(node: Node, end: int) -> bytes:
+    """Return the text from a position up to a node, if it is short."""
+    size, parent = node.start_byte - end, node.parent
+    if not (0 <= size <= 2 and parent and parent.start_byte <= end):
+        return b" "
+    return (parent.text or b"")[end - parent.start_byte :][:size]
 
 
 def _unescape(source: bytes) -> str:

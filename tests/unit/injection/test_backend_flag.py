@@ -9,7 +9,7 @@ import pytest
 
 from moetune_operator._injection.backend_flag import remove_flag, why_no_flag, with_flag
 from moetune_operator._servers.container import read_server
-from moetune_operator._servers.shell_words import Budget
+from moetune_operator._servers.shell_state import Budget
 from tests.samples import IMAGE
 
 FLAG = "--moe-backend=deep_gemm"

@@ -32,6 +32,9 @@ def test_case(run, case):
         assert expect.get("not", "\0") not in str(refusal.value)
         return
     shapes = json.loads(run(case["config"], *flags))["shapes"]
+    if "files" not in expect:
+        assert [{key: shape[key] for key in expect} for shape in shapes] == [expect]
+        return
     assert [shape["file"] for shape in shapes] == expect["files"]
     assert {shape["gated"] for shape in shapes} == {expect.get("gated", True)}
 

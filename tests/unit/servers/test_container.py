@@ -8,8 +8,8 @@ import pytest
 
 from moetune_operator._injection.pod_facts import PodFacts
 from moetune_operator._kubectl.survey import in_manifests
-from moetune_operator._servers.shell import Variables, commands_of
-from moetune_operator._servers.shell_words import Budget
+from moetune_operator._servers.shell import commands_of
+from moetune_operator._servers.shell_state import Budget, Variables
 from tests.samples import IMAGE
 
 CASES = json.loads((Path(__file__).parents[2] / "cases" / "servers.json").read_text())
@@ -70,7 +70,7 @@ def test_the_forms_of_real_stacks(case):
         ("TP=$(nvidia-smi -L | wc -l); vllm serve m -tp $TP", None),
         ("TP=2; [ -e /big ] && TP=4; vllm serve m -tp $TP", None),
         ("TP=2; case $X in a) TP=4;; esac; vllm serve m -tp $TP", None),
-        ("TP=2; more() { TP=4; }; more; vllm serve m -tp $TP", None),
+        ("TP=2; more() { TP=4; }; more; vllm serve m -tp $TP", 4),
         ("for TP in 2 4; do vllm serve m -tp $TP; done", None),
         (". /env.sh; vllm serve m -tp ${TP:-2}", None),
         ("vllm serve m --config more.yaml", None),

@@ -9,6 +9,7 @@ from moetune._base.errors import MoetuneError
 from moetune._base.files import read_bytes, read_json_or_yaml
 from moetune._base.schema import explain
 from moetune._kernel.config import Settings
+from moetune._planning.server_args import ServerArgs
 from moetune._records.candidate import candidate_of
 from moetune._records.search_space import SearchSpace
 from moetune._records.traffic import PRESETS, Traffic, steps_in
@@ -37,8 +38,9 @@ def read_candidate(path: Path) -> dict[int, Settings]:
         raise MoetuneError(f"{path} is no config file: {error}.") from None
 
 
-def read_traffic(text: str, data_ranks: int) -> Traffic:
+def read_traffic(text: str | None, data_ranks: int, args: ServerArgs | None = None) -> Traffic:
     """Read --traffic, which is a kind of traffic or the path of a server's saved /metrics page."""
+    text = text or (args and args.phase) or "mixed"
     if kind := next((each for each in PRESETS if each == text.strip().lower()), None):
         return Traffic(kind=kind, ranks=data_ranks)
     if not Path(text).exists():

@@ -1,6 +1,7 @@
 """The commands that start from a tuning's result."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -86,6 +87,7 @@ def verify(
         if args.engine != EngineName.VLLM:
             raise MoetuneError("moetune verify is for vLLM.")
         model = args.model
+        os.environ.update(args.known_variables)  # The engine's processes inherit them.
     if model is None:
         raise MoetuneError("Name the model to verify.")
     more = read_engine_args(engine_args) if engine_args else {}

@@ -1,5 +1,6 @@
 """Turns a command's options, or a server's own arguments, into the shapes to tune."""
 
+import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,10 +11,12 @@ from moetune._formats.arguments import Role
 from moetune._formats.engine import Feature
 from moetune._formats.engines import ENGINES, EngineName
 from moetune._kernel.shape import Shape
+from moetune._planning.command_line import split_command
 from moetune._planning.drafts import draft_files
+from moetune._planning.fields import family_of
 from moetune._planning.layers import read_model
 from moetune._planning.plan import Choices, estimate
-from moetune._planning.server_args import ServerArgs, split_command
+from moetune._planning.server_args import ServerArgs
 from moetune._planning.sharding import shard
 from moetune._planning.source import describe
 from moetune._records.server import ServerWork, pack
@@ -32,6 +35,8 @@ class Target:
     moe_backend: str = "auto"
     server: ServerWork | None = None
     data_ranks: int = 1
+    args: ServerArgs | None = None
+    family: str = ""  # the model's type
 
 
 def read_server_args(
@@ -46,8 +51,11 @@ def read_server_args(
     except ValueError as error:
         raise MoetuneError(f"--server-args is no command line: {error}.") from None
     if not args.is_complete:
-        raise MoetuneError("--server-args cannot read a --config file. Give that file's flags.")
-    if unknown := [*args.unknown(), *args.unknown(*_ALSO_NEEDED)]:
+        raise MoetuneError(
+            "--server-args cannot read a --config file or a variable. Give the flags that it holds."
+        )
+    variables = (name for name, value in args.variables.items() if value is None)
+    if unknown := [*args.unknown(), *args.unknown(*_ALSO_NEEDED), *variables]:
         raise MoetuneError(f"--server-args gives {unknown[0]} no value that moetune can use.")
     if not (model := model or args.model):
         raise MoetuneError("Name a model, as MODEL or at the start of --server-args.")
@@ -64,31 +72,37 @@ def files_of_draft(args: ServerArgs) -> dict[str, Any]:
 
 
 def from_options(model: str, engine: EngineName, choices: Choices, *, lora: bool) -> Target:
-    shapes, doubts = estimate(model, engine, choices, lora=lora)
-    return Target(model, engine, shapes, doubts, data_ranks=choices.dp)
+    shapes, doubts, family = estimate(model, engine, choices, lora=lora)
+    given = {Role.DATA: choices.dp, Role.QUANTIZATION: choices.quantization}
+    args = ServerArgs(engine).with_values(given)
+    return Target(model, engine, shapes, doubts, data_ranks=choices.dp, args=args, family=family)
 
 
 def from_server_args(args: ServerArgs, *, lora: bool, will_ask: bool) -> Target:
     """Plan a server. With `will_ask`, what `plan` cannot tell is left to the engine."""
     model, engine, parallelism = str(args.model), EngineName(args.engine), args.parallelism()
     assert parallelism is not None
+    if will_ask:
+        args.check_reads_files()
+        os.environ.update(args.known_variables)  # The engine's processes inherit them.
+        will_ask = Feature.ASK in ENGINES[engine].features
     description = describe(model, args.get(Role.REVISION) or None)
     shapes: list[Shape] = []
     doubts: tuple[str, ...] = ()
     plan_error = ""
     try:
-        changed = description.with_overrides(args.config_overrides)
-        layers, doubts = read_model(changed, args.overrides(), model, draft=args.has_draft_layers)
+        layers, doubts = read_model(description, args.overrides(), model, args.layer_flags)
         shapes = shard(layers, [parallelism], engine, lora=lora)
     except UnsureError as error:
-        if not (will_ask and Feature.ASK in ENGINES[engine].features):
+        if not will_ask:
             raise
         plan_error = str(error)
     server = ServerWork(
         flags=(args.for_tuner(),),
         packed_files=pack(description.files | (files_of_draft(args) if will_ask else {})),
+        variables=args.known_variables,
         plan_error=plan_error,
         token_limit=args.token_limit,
     )
-    backend = args.moe_backend or "auto"
-    return Target(model, engine, shapes, doubts, backend, server, parallelism.data)
+    backend, family = args.moe_backend or "auto", family_of(description.config)
+    return Target(model, engine, shapes, doubts, backend, server, parallelism.data, args, family)

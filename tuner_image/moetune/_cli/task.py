@@ -77,8 +77,7 @@ def _plan(work: PlanWork) -> dict[str, str]:
     description, name = describe(work.model, work.revision), work.mounted_from or work.model
     report, layers = {}, list[Layer]()
     try:
-        changed = description.with_overrides(work.config_overrides)
-        layers, _ = read_model(changed, work.overrides, name, draft=work.draft)
+        layers, _ = read_model(description, work.overrides, name, work.flags)
     except (UnsureError, DenseModelError, NothingToTuneError) as error:
         if not work.for_server:
             raise

@@ -237,7 +237,7 @@ def _run(
     from moetune._tuning import run as tuning
 
     options.check(target.shapes)
-    weights = read_traffic(traffic or "mixed", target.data_ranks)
+    weights = read_traffic(traffic, target.data_ranks, target.args)
     if out:
         prepare_folder(out)
     if target.model:

@@ -7,6 +7,11 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
 
+_CONFIG_SIZES = (
+    *("num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok"),
+    *("moe_intermediate_size", "intermediate_size", "hidden_size"),
+)
+
 
 class Role(Enum):
     """What a flag decides, whatever an engine calls it."""
@@ -26,7 +31,9 @@ class Role(Enum):
     ALL_TO_ALL = auto()
     DRAFT = auto()
     DRAFT_MODEL = auto()
-    NO_FUSION = auto()  # of shared experts
+    FUSION = auto()  # of shared experts
+    NO_FUSION = auto()
+    NO_FILES = auto()  # With this, the engine reads no config.
     LORA = auto()
     UNTIMED_LORA = auto()  # Other LoRA kernels run than moetune times.
     MAX_LORAS = auto()
@@ -34,6 +41,11 @@ class Role(Enum):
     EXPERT_LORA_RANK = auto()
     TOKEN_LIMIT = auto()  # of one step
     PORT = auto()
+    PHASE = auto()  # Makes it a server for prefill alone, or for decode.
+    API_SERVERS = auto()
+    NODES = auto()
+    LOCAL_DATA = auto()  # The data-parallel ranks on this node.
+    PEERS = auto()  # Shows that other pods have ranks of the same server.
     CONFIG = auto()  # Replaces a field of the model's config.
     OTHER = auto()  # Only the engine itself knows what it changes.
     STEP = auto()  # Changes the engine's step, but not its MoE layer.
@@ -47,6 +59,7 @@ class Kind(Enum):
     NUMBER = auto()
     DECIMAL = auto()
     WORD = auto()
+    DTYPE = auto()
     WORDS = auto()  # one or more, which are kept with commas between them
     PATH = auto()  # or a hub name
     PRESENCE = auto()  # Only that it is given counts.
@@ -60,27 +73,51 @@ class Flag:
     kind: Kind
     default: str = ""
     aliases: tuple[str, ...] = ()
+    yields: bool = False  # to another flag of its role
 
 
 @dataclass(frozen=True, kw_only=True)
 class Arguments:
+    programs: tuple[str, ...]  # that start a server with the verb `serve`
     modules: tuple[str, ...]  # that start a server under `python -m`
     flags: tuple[Flag, ...]
     json_aliases: tuple[tuple[str, str], ...] = ()  # a short name of a JSON flag, and its long one
     variables: tuple[str, ...]
     no_files_variable: str | None = None  # With this set to 1, the engine reads no config.
-    all_to_all_implies_expert: bool = False
+    all_to_all_implies_expert: bool = False  # Its Triton backend then cannot serve either.
 
     @cached_property
     def by_role(self) -> dict[Role, tuple[Flag, ...]]:
         return {role: tuple(flag for flag in self.flags if flag.role is role) for role in Role}
 
     @cached_property
-    def by_spelling(self) -> dict[str, Flag]:
-        return {name: flag for flag in self.flags for name in (flag.name, *flag.aliases)}
+    def by_name(self) -> dict[str, Flag]:
+        return {flag.name: flag for flag in self.flags}
 
     @cached_property
-    def json_flags(self) -> dict[str, str]:
-        """The long name of each flag that takes JSON, by all its spellings."""
-        outer = (flag.name.partition(".")[0] for flag in self.flags if "." in flag.name)
-        return {name: name for name in outer} | dict(self.json_aliases)
+    def json_flags(self) -> dict[str, set[str]]:
+        """The listed keys of each flag that takes JSON."""
+        outer = {name.partition(".")[0] for name in self.by_name if "." in name}
+        return {each: {n for n in self.by_name if n.partition(".")[0] == each} for each in outer}
+
+    @cached_property
+    def spellings(self) -> dict[str, tuple[str, bool]]:
+        """The flag's name for each spelling, and False if that spelling turns a switch off."""
+        found = {spelling: (name, True) for spelling, name in self.json_aliases}
+        for flag in self.flags:
+            name = flag.name.partition(".")[0]
+            found |= dict.fromkeys((name, *flag.aliases), (name, True))
+            if flag.kind is Kind.SWITCH:
+                found.setdefault(f"no-{name}", (name, False))
+                found.setdefault(name.replace("enable-", "disable-"), (name, False))
+        return found
+
+
+def config_flags(name: str, *sections: str) -> list[Flag]:
+    """Return the keys of a flag that replaces fields of the model's config.
+
+    The flag's own name stands for any other key that bears on a MoE layer.
+    """
+    keys = (f"{name}.{section}{key}" for section in ("", *sections) for key in _CONFIG_SIZES)
+    opaque = (Flag(each, Role.CONFIG, Kind.OPAQUE) for each in (name, f"{name}.architectures"))
+    return [*(Flag(key, Role.CONFIG, Kind.NUMBER) for key in keys), *opaque]

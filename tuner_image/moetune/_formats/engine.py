@@ -45,6 +45,7 @@ class Sharding:
     refines_groups: bool
     pads_width: bool
     allows_uneven_experts: bool
+    takes_int8_blocks: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Mapping
 
-from moetune._formats.arguments import Arguments, Flag, Kind, Role
+from moetune._formats.arguments import Arguments, Flag, Kind, Role, config_flags
 from moetune._formats.engine import Block, Engine, Feature, LogFormat, RefinedBlocks, Sharding
 from moetune._kernel.config import Settings
 from moetune._kernel.parameters import KEYS, PARAMETERS
@@ -14,6 +14,7 @@ from moetune._kernel.shape import Shape
 KERNEL_MODULE = "sglang.kernels.ops.moe.fused_moe_triton_kernels"
 FOLDER_VARIABLE = "SGLANG_MOE_CONFIG_DIR"
 _ARGUMENTS = Arguments(
+    programs=("sglang",),
     modules=("sglang.launch_server", "dynamo.sglang"),
     flags=(
         Flag("model-path", Role.MODEL, Kind.PATH, aliases=("model",)),
@@ -21,15 +22,24 @@ _ARGUMENTS = Arguments(
         Flag("tp-size", Role.TENSOR, Kind.NUMBER, "1", ("tp", "tensor-parallel-size")),
         Flag("ep-size", Role.EXPERT_SIZE, Kind.NUMBER, "1", ("ep", "expert-parallel-size")),
         Flag("ep-num-redundant-experts", Role.REDUNDANT_EXPERTS, Kind.NUMBER, "0"),
-        Flag("dtype", Role.DTYPE, Kind.WORD, "auto"),
+        Flag("dtype", Role.DTYPE, Kind.DTYPE, "auto"),
         Flag("quantization", Role.QUANTIZATION, Kind.WORD),
         Flag("moe-runner-backend", Role.MOE_BACKEND, Kind.WORD, "auto"),
         Flag("moe-a2a-backend", Role.ALL_TO_ALL, Kind.WORD, "none"),
         Flag("speculative-algorithm", Role.DRAFT, Kind.WORD),
+        Flag("speculative-draft-model-path", Role.DRAFT_MODEL, Kind.PATH),
+        Flag("enforce-shared-experts-fusion", Role.FUSION, Kind.SWITCH),
         Flag("disable-shared-experts-fusion", Role.NO_FUSION, Kind.SWITCH),
         Flag("enable-lora", Role.LORA, Kind.SWITCH),
         Flag("lora-paths", Role.LORA, Kind.PRESENCE),
         Flag("moe-dp-size", Role.CONFIG, Kind.OPAQUE, "1", ("moe-data-parallel-size",)),
+        *(Flag(name, Role.CONFIG, Kind.OPAQUE) for name in ("modelopt-quant", "kt-weight-path")),
+        Flag("dwdp-size", Role.CONFIG, Kind.OPAQUE, "1"),
+        *config_flags("json-model-override-args", "text_config."),
+        Flag("enable-deterministic-inference", Role.NO_FILES, Kind.SWITCH),
+        Flag("rl-on-policy-target", Role.NO_FILES, Kind.WORD),
+        Flag("disaggregation-mode", Role.PHASE, Kind.WORD, "null"),
+        Flag("nnodes", Role.NODES, Kind.NUMBER, "1"),
         Flag("config", Role.FILE, Kind.OPAQUE),
     ),
     variables=("SGLANG_ENABLE_JIT_DEEPGEMM", "SGLANG_USE_AITER", "SGLANG_MOE_PADDING"),
@@ -87,6 +97,7 @@ ENGINE = Engine(
         refines_groups=False,
         pads_width=False,
         allows_uneven_experts=False,
+        takes_int8_blocks=True,
     ),
     folder_variable=FOLDER_VARIABLE,
     package_folder="srt/layers/moe/moe_runner/triton_utils",
@@ -101,7 +112,7 @@ ENGINE = Engine(
     triton_flag="--moe-runner-backend triton",
     log=LogFormat(
         arguments=r"server_args=",
-        loaded=r"Using MoE kernel config from (.+?\.json)",
+        loaded=r"(?:Using|and use) MoE kernel config from (.+?\.json)",  # or another Triton's
         missing=r"Using default MoE kernel config\..{0,60} Config file not found at (.+?\.json)",
         started=r"The server is fired up",
     ),

@@ -22,7 +22,7 @@ TRITON_FLAG = "--moe-backend triton"
 _LOG = LogFormat(
     arguments=r"non-default args: ",
     loaded=r"Using configuration from (.+?\.json) for MoE layer",
-    missing=r"Using default MoE config\..{0,60} Config file not found at (.+)",
+    missing=r"Using default MoE config\..{0,60} Config file not found at (.+\.json)",
     backend_table=r"Backends selected for ",
     started=r"Application startup complete|Starting vLLM (API )?server \d* ?on",
 )

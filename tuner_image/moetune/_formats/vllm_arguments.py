@@ -1,15 +1,11 @@
 """Lists vLLM's flags and variables that bear on its MoE layer or its step."""
 
-from moetune._formats.arguments import Arguments, Flag, Kind, Role
+from moetune._formats.arguments import Arguments, Flag, Kind, Role, config_flags
 
-_CONFIG_SIZES = (
-    *("num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok"),
-    *("moe_intermediate_size", "intermediate_size", "hidden_size"),
-)
 _DRAFT_SIZES = ("prompt_lookup_min", "prompt_lookup_max", "draft_tensor_parallel_size")
-_CONFIG_SECTIONS = ("architectures", "model_type", "quantization_config")
 
 ARGUMENTS = Arguments(
+    programs=("vllm", "vllm-omni"),
     modules=(
         *("vllm.entrypoints.openai.api_server", "vllm.entrypoints.api_server"),
         *("vllm.entrypoints.cli.main", "dynamo.vllm"),
@@ -23,11 +19,13 @@ ARGUMENTS = Arguments(
         Flag("enable-expert-parallel", Role.EXPERT, Kind.SWITCH, aliases=("ep",)),
         Flag("enable-eplb", Role.BALANCING, Kind.SWITCH),
         Flag("eplb-config.num_redundant_experts", Role.REDUNDANT_EXPERTS, Kind.NUMBER, "0"),
-        Flag("dtype", Role.DTYPE, Kind.WORD, "auto"),
-        Flag("quantization", Role.QUANTIZATION, Kind.WORD, aliases=("q",)),
+        Flag("dtype", Role.DTYPE, Kind.DTYPE, "auto"),
+        Flag("quantization", Role.QUANTIZATION, Kind.WORD, aliases=("q",), yields=True),
         Flag("quantization-config.moe", Role.QUANTIZATION, Kind.WORD),
+        Flag("quantization-config.ignore", Role.QUANTIZATION, Kind.OPAQUE, "[]"),
+        Flag("quantization-config.targets", Role.QUANTIZATION, Kind.OPAQUE, "{}"),
         Flag("moe-backend", Role.MOE_BACKEND, Kind.WORD, "auto"),
-        Flag("kernel-config.moe_backend", Role.MOE_BACKEND, Kind.WORD, "auto"),
+        Flag("kernel-config.moe_backend", Role.MOE_BACKEND, Kind.WORD, "auto", yields=True),
         Flag("all2all-backend", Role.ALL_TO_ALL, Kind.WORD),
         Flag("spec-method", Role.DRAFT, Kind.WORD),
         Flag("spec-tokens", Role.OTHER, Kind.NUMBER),
@@ -44,7 +42,7 @@ ARGUMENTS = Arguments(
         Flag("attention-config.backend", Role.STEP, Kind.WORD),
         Flag("linear-backend", Role.STEP, Kind.WORD, "auto"),
         Flag("enforce-eager", Role.STEP, Kind.SWITCH),
-        Flag("optimization-level", Role.STEP, Kind.NUMBER, "2"),
+        Flag("optimization-level", Role.STEP, Kind.NUMBER, "2", ("O",)),
         Flag("performance-mode", Role.STEP, Kind.WORD, "balanced"),
         Flag("compilation-config.mode", Role.STEP, Kind.WORD),
         Flag("compilation-config.cudagraph_mode", Role.STEP, Kind.WORD),
@@ -66,8 +64,13 @@ ARGUMENTS = Arguments(
         Flag("max-expert-lora-rank", Role.EXPERT_LORA_RANK, Kind.NUMBER),
         Flag("max-num-batched-tokens", Role.TOKEN_LIMIT, Kind.NUMBER),
         Flag("port", Role.PORT, Kind.NUMBER, "8000"),
-        *(Flag(f"hf-overrides.{key}", Role.CONFIG, Kind.NUMBER) for key in _CONFIG_SIZES),
-        *(Flag(f"hf-overrides.{key}", Role.CONFIG, Kind.OPAQUE) for key in _CONFIG_SECTIONS),
+        Flag("kv-transfer-config.kv_role", Role.PHASE, Kind.WORD, "kv_both"),
+        Flag("api-server-count", Role.API_SERVERS, Kind.NUMBER, aliases=("asc",)),
+        Flag("nnodes", Role.NODES, Kind.NUMBER, "1", ("n",)),
+        Flag("data-parallel-size-local", Role.LOCAL_DATA, Kind.NUMBER, aliases=("dpl",)),
+        Flag("data-parallel-rank", Role.PEERS, Kind.PRESENCE, aliases=("dpn",)),
+        Flag("headless", Role.PEERS, Kind.SWITCH),
+        *config_flags("hf-overrides", "text_config."),
         Flag("hf-config-path", Role.CONFIG, Kind.OPAQUE),
         Flag("config", Role.FILE, Kind.OPAQUE),
     ),

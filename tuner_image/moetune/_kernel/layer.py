@@ -67,12 +67,12 @@ class Weights(Resource):
 
     @model_validator(mode="after")
     def _scales_fit_the_type(self) -> Self:
-        if self.block_shape and self.dtype != "fp8_w8a8":
-            raise ValueError("a block shape needs dtype fp8_w8a8")
+        if self.block_shape and not self.dtype.endswith("a8"):
+            raise ValueError("a block shape needs dtype fp8_w8a8 or int8_w8a8")
         if (self.per_channel or self.static_inputs) and not self.dtype.endswith("a8"):
             raise ValueError("per-channel and static scales need dtype fp8_w8a8 or int8_w8a8")
-        if self.dtype == "int8_w8a8" and not self.per_channel:
-            raise ValueError("int8_w8a8 is tuned with per-channel scales only")
+        if self.dtype == "int8_w8a8" and not (self.per_channel or self.block_shape):
+            raise ValueError("int8_w8a8 is tuned with per-channel or block scales only")
         if sum(map(bool, (self.block_shape, self.per_channel, self.static_inputs))) > 1:
             raise ValueError("block, per-channel and static scales exclude each other")
         if (self.group_size or self.zero_points) and not self.dtype.endswith("a16"):

@@ -1,5 +1,6 @@
 """Reads how each quantisation method stores one layer's experts."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,6 +11,10 @@ from moetune._planning.modules import Deadline, Experts, Rules, Syntax, names_ro
 
 _EXCLUDED = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules", "exclude")
 _CLASSES = ("RoutedExperts", "FusedMoE", "Linear")  # that a group may target, the nearest first
+_OF_A_CHECKPOINT = re.compile(
+    r"(auto_)?(awq|gptq)(_marlin)?|auto-round|inc|moe_wna16|compressed[-_]tensors|quark|w4afp8"
+    r"|modelopt\w*|(gpt_oss_)?mxfp[48]|(fbgemm|deepseek_v4)_fp8|petit_nvfp4|blockwise_int8"
+)
 _Section = Mapping[str, Any]
 
 
@@ -79,8 +84,17 @@ def reads_no_config(weights: str) -> MoetuneError:
     return NothingToTuneError(f"its experts are {weights[:60]}, {why}")
 
 
+def check_method(method: str, *, is_declared: bool) -> None:
+    """Raise unless a server's --quantization only names how the checkpoint says it is stored."""
+    if is_declared and _OF_A_CHECKPOINT.fullmatch(method):
+        return
+    if re.search("fp4|mxfp|lut_b|int4fp8", method):
+        raise reads_no_config(method)
+    raise _unknown(f"--quantization {method}")
+
+
 def _fp8(scheme: Fields) -> Weights:
-    if block := scheme.get("weight_block_size"):
+    if block := scheme.numbers("weight_block_size"):
         if block == [1, 32]:
             raise reads_no_config("mxfp8")
         return Weights(dtype="fp8_w8a8", block_shape=block)
@@ -102,38 +116,44 @@ def _modelopt(scheme: Fields, *, is_mixed: bool = False) -> Weights:
 
 def _compressed_tensors(group: _Section) -> Weights:
     weights, inputs = Fields([_section(group, "weights")]), _section(group, "input_activations")
-    bits, kind, strategy = weights.get("num_bits"), weights.word("type"), weights.word("strategy")
+    input_bits = Fields([inputs]).numbers("num_bits")
+    bits, kind, strategy = (
+        weights.numbers("num_bits"),
+        weights.word("type"),
+        weights.word("strategy"),
+    )
     common: dict[str, Any] = {"quant_method": "compressed-tensors"}
     if kind == "float" and (bits == 4 or strategy == "group"):
         family = "nv" if strategy == "tensor_group" else "mx"
         raise reads_no_config(f"{family}fp{bits}")
-    if bits == inputs.get("num_bits") == 8:
+    if bits == input_bits == 8:
         return Weights(
             dtype="fp8_w8a8" if kind == "float" else "int8_w8a8",
-            block_shape=weights.get("block_structure") if strategy == "block" else None,
+            block_shape=weights.numbers("block_structure") if strategy == "block" else None,
             per_channel=strategy == "channel",
             static_inputs=strategy == "tensor" and not inputs.get("dynamic"),
             **common,
         )
     if kind == "int" and not inputs:
         asymmetric = weights.get("symmetric") is False
-        return _grouped(bits, weights.get("group_size"), zero_points=asymmetric, **common)
-    raise reads_no_config(f"{bits}-bit {kind} with {inputs.get('num_bits', 16)}-bit inputs")
+        return _grouped(bits, weights.numbers("group_size"), zero_points=asymmetric, **common)
+    raise reads_no_config(f"{bits}-bit {kind} with {input_bits or 16}-bit inputs")
 
 
 def _gptq(scheme: Fields) -> Weights:
-    bits, listed = scheme.get("bits"), _list(scheme.get("modules_in_block_to_quantize"))
+    bits, listed = scheme.numbers("bits"), _list(scheme.get("modules_in_block_to_quantize"))
     if bits == 16 or (listed and not any(names_routed_experts(str(each)) for each in listed)):
         return Weights()
     if (kind := scheme.word("data_type") or "").startswith(("mx_fp", "nv_fp")):
         raise reads_no_config(f"{kind[:2]}fp{bits}")
     more = {"zero_points": scheme.get("sym") is False, "quant_method": "gptq"}
-    return _grouped(bits, scheme.get("group_size"), **more)
+    return _grouped(bits, scheme.numbers("group_size"), **more)
 
 
 def _awq(scheme: Fields) -> Weights:
     more = {"zero_points": scheme.get("zero_point") is not False, "quant_method": "awq"}
-    return _grouped(scheme.get("bits", "w_bit"), scheme.get("group_size", "q_group_size"), **more)
+    size = scheme.numbers("group_size", "q_group_size")
+    return _grouped(scheme.numbers("bits", "w_bit"), size, **more)
 
 
 def _quark(scheme: Fields) -> Weights:
@@ -147,7 +167,7 @@ def _quark(scheme: Fields) -> Weights:
     per_channel = weight.word("qscheme") == "per_channel"
     return Weights(
         dtype="fp8_w8a8" if dtype.startswith("fp8") else "int8_w8a8",
-        block_shape=weight.get("block_size"),
+        block_shape=weight.numbers("block_size"),
         per_channel=per_channel,
         static_inputs=not (per_channel or inputs.get("is_dynamic")),
     )
@@ -165,6 +185,10 @@ _READERS: dict[str, Callable[[Fields], Weights]] = {
     "fp8": _fp8,
     "modelopt": _modelopt,
     "quark": _quark,
+    "w8a8_int8": lambda scheme: Weights(dtype="int8_w8a8", per_channel=True),
+    "blockwise_int8": lambda scheme: Weights(
+        dtype="int8_w8a8", block_shape=scheme.numbers("weight_block_size")
+    ),
     "experts_int8": lambda scheme: Weights(dtype="int8_w8a16"),
     **dict.fromkeys(["gptq", "gptq_marlin", "auto-round"], _gptq),
     **dict.fromkeys(["awq", "awq_marlin"], _awq),

@@ -5,12 +5,17 @@ from typing import Any
 
 from moetune._base.errors import MoetuneError, UnsureError
 
-MAX_LAYERS = 512
+CONFIG, MAX_LAYERS = "config.json", 512
 # Sections that may hold the language model. Vision and audio towers have like-named fields.
 _SECTIONS = (
     *("thinker_config", "text_config", "language_config", "llm_config", "config", "text"),
     *("ffn_config", "moe"),
 )
+
+
+def family_of(config: Mapping[str, Any]) -> str:
+    """Return the model_type of a config's language model."""
+    return next(Fields.nestings(config)).word("model_type") or ""
 
 
 class Fields:
@@ -54,6 +59,13 @@ class Fields:
         value = self.get(*names)
         return None if value is None else str(value).strip().lower()
 
+    def numbers(self, *names: str) -> Any:
+        """Return a whole number or a list of them, or None if the field is not set."""
+        name, value = self.find(*names) or ("", None)
+        if value is None or value == []:
+            return None
+        return self.sizes(name, name) if isinstance(value, list) else self.sizes(name, name)[0]
+
     def sizes(self, what: str, *names: str) -> list[int]:
         """Return a size that is given once, or once for each layer."""
         # By name first: an expert's own width further out beats the dense width further in.
@@ -68,5 +80,6 @@ class Fields:
         if len(values) > MAX_LAYERS:
             raise MoetuneError(f"its {name} lists more than {MAX_LAYERS} layers")
         if not all(type(n) is int or (type(n) is float and n.is_integer()) for n in values):
-            raise MoetuneError(f"its {name} is {str(value)[:40]!r}, which is no whole number")
+            what = "text, and" if any(isinstance(n, str) for n in values) else "which is"
+            raise MoetuneError(f"its {name} is {str(value)[:40]!r}, {what} no whole number")
         return [int(n) for n in values]

@@ -1,5 +1,6 @@
 """Reads the MoE layers from a config by the names of its fields, not by its architecture."""
 
+from collections.abc import Mapping
 from itertools import cycle, product
 from typing import Any, get_args
 
@@ -14,6 +15,7 @@ from moetune._planning.fields import MAX_LAYERS, Fields
 from moetune._planning.shared_experts import shared_experts
 from moetune._planning.source import Description
 from moetune._planning.weights import served_weights
+from moetune._records.server import LayerFlags
 
 _EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts", "n_experts")
 _TOP_K = (
@@ -57,18 +59,22 @@ _JOINED_LORA = ("gpt_oss", "gemma4", "qwen3_vl_moe", "qwen3_5", "qwen3_omni", "i
 
 
 def read_model(
-    description: Description, overrides: Overrides, name: str, *, draft: bool = False
+    description: Description, overrides: Overrides, name: str, flags: LayerFlags | None = None
 ) -> tuple[list[Layer], tuple[str, ...]]:
     """Return a model's distinct MoE layers, and sentences that say where they may be wrong.
 
-    Messages call the model `name`. With `draft`, its multi-token prediction layer counts too.
+    Messages call the model `name`.
     """
+    flags = flags or LayerFlags()
     try:
-        model_fields, found = _language_model(description), dict[Layer, None]()
+        model_fields, found = (
+            _language_model(_changed(description.config, flags.config)),
+            dict[Layer, None](),
+        )
         blocks = _blocks(model_fields)
-        served = served_weights(model_fields, description.quant_config, overrides, draft=draft)
+        served = served_weights(model_fields, description.quant_config, overrides, flags)
         for fields, weights in product(blocks, served.kinds):
-            found |= dict.fromkeys(_layers(fields, weights, overrides))
+            found |= dict.fromkeys(_layers(fields, weights, overrides, flags))
             if len(found) > MAX_LAYERS:
                 raise MoetuneError(f"it has more than {MAX_LAYERS} kinds of layer")
         if not found:
@@ -81,6 +87,14 @@ def read_model(
     except MoetuneError as error:
         problem = error
     raise type(problem)(f"Cannot tune {name}: {problem}.")
+
+
+def _changed(config: dict[str, Any], fields: Mapping[str, int]) -> dict[str, Any]:
+    for path, value in fields.items():
+        name, _, inner = path.partition(".")
+        if not inner or isinstance(config.get(name), dict):
+            config = config | {name: _changed(config[name], {inner: value}) if inner else value}
+    return config
 
 
 def _family_doubts(fields: Fields) -> list[str]:
@@ -105,7 +119,9 @@ def _moe_blocks(fields: Fields) -> list[dict[str, Any]]:
     return [each for each in listed if isinstance(each, dict) and each.get("block_type") == "moe"]
 
 
-def _layers(fields: Fields, weights: Weights, overrides: Overrides) -> list[Layer]:
+def _layers(
+    fields: Fields, weights: Weights, overrides: Overrides, flags: LayerFlags
+) -> list[Layer]:
     family = fields.word("model_type") or ""
     latent = _LATENT if fields.get(*_LATENT) else ()
     common = () if family.startswith(_TWO_WIDTHS) else _COMMON_WIDTH
@@ -120,7 +136,7 @@ def _layers(fields: Fields, weights: Weights, overrides: Overrides) -> list[Laye
     if any(len(column) not in (1, depth) for column in columns):
         raise MoetuneError("its per-layer lists differ in length")
     rows = dict.fromkeys(row[1:] for row in zip(range(depth), *map(cycle, columns), strict=False))
-    shared = dict(weights) | shared_experts(fields, weights, overrides.fuse_shared_experts)
+    shared = dict(weights) | shared_experts(fields, weights, overrides.fuse_shared_experts, flags)
     shared["joined_lora"] = family.startswith(_JOINED_LORA)
     activation = _activation(fields)
     shared |= {"activation": activation, "gated": activation != "relu2"}
@@ -135,8 +151,8 @@ def _layers(fields: Fields, weights: Weights, overrides: Overrides) -> list[Laye
     ]
 
 
-def _language_model(description: Description) -> Fields:
-    nestings = list(Fields.nestings(description.config))
+def _language_model(config: Mapping[str, Any]) -> Fields:
+    nestings = list(Fields.nestings(config))
     for names in (_EXPERTS, _TOP_K + _EXPERT_WIDTH):  # The second leads to the missing field.
         for fields in nestings:
             if fields.defines(*names) or _moe_blocks(fields):

@@ -12,6 +12,7 @@ from moetune._formats.engines import ENGINES, EngineName, titles_with
 from moetune._kernel.layer import Parallelism
 from moetune._kernel.serving import Overrides
 from moetune._kernel.shape import Shape
+from moetune._planning.fields import family_of
 from moetune._planning.layers import read_model
 from moetune._planning.sharding import shard
 from moetune._planning.source import describe
@@ -56,8 +57,8 @@ def plan(
 
 def estimate(
     model: str, engine: str, choices: Choices, *, lora: bool = False
-) -> tuple[list[Shape], tuple[str, ...]]:
-    """Return the shapes, and sentences that say where they may be wrong."""
+) -> tuple[list[Shape], tuple[str, ...], str]:
+    """Return the shapes, sentences that say where they may be wrong, and the model's type."""
     if engine not in list(EngineName):
         raise MoetuneError(f"The engine is {' or '.join(EngineName)}, not {engine[:40]!r}.")
     fusion = Feature.SHARED_EXPERT_FUSION
@@ -75,10 +76,12 @@ def estimate(
         overrides = Overrides.model_validate(choices._asdict())
     except ValidationError as error:
         raise MoetuneError(f"Bad option {explain(error)}.") from None
+    description = describe(model, choices.revision)
     try:
-        layers, doubts = read_model(describe(model, choices.revision), overrides, model)
+        layers, doubts = read_model(description, overrides, model)
     except NothingToTuneError as error:
         if lora:
             raise MoetuneError(f"{error} For its LoRA kernels, add --quantization none.") from None
         raise
-    return shard(layers, [parallelism], EngineName(engine), lora=lora), doubts
+    shapes = shard(layers, [parallelism], EngineName(engine), lora=lora)
+    return shapes, doubts, family_of(description.config)

@@ -1,47 +1,39 @@
 """Reads a server's arguments, and keeps only those that bear on its MoE layer or its step."""
 
-import json
 import re
-import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from functools import reduce
+from itertools import takewhile
 from typing import Any, Self
 
 from pydantic import ValidationError
 
-from moetune._base.errors import MoetuneError
+from moetune._base.errors import MoetuneError, NothingToTuneError
 from moetune._base.schema import explain
-from moetune._formats.arguments import Flag, Kind, Role
+from moetune._formats.arguments import Kind, Role
 from moetune._formats.engines import ENGINES
 from moetune._kernel.layer import Parallelism
 from moetune._kernel.serving import Overrides, Quantization, ServedDtype
+from moetune._planning.command_line import END, find_launch
+from moetune._planning.flag_parser import FlagParser, flags_of
+from moetune._records.server import LayerFlags
+from moetune._records.traffic import TrafficKind
 
-# Private-use characters that stand in a word for text that cannot be known.
-UNKNOWN = "\ue000"
-UNKNOWN_FLAGS = "\ue001"  # from a variable whose name says that it holds flags
-UNSET = "\ue002"  # from a variable that the pod does not set, though its image may
-_MARKS = frozenset((UNKNOWN, UNKNOWN_FLAGS, UNSET))
-_VALUES = {
-    Kind.NUMBER: re.compile(r"[0-9]{1,6}"),
-    Kind.DECIMAL: re.compile(r"[0-9]{1,6}(\.[0-9]{1,6})?"),
-    Kind.WORDS: re.compile(r"\w[-\w.,]{0,255}", re.ASCII),
-    Kind.WORD: re.compile(r"[-\w]{1,64}", re.ASCII),
-    # No `?`, `@` or `=`, with which an address could carry credentials.
-    Kind.PATH: re.compile(r"(\w+://)?[-+.\w/~ ]{1,500}"),
-}
-# Flags that are not listed, and are sure to take a value. After any other, a word may be a flag.
-TAKES_VALUE = re.compile(
-    r"(?!(no|enable|disable|use|skip|trust)-)(.*-)?(host|port|key|token|name|addr|address|rank|"
-    r"size|local|len|seqs|tokens|utilization|dir|path|dtype|parser|template|config|nnodes|seed|"
-    r"space|gb|bytes|backend|policy|level|static|modules|kwargs|url|timeout|interval|per-prompt)"
-)
 _ALSO_CALLED = {
     "half": "float16",
-    "experts_int8": "int8_w8a16",
-    "int8_per_channel_weight_only": "int8_w8a16",
+    **dict.fromkeys(["experts_int8", "int8_per_channel_weight_only"], "int8_w8a16"),
+    **dict.fromkeys(["w8a8_int8", "auto-round-int8"], "int8_w8a8"),
+    "w8a8_fp8": "fp8_per_channel",
+    # These leave the experts as the checkpoint has them.
+    **dict.fromkeys(["", "online", "unquant", "nvfp4_weight_only", "mxfp4_hadamard32"], "auto"),
 }
-_NOT_OF_A_LAYER = (Role.MODEL, Role.REVISION, Role.TOKEN_LIMIT)
+_PHASES: dict[str, TrafficKind] = {"kv_producer": "prefill", "prefill": "prefill"}
+_PHASES |= {"kv_consumer": "decode", "decode": "decode"}
+_PLAIN_VALUE = re.compile(r"[-\w.]{1,32}", re.ASCII)
+_ASSIGNMENT = re.compile(r"([A-Z_][A-Z0-9_]*)=(.*)", re.DOTALL)
+OF_A_POD = (Role.PORT, Role.API_SERVERS, Role.NODES, Role.LOCAL_DATA, Role.PEERS)
+_NOT_OF_A_LAYER = (Role.MODEL, Role.REVISION, Role.TOKEN_LIMIT, Role.PHASE)
 OF_A_STEP = (Role.DRAFT_MODEL, Role.STEP)
 _PARALLELISM = (
     *(Role.TENSOR, Role.DATA, Role.PREFILL_CONTEXT, Role.EXPERT, Role.EXPERT_SIZE),
@@ -56,27 +48,47 @@ class ServerArgs:
     engine: str
     values: Mapping[str, str | None] = field(default_factory=dict)  # by the flag's name
     is_complete: bool = True  # False if the server may get further flags
+    variables: Mapping[str, str | None] = field(default_factory=dict)  # the listed ones
 
     @classmethod
     def parse(cls, engine: str, words: Sequence[str]) -> Self:
         """Read the words after `vllm serve` or the like."""
-        parser = _Parser(engine)
+        parser = FlagParser(engine)
         parser.read(words)
         return cls(engine, parser.values, parser.is_complete)
 
     @classmethod
     def of_command(cls, words: Sequence[str], engine: str) -> Self:
         """Read a server's whole command, or else only the arguments of this engine."""
-        return cls.parse(*(find_launch(words) or (engine, words)))
+        start = len(list(takewhile(_ASSIGNMENT.fullmatch, words)))
+        engine, start, rest = find_launch(words) or (engine, start, words[start:])
+        args = cls.parse(engine, list(takewhile(END.__ne__, rest)))
+        given = filter(None, map(_ASSIGNMENT.fullmatch, words[:start]))
+        return args.with_variables({each[1]: each[2] for each in given})
+
+    def with_variables(self, env: Mapping[str, str | None]) -> Self:
+        """Add the listed ones of these variables, where it does not have them itself."""
+        given = {name: env.get(name, "") for name in ENGINES[self.engine].arguments.variables}
+        plain = {k: v if _PLAIN_VALUE.fullmatch(v or "") else None for k, v in given.items()}
+        listed = {name: value for name, value in plain.items() if given[name] != ""}
+        return replace(self, variables={**listed, **self.variables})
+
+    @property
+    def known_variables(self) -> dict[str, str]:
+        return {name: value for name, value in self.variables.items() if value is not None}
 
     def get(self, role: Role) -> str | None:
         """Return the value of a role's flag, or else its default, which may be empty."""
         flags = flags_of(self.engine, role)
-        given = [self.values[flag.name] for flag in flags if flag.name in self.values]
-        if None in given or (flags and not given and not self.is_complete):
+        given = [flag for flag in flags if flag.name in self.values]
+        if any(self.values[flag.name] is None for flag in given):
             return None
-        default = flags[0].default if flags else ""
-        return next((value for value in reversed(given) if value != default), default)
+        if flags and not given and not self.is_complete:
+            return None
+        changed = [flag for flag in given if self.values[flag.name] != flag.default]
+        if changed:
+            return self.values[min(changed, key=lambda flag: flag.yields).name]
+        return flags[0].default if flags else ""
 
     def number(self, role: Role, default: int = 1) -> int | None:
         return None if (value := self.get(role)) is None else int(value or default)
@@ -103,20 +115,55 @@ class ServerArgs:
         return any(answers) or (None if None in answers else False)
 
     @property
-    def has_draft_layers(self) -> bool:
-        """Whether it runs the checkpoint's own multi-token prediction layers."""
-        return (self.get(Role.DRAFT) or "").lower().endswith(("mtp", "nextn"))
+    def phase(self) -> TrafficKind | None:
+        """`prefill` or `decode`, if it serves only that."""
+        return _PHASES.get(self.get(Role.PHASE) or "")
+
+    @property
+    def nodes(self) -> int | None:
+        """The pods that run the server together, as far as the flags that can be seen say."""
+        seen = replace(self, is_complete=True)
+        nodes, data = seen.number(Role.NODES), seen.number(Role.DATA)
+        local = seen.number(Role.LOCAL_DATA, data or 1)
+        if nodes != 1:
+            return nodes
+        if data and local and local < data:
+            return -(-data // local)
+        is_local = seen.get(Role.LOCAL_DATA) == "" or (data is not None and local == data)
+        return 1 if is_local and seen.is_on(Role.PEERS) is False else None
+
+    @property
+    def why_no_file(self) -> str | None:
+        """The flag or variable under which it reads no config file, whatever its backend."""
+        listed = ENGINES[self.engine].arguments
+        roles = (Role.NO_FILES, *[Role.ALL_TO_ALL] * listed.all_to_all_implies_expert)
+        names = {f"--{flag.name}" for role in roles for flag in flags_of(self.engine, role)}
+        if self.variables.get(variable := listed.no_files_variable or "") == "1":
+            return f"{variable}=1"
+        return next((word for word in self.words() if word.partition("=")[0] in names), None)
+
+    def check_reads_files(self) -> None:
+        if why := self.why_no_file:
+            title = ENGINES[self.engine].title
+            raise NothingToTuneError(f"It has {why}, under which {title} reads no file.")
+
+    @property
+    def layer_flags(self) -> LayerFlags:
+        draft, method = (self.get(Role.DRAFT) or "").lower(), self._word(Role.QUANTIZATION)
+        is_own_draft = draft == "eagle" and self.draft_model in ("", self.model)
+        config = {f.name: self.values.get(f.name) for f in flags_of(self.engine, Role.CONFIG)}
+        return LayerFlags(
+            draft=is_own_draft or draft.endswith(("mtp", "nextn")),
+            config={k.partition(".")[2]: int(v) for k, v in config.items() if v and "." in k},
+            quant_method="" if method in list(Quantization) else method,
+            enforces_fusion=bool(self.is_on(Role.FUSION)),
+        )
 
     @property
     def draft_model(self) -> str | None:
         """The name of its separate draft model, which is empty if it has none."""
         given = (self.values.get(f.name, "") for f in flags_of(self.engine, Role.DRAFT_MODEL))
         return next((name for name in given if name not in ("", "ngram")), "")
-
-    @property
-    def config_overrides(self) -> dict[str, int]:
-        given = {f.name: self.values.get(f.name) for f in flags_of(self.engine, Role.CONFIG)}
-        return {name.partition(".")[2]: int(value) for name, value in given.items() if value}
 
     @property
     def token_limit(self) -> int | None:
@@ -130,7 +177,8 @@ class ServerArgs:
         names = []
         for role in (role for role in asked if self.get(role) is None):
             flags = flags_of(self.engine, role)
-            names.append(f"--{next((f for f in flags if f.name in self.values), flags[0]).name}")
+            flag = next((each for each in flags if self.values.get(each.name, "") is None), None)
+            names.append(f"--{(flag or flags[0]).name}")
         return names
 
     def parallelism(self) -> Parallelism | None:
@@ -153,18 +201,16 @@ class ServerArgs:
             raise MoetuneError(f"The server's parallelism is wrong: {explain(error)}.") from None
 
     def overrides(self) -> Overrides:
-        """Return the types that the flags ask for. A checkpoint's own method means `auto`."""
-        dtype, quantization = (
-            _ALSO_CALLED.get(word := (self.get(role) or "").lower(), word)
-            for role in (Role.DTYPE, Role.QUANTIZATION)
-        )
+        """Return the types that the flags ask for. Any other method is in `layer_flags`."""
+        method = self._word(Role.QUANTIZATION)
         return Overrides(
-            dtype=ServedDtype(dtype if dtype in list(ServedDtype) else "auto"),
-            quantization=Quantization(
-                quantization if quantization in list(Quantization) else "auto"
-            ),
+            dtype=ServedDtype(self._word(Role.DTYPE)),
+            quantization=Quantization(method if method in list(Quantization) else "auto"),
             fuse_shared_experts=False if self.is_on(Role.NO_FUSION) else None,
         )
+
+    def _word(self, role: Role) -> str:
+        return _ALSO_CALLED.get(word := (self.get(role) or "").lower(), word)
 
     def adapters(self) -> tuple[int, int] | None:
         """Return the count and rank of its LoRA adapters, if they are of a kind that is timed."""
@@ -200,7 +246,7 @@ class ServerArgs:
         Those that do not shape a layer, such as the model's name, come only `with_model`. Those
         that change only the rest of a step come `with_step`.
         """
-        left_out = (Role.PORT, *_NOT_OF_A_LAYER * (not with_model), *OF_A_STEP * (not with_step))
+        left_out = (*OF_A_POD, *_NOT_OF_A_LAYER * (not with_model), *OF_A_STEP * (not with_step))
         return tuple(
             f"--{flag.name}" + ("" if flag.kind in (Kind.SWITCH, Kind.PRESENCE) else f"={value}")
             for flag in ENGINES[self.engine].arguments.flags
@@ -222,142 +268,17 @@ class ServerArgs:
         keywords: dict[str, Any] = {}
         for word in self.words(with_step=True):
             name, _, text = word.removeprefix("--").partition("=")
-            outer, _, key = name.replace("-", "_").partition(".")
+            *outer, key = name.replace("-", "_").split(".")
             value: object = int(text) if text.isdecimal() else text or True
-            match ENGINES[self.engine].arguments.by_spelling[name].kind:
+            match ENGINES[self.engine].arguments.by_name[name].kind:
                 case Kind.DECIMAL:
                     value = float(text)
                 case Kind.WORDS:
                     value = set(text.split(","))
-            keywords[outer] = keywords.get(outer, {}) | {key: value} if key else value
+            reduce(lambda each, part: each.setdefault(part, {}), outer, keywords)[key] = value
         return keywords
 
 
 def largest_data_size(layouts: Iterable[ServerArgs], default: int = 1) -> int:
     """Return the data-parallel size by which the traffic of these servers is weighed."""
     return max(filter(None, (args.number(Role.DATA) for args in layouts)), default=default)
-
-
-def flags_of(engine: str, role: Role) -> tuple[Flag, ...]:
-    return ENGINES[engine].arguments.by_role[role]
-
-
-def find_flag(engine: str, name: str) -> Flag | None:
-    """Return the listed flag that a name means. Like argparse, it takes an abbreviation."""
-    spellings = ENGINES[engine].arguments.by_spelling
-    if name in spellings:
-        return spellings[name]
-    longer = {flag for each, flag in spellings.items() if each.startswith(name) and "." not in each}
-    return longer.pop() if len(longer) == 1 and len(name) > len("enable-") else None
-
-
-def split_command(text: str) -> list[str]:
-    """Split a pasted command, whose lines may be continued. An open quote is a ValueError."""
-    return shlex.split(re.sub(r"\\\r?\n", " ", text))
-
-
-def is_known(word: str) -> bool:
-    return _MARKS.isdisjoint(word)
-
-
-class _Parser:
-    def __init__(self, engine: str) -> None:
-        self._engine = engine
-        self.values: dict[str, str | None] = {}
-        self.is_complete = True
-
-    def read(self, words: Sequence[str]) -> None:
-        (model,) = flags_of(self._engine, Role.MODEL)
-        rest = list(reversed(words))
-        may_be_model = True  # After a flag that is not listed, a word may be that flag's secret.
-        while rest:
-            word = rest.pop()
-            if word.lstrip(UNSET).startswith("-"):
-                may_be_model = self._flag(word.lstrip(UNSET), rest)
-            elif may_be_model and word and not self.values.get(model.name):
-                if word.strip(UNSET):
-                    self._set(model, word)
-            elif word.lstrip(UNSET).startswith(UNKNOWN):
-                self._hide_flags()
-            if UNKNOWN_FLAGS in word:
-                self._hide_flags()
-
-    def _flag(self, word: str, rest: list[str]) -> bool:
-        """Read a flag, and take its value from `rest`. Return whether it is a listed one."""
-        if level := re.fullmatch(r"-O=?([^.]*)", word):  # The only flag that may touch its value.
-            word = f"--optimization-level={level[1]}".removesuffix("=")
-        head, equals, attached = word.lstrip("-").partition("=")
-        outer, dot, key = head.partition(".")
-        outer = outer.replace("_", "-")
-        if not is_known(head.rstrip(UNSET)):
-            self._hide_flags()
-            return False
-
-        def value() -> str:
-            if equals or not rest or rest[-1].startswith("--") or UNKNOWN_FLAGS in rest[-1]:
-                return attached
-            return rest.pop()
-
-        if json_flag := ENGINES[self._engine].arguments.json_flags.get(outer):
-            self._json(json_flag, key if dot else None, value())
-            return True
-        flag = find_flag(self._engine, outer.removeprefix("no-").rstrip(UNSET))
-        if flag and flag.kind is Kind.SWITCH:
-            self.values[flag.name] = "" if outer.startswith("no-") else "true"
-        elif flag and not outer.startswith("no-"):
-            texts = [value()]
-            while flag.kind is Kind.WORDS and not equals and rest and rest[-1][:1].isalnum():
-                texts.append(rest.pop())
-            self._set(flag, ",".join(texts))
-        elif dot or TAKES_VALUE.fullmatch(outer):
-            value()
-        return flag is not None and flag.kind is not Kind.PRESENCE
-
-    def _json(self, outer: str, key: str | None, text: str) -> None:
-        try:
-            given = {key.partition(".")[0]: text} if key else dict(json.loads(text))
-        except (ValueError, TypeError, RecursionError):
-            given = None
-        for name, flag in self._keys_of(outer):
-            if given is None:
-                self.values[flag.name] = None
-            elif given.get(name) is not None:
-                self._set(flag, UNKNOWN if key and "." in key else str(given[name]))
-
-    def _keys_of(self, outer: str) -> Iterator[tuple[str, Flag]]:
-        for name, flag in ENGINES[self._engine].arguments.by_spelling.items():
-            if name.startswith(f"{outer}."):
-                yield name.partition(".")[2], flag
-
-    def _set(self, flag: Flag, text: str) -> None:
-        if flag.role is Role.FILE:  # The command line overrides the file.
-            self.is_complete = False
-        elif flag.kind is Kind.PRESENCE:
-            self.values[flag.name] = "true"
-        else:
-            is_plain = flag.kind in _VALUES and _VALUES[flag.kind].fullmatch(text)
-            plain = str(int(text)) if is_plain and flag.kind is Kind.NUMBER else text
-            self.values[flag.name] = plain if is_plain else None
-
-    def _hide_flags(self) -> None:
-        """Note that unknown flags may stand here, which would override all earlier ones."""
-        self.is_complete = False
-        (model,) = flags_of(self._engine, Role.MODEL)
-        # A switch stays, since nobody turns one on only to turn it off again.
-        self.values = {
-            name: value if name == model.name or value in ("true", "") else None
-            for name, value in self.values.items()
-        }
-
-
-def find_launch(words: Sequence[str]) -> tuple[str, Sequence[str]] | None:
-    """Return the engine that a command starts, under whatever wrappers, and its arguments."""
-    for at, (word, following) in enumerate(pairwise(words)):
-        if following == "serve" and (program := word.rpartition("/")[2]) in ENGINES:
-            return program, words[at + 2 :]
-        for name, engine in ENGINES.items() if word == "-m" else ():
-            if following in engine.arguments.modules:
-                has_verb = list(words[at + 2 : at + 3]) == ["serve"]
-                if has_verb or not following.endswith(".cli.main"):
-                    return name, words[at + 2 + has_verb :]
-    return None

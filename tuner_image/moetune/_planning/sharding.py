@@ -35,6 +35,8 @@ def shard(
 def _shard(layer: Layer, parallelism: Parallelism, engine: Engine) -> list[Shape]:
     rules = engine.sharding
     _check_layout(parallelism, engine)
+    if layer.dtype == "int8_w8a8" and layer.block_shape and not rules.takes_int8_blocks:
+        raise UnsureError(f"{engine.title} has no kernel for int8 weights in blocks.")
     total, groups = layer.experts + parallelism.redundant_experts, parallelism.expert_ranks
     width, counts = _width(layer, parallelism, pads=rules.pads_width), {total}
     if parallelism.expert or groups > 1:

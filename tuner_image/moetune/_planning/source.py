@@ -1,6 +1,5 @@
 """Finds a model's description on disk or on the Hugging Face hub. No weights are read."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,8 @@ from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download, try_to_lo
 
 from moetune._base.errors import MoetuneError, UnreachableError
 from moetune._base.files import read_json
+from moetune._planning.fields import CONFIG
 
-CONFIG = "config.json"
 QUANT_CONFIG = "hf_quant_config.json"
 
 
@@ -24,9 +23,6 @@ class Description:
     def files(self) -> dict[str, Any]:
         """The content of the model's config files, by name."""
         return {CONFIG: self.config} | ({QUANT_CONFIG: q} if (q := self.quant_config) else {})
-
-    def with_overrides(self, fields: Mapping[str, int]) -> "Description":
-        return Description(self.config | dict(fields), self.quant_config)
 
 
 def model_path(model: str) -> Path:

@@ -9,9 +9,15 @@ from typing import Any
 from moetune._base.errors import MoetuneError, NothingToTuneError, UnsureError
 from moetune._kernel.layer import Weights
 from moetune._kernel.serving import QUANTIZED, Overrides, Quantization, ServedDtype
-from moetune._planning.checkpoint_formats import Checkpoint, excluded_modules, reads_no_config
+from moetune._planning.checkpoint_formats import (
+    Checkpoint,
+    check_method,
+    excluded_modules,
+    reads_no_config,
+)
 from moetune._planning.fields import Fields
 from moetune._planning.modules import MAX_SECONDS, draft_module, expert_modules
+from moetune._records.server import LayerFlags
 
 _UNLISTED = "Layers that the checkpoint's quantisation does not list were taken to have no experts."
 
@@ -23,13 +29,15 @@ class ServedWeights:
 
 
 def served_weights(
-    fields: Fields, quant_config: Mapping[str, Any] | None, overrides: Overrides, *, draft: bool
+    fields: Fields, quant_config: Mapping[str, Any] | None, overrides: Overrides, flags: LayerFlags
 ) -> ServedWeights:
-    """Return the distinct weights of the MoE layers, and with `draft` of the draft layer too."""
+    """Return the distinct weights of the MoE layers, and of the draft layer if that runs."""
     declared = fields.get("quantization_config", "compression_config") or quant_config
     asked = QUANTIZED.get(overrides.quantization)
+    if asked is None and flags.quant_method:
+        check_method(flags.quant_method, is_declared=bool(declared))
     if asked is None or overrides.quantization is Quantization.FP8:
-        served = _stored(fields, declared, draft=draft)
+        served = _stored(fields, declared, draft=flags.draft)
         # On a checkpoint that is fp8 already, vLLM's --quantization fp8 changes nothing.
         kinds = [w if asked is None or w.dtype == "fp8_w8a8" else asked for w in served.kinds]
     else:

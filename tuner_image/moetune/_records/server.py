@@ -26,6 +26,15 @@ class ServerWork(Record):
     token_limit: int | None = None  # No MoE layer of theirs gets more tokens at once.
 
 
+class LayerFlags(Record):
+    """What a server's flags change in its model's layers, beside their types."""
+
+    draft: bool = False  # It runs the checkpoint's own multi-token prediction layers.
+    config: dict[str, int] = Field(default_factory=dict)  # by their paths, with dots
+    quant_method: str = ""  # a --quantization that is none of moetune's own
+    enforces_fusion: bool = False  # of shared experts
+
+
 class Planning(Record):
     """Where a result's shapes come from, in a tuning that was given a server's arguments."""
 

@@ -11,7 +11,7 @@ from moetune._kernel.layer import Layer
 from moetune._kernel.serving import Overrides
 from moetune._kernel.shape import Shape
 from moetune._records.options import Options
-from moetune._records.server import ServerWork
+from moetune._records.server import LayerFlags, ServerWork
 
 TASK_VARIABLE = "MOETUNE_TASK"
 _VARIABLE_BYTES = 120_000  # Linux starts no program that has a variable of over 128 KiB.
@@ -39,8 +39,7 @@ class PlanWork(Record):
     # Set where the model is that of a server. Its report then has the model's configs too, and
     # in place of a failure it has no layers, and says why under `SKIPPED`.
     for_server: bool = False
-    draft: bool = False
-    config_overrides: dict[str, int] = Field(default_factory=dict)
+    flags: LayerFlags = LayerFlags()
 
 
 class Recordings(Record):

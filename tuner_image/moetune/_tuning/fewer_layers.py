@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from moetune._base.errors import MoetuneError
+from moetune._planning.fields import CONFIG
 from moetune._planning.server_args import ServerArgs
-from moetune._planning.source import CONFIG
 from moetune._runner.process import START_SECONDS, EngineProcess
 
 _LAYERS = "num_hidden_layers"

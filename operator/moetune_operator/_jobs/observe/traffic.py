@@ -15,9 +15,13 @@ Reading = Mapping[int, float] | str | None
 _MIN_SHIFT = 0.2
 
 
-def traffic_status(spec: Spec, reading: Reading, before: TrafficStatus | None) -> TrafficStatus:
+def traffic_status(
+    spec: Spec, reading: Reading, before: TrafficStatus | None, tuned_for: TunedFor | None
+) -> TrafficStatus:
+    phases = {each.phase for each in _layouts(spec, tuned_for)}
+    usual = (phases.pop() if len(phases) == 1 else None) or "mixed"
     if (kind := spec.tuning.traffic) != "observed":
-        return TrafficStatus(kind=kind)
+        return TrafficStatus(kind=usual if kind == "mixed" else kind)
     known = before if before and before.kind == "observed" else None
     if isinstance(reading, Mapping):
         total = sum(reading.values())
@@ -25,16 +29,21 @@ def traffic_status(spec: Spec, reading: Reading, before: TrafficStatus | None) -
         new = TrafficStatus(kind="observed", steps=steps)
         return known if known and _shift(known, new) < _MIN_SHIFT else new
     if known or (reading is None and before and before.note):
-        return known or before or TrafficStatus(kind="mixed")
+        return known or before or TrafficStatus(kind=usual)
     why = reading or "they have not been read yet"
-    return TrafficStatus(kind="mixed", note=f"Mixed traffic stands in for the servers' own: {why}.")
+    note = f"{usual.capitalize()} traffic stands in for the servers' own: {why}."
+    return TrafficStatus(kind=usual, note=note)
 
 
 def data_ranks(spec: Spec, tuned_for: TunedFor | None) -> int:
     """Return the servers' data-parallel size. It is remembered while they have no pod."""
-    texts = tuned_for.args if tuned_for else ()
-    layouts = (ServerArgs.parse(spec.engine.name, shlex.split(text)) for text in texts)
+    layouts = _layouts(spec, tuned_for)
     return largest_data_size(layouts, default=max(each.data for each in spec.parallelism))
+
+
+def _layouts(spec: Spec, tuned_for: TunedFor | None) -> list[ServerArgs]:
+    texts = tuned_for.args if tuned_for else ()
+    return [ServerArgs.parse(spec.engine.name, shlex.split(text)) for text in texts]
 
 
 def traffic_of(status: TrafficStatus | None, data_ranks: int) -> Traffic:

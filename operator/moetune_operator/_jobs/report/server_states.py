@@ -203,8 +203,8 @@ def _ignores(
     if args is None:
         return None
     engine = ENGINES[args.engine]
-    if server.variables.get(variable := engine.arguments.no_files_variable or "") == "1":
-        return f"It has {variable}=1, under which {engine.title} reads no file."
+    if why := args.why_no_file:
+        return f"It has {why}, under which {engine.title} reads no file."
     if args.moe_backend not in (None, "auto", "triton"):
         return f"It has {engine.triton_flag.split()[0]}={args.moe_backend}, which reads no file."
     parts = [part for each in results[:1] for part in each.shapes if part.backend]
@@ -227,11 +227,11 @@ def _unknown(
     args = container.server.args
     if args is None or args.unknown() or args.moe_backend is None:
         what = args.unknown()[0] if args and args.is_complete and args.unknown() else "arguments"
-        return f"Its {what} cannot be told. Give its pods the annotation {ARGS_ANNOTATION}."
+        return f"Its {what} cannot be told. Give its workload the annotation {ARGS_ANNOTATION}."
     if model is None:
         return (
             "Its model's config cannot be found. "
-            f"Give its pods the annotation {MODEL_ANNOTATION} with the model's hub name."
+            f"Give its workload the annotation {MODEL_ANNOTATION} with the model's hub name."
         )
     if isinstance(model, TaskState) or not (model.layers or was_asked):
         why = model.message if isinstance(model, TaskState) else model.problem

@@ -15,9 +15,10 @@ from moetune._kernel.layer import Layer
 from moetune._kernel.serving import Overrides
 from moetune._kernel.shape import Shape
 from moetune._planning.drafts import draft_files
+from moetune._planning.fields import CONFIG, family_of
 from moetune._planning.server_args import ServerArgs
 from moetune._planning.sharding import shard
-from moetune._records.server import ServerWork, pack, unpack
+from moetune._records.server import LayerFlags, ServerWork, pack, unpack
 from moetune._records.task import LAYERS, PlanWork
 from moetune_operator._jobs.tune.target import Target
 from moetune_operator._jobs.tune.task_requests import TaskRequests
@@ -44,6 +45,15 @@ class JobPlan:
     shapes: tuple[Shape, ...]  # With `server`, the engine may find others.
     server: ServerWork | None = None
 
+    @property
+    def family(self) -> str:
+        """The model's type, if the engine is to be asked."""
+        with suppress(MoetuneError, AttributeError, RecursionError):
+            return family_of(
+                unpack(self.server.packed_files if self.server else "").get(CONFIG, {})
+            )
+        return ""
+
 
 class Plans:
     def __init__(
@@ -57,6 +67,11 @@ class Plans:
         """Return what to tune, or a state that says why that is not known."""
         spec, layouts = self._spec, self._target.layouts
         assert spec.model is not None
+        try:
+            if layouts and all(each.why_no_file for each in layouts):
+                layouts[0].check_reads_files()
+        except MoetuneError as error:
+            return replace(_failed(str(error)), cause=type(error).__name__)
         overrides = Overrides(**spec.serving.model_dump(by_alias=False, exclude={"moe_backend"}))
         plan = (
             ModelPlan([spec.model.shape])
@@ -135,13 +150,10 @@ class Plans:
         self, model: Model, overrides: Overrides, layouts: Sequence[ServerArgs]
     ) -> ModelPlan | TaskState:
         spec = self._spec
-        work = PlanWork(
-            model="",
-            overrides=overrides,
-            for_server=True,
-            draft=any(each.has_draft_layers for each in layouts),
-            config_overrides=layouts[0].config_overrides if layouts else {},
-        )
+        # The layouts differ at most in whether they run the draft layers.
+        every = (each.layer_flags for each in layouts)
+        flags = max(every, key=lambda each: each.draft, default=LayerFlags())
+        work = PlanWork(model="", overrides=overrides, for_server=True, flags=flags)
         if (key := f"{model.manifest()} {work}") not in self._read:
             if len(self._read) > _MAX_OTHER_MODELS:
                 return _failed("The job's pods run too many different models.")

@@ -15,6 +15,7 @@ from moetune._formats.engine import Feature
 from moetune._formats.engines import ENGINES
 from moetune._kernel.serving import Overrides
 from moetune._planning.server_args import ServerArgs
+from moetune_operator._injection.inject import annotations_of
 from moetune_operator._injection.pod_facts import ContainerFacts, PodFacts, set_up_of
 from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._kube.nodes import Node
@@ -23,6 +24,7 @@ from moetune_operator._resource.names import ARGS_ANNOTATION, MODEL_ANNOTATION, 
 from moetune_operator._resource.spec import Spec
 from moetune_operator._resource.status import TunedFor
 from moetune_operator._runtime.settings import Settings
+from moetune_operator._servers.config_maps import ConfigMaps
 from moetune_operator._servers.container import Server
 from moetune_operator._servers.model_source import ModelSources
 from moetune_operator._servers.placement import Placement
@@ -82,13 +84,16 @@ def _text_of(args: ServerArgs) -> str:
     return shlex.join(args.words(with_model=True, with_step=True))
 
 
-def follow_workload(body: Manifest, container: str | None, pods: Sequence[ServingPod]) -> Followed:
+def follow_workload(
+    body: Manifest, container: str | None, pods: Sequence[ServingPod], config_maps: ConfigMaps
+) -> Followed:
     """Read a workload's pod templates, the leader's first. Its `pods` add what their logs say."""
     image = serving_image(body, container)
     facts = [
-        PodFacts.of(as_created(each["spec"], body), each.get("metadata", {}).get("annotations"))
+        PodFacts.of(as_created(each["spec"], body), annotations_of(each), config_maps)
         for each in templates(body).values()
     ]
+    facts = [each.under(annotations_of(body)) for each in facts]
     named = [c for pod in facts for c in pod.containers if container in (None, c.name)]
     serving = [each for each in named if each.image == image] or [ContainerFacts("", image)]
     own = max(serving, key=lambda each: each.server.is_launched)
@@ -117,7 +122,7 @@ def _kind(container: ContainerFacts) -> object:
     """Return a value that is equal for servers that one tuning can be for."""
     args = container.server.args
     flags = args and (args.engine, args.overrides(), args.moe_backend, args.adapters())
-    return str(container.model), flags, args and str(args.config_overrides)
+    return str(container.model), flags, args and str(args.layer_flags.model_dump(exclude={"draft"}))
 
 
 def resolve(
@@ -132,7 +137,7 @@ def resolve(
     if spec.engine.args:
         args = ServerArgs.of_command(spec.engine.args, spec.engine.name)
         args = args if args.model or not (own := containers[0].server.args) else _named(args, own)
-        server = Server(args, containers[0].server.variables, is_launched=True)
+        server = Server(args.with_variables(containers[0].server.variables), is_launched=True)
         containers = [replace(containers[0], server=server)]
     main, layouts = containers[0], _layouts(spec, containers, before)
     if spec.model is None:
@@ -194,7 +199,7 @@ def _layouts(
 
 def check_known(main: ContainerFacts, *, has_layout: bool) -> None:
     args = main.server.args
-    cure = f"Give its pods the annotation {ARGS_ANNOTATION}, or set spec.engine.args."
+    cure = f"Give its workload the annotation {ARGS_ANNOTATION}, or set spec.engine.args."
     if not has_layout:
         known = args is not None and main.server.is_launched and args.is_complete
         what = args.unknown()[0] if args and known and args.unknown() else "arguments"
@@ -204,8 +209,8 @@ def check_known(main: ContainerFacts, *, has_layout: bool) -> None:
             f"is at {args.model}, which is on no claim" if args and args.model else "is not named"
         )
         raise UnknownServerError(
-            f"The server's model {where}. Give its pods the annotation {MODEL_ANNOTATION} with "
-            "its hub name, or set spec.model."
+            f"The server's model {where}. Give its workload the annotation {MODEL_ANNOTATION} "
+            "with its hub name, or set spec.model."
         )
 
 
