@@ -11,11 +11,14 @@ import torch
 from vllm.forward_context import get_forward_context
 
 from moetune._base.errors import MoetuneError
-from moetune._kernel.config import Config, ConfigByTokens
+from moetune._kernel.benchmark import BenchmarkRequest
+from moetune._kernel.candidate import OnBackend
+from moetune._kernel.config import Config
 from moetune._kernel.setup import BenchmarkSpec
 from moetune._kernel.shape import Shape
 from moetune._worker.gpu.workload import Traffic
 from moetune._worker.vllm.backends import autotuner, layer, permute
+from moetune._worker.vllm.experts import layer_config
 from moetune._worker.vllm.timer import VllmTimer
 
 SHAPE = Shape(experts=2, top_k=2, hidden=128, intermediate=128, dtype="float16")
@@ -38,10 +41,32 @@ def attempt(call, *args):
 
 
 def time_backend(changes):
+    """Return each repetition's time beside a config's, or why there is none."""
     kernel_info = timer.load(BenchmarkSpec(replace(SHAPE, **changes), (2,)))
-    tuned = ConfigByTokens.of([(1, Config(16, 128, 128, 1, 4, 3, kernel_info.needed_keys))])
-    with patch.object(layer, "refusal", lambda *args, **kwargs: None):
-        return attempt(timer.time_backend, "triton", tuned, 2)
+    both = Config(16, 128, 128, 1, 4, 3, kernel_info.needed_keys), OnBackend("other")
+    with (
+        patch.object(layer, "refusal", lambda *args, **kwargs: None),
+        patch.object(layer, "layer_config", lambda shape, *_: layer_config(shape, "triton")),
+    ):
+        if isinstance(why := attempt(timer.prepare, "other"), str):
+            return why
+    outcome = timer.run(BenchmarkRequest(both, 3, 1))
+    return [getattr(outcome[each], "reason", None) or outcome[each].repetitions for each in both]
+
+
+def released():
+    time_backend({})
+    timer.release("other")
+    return timer.run(BenchmarkRequest((OnBackend("other"),), 2, 1))[OnBackend("other")].reason
+
+
+def with_logits():
+    """Return whether a slot's logits give the routing that it follows."""
+    shape = replace(SHAPE, experts=8)
+    first, second = (each[0] for each in Traffic(BenchmarkSpec(shape, (8,)), "cpu").routings)
+    slot = first.slot().with_logits(shape)
+    slot.follow(second)
+    return torch.equal(slot.logits.topk(2).indices.sort().values, second.expert_ids.sort().values)
 
 
 def like_humming(*args, forward=layer.RoutedExperts.forward_modular):
@@ -70,9 +95,8 @@ with patch.object(layer, "_copy", lambda target, values, halves: target.fill_(1)
     answers["unloaded"] = time_backend({})
 with patch.object(layer.RoutedExperts, "forward_modular", like_humming):
     answers["timed"]["in a step's context"] = time_backend({})
-answers["not run"] = {
-    name: attempt(timer.time_backend, name, None, 2) for name in timer.other_backends()
-}
+answers["not run"] = {name: attempt(timer.prepare, name) for name in timer.other_backends()}
+answers["released"], answers["logits"] = released(), with_logits()
 answers["flag"] = attempt(timer.flag_of, "MARLIN")
 with flashinfer_that_fails(sizes=2, successes=0):
     answers["autotuner"] = [time_backend({})]

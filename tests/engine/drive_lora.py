@@ -20,8 +20,8 @@ from moetune._kernel.benchmark import BenchmarkRequest
 from moetune._kernel.lora_config import NAIVE, Adapters, LoraConfig, Tile
 from moetune._kernel.setup import BenchmarkSpec
 from moetune._kernel.shape import Shape
+from moetune._plugin import lora as plugin
 from moetune._worker.gpu.lora_workload import LoraWorkload
-from moetune._worker.vllm import plugin
 from moetune._worker.vllm.lora import LoraKernels
 from moetune._worker.vllm.timer import VllmTimer
 
@@ -65,7 +65,7 @@ def sorts(kernels, spec):
 
 
 def through_files():
-    with patch.object(plugin, "register"):  # so that this is stock vLLM
+    with patch.object(plugin, "install"):  # so that this is stock vLLM
         kernels = LoraKernels(SPEC, LoraWorkload(SPEC, "cpu"))
         split = replace(SPEC, shape=replace(SHAPE, remote_experts=4, ranks=2))
         split_kernels = LoraKernels(split, LoraWorkload(split, "cpu"))
@@ -82,7 +82,7 @@ def through_files():
     answers["other layout"] = served(joined_kernels, joined, use_files=True)
 
     with patch.object(metadata, "version", lambda name: "0.99.0"):
-        plugin.register()
+        plugin.install()
     sorting = {"unknown version": sorts(kernels, SPEC)}
     load_general_plugins()  # by its entry point, from the wheel
     sorting |= {"plugin": sorts(kernels, SPEC), "expert parallel": sorts(split_kernels, split)}

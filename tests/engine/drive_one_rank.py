@@ -83,7 +83,7 @@ def run(model, arguments, change=None, like=None):
     if change and Path(change).is_dir():
         os.environ["VLLM_TUNED_CONFIG_FOLDER"] = change
         import_module("moetune_vllm_plugin").register()
-        import_module("moetune_vllm_plugin.decode")._has_pdl = lambda: False
+        import_module("moetune_vllm_plugin.self_check")._TOKENS = 4
     routed, widths, apply = [], [], TritonExperts.apply
     fp8.refine_fp8_moe_block_shape = (lambda *args: None) if change == "padded" else REFINE
 
@@ -105,13 +105,14 @@ def run(model, arguments, change=None, like=None):
             spoil(worker.model, change)
             worker.step()
             first = {"routed": routed[0], "width": widths[0]} if routed else {}
+            routed.clear()
             if like:
                 error = worker.moetune_compare_outputs(like, [len(IDS)])
             else:
                 worker.moetune_save_outputs(name, [len(IDS)])
                 error = layer_outputs.error(torch.load(name), torch.load(name))
             batches = "data_parallel_size" in arguments and batches_of_ranks(2)
-    return {"error": error, "batches": batches} | first
+    return {"error": error, "batches": batches, "backend ran": bool(routed)} | first
 
 
 answers = {}

@@ -1,5 +1,7 @@
 import pytest
 
+TIMED = [[25], [25]]  # The stand-in for the timer gives 100 µs to a graph of four batches.
+
 
 @pytest.fixture(scope="module")
 def answers(in_vllm):
@@ -8,11 +10,19 @@ def answers(in_vllm):
 
 def test_each_kind_of_weights_reaches_a_backend_whole(answers):
     assert len(answers["timed"]) == 7
-    assert answers["timed"] == {kind: {"2": 1} for kind in answers["timed"]}
+    assert answers["timed"] == dict.fromkeys(answers["timed"], TIMED)
 
 
 def test_a_backend_with_wrong_numbers_is_not_timed(answers):
     assert answers["unloaded"].startswith("wrong output")
+
+
+def test_a_released_backend_is_gone(answers):
+    assert answers["released"].endswith("the backend other was not prepared")
+
+
+def test_a_backend_that_routes_by_itself_gets_each_routing_as_logits(answers):
+    assert answers["logits"]
 
 
 def test_each_backend_that_cannot_run_has_its_reason(answers):
@@ -26,7 +36,7 @@ def test_each_backend_that_cannot_run_has_its_reason(answers):
 
 
 def test_a_backend_whose_autotuner_found_no_tactic_is_not_timed(answers):
-    assert answers["autotuner"] == ["its autotuner failed on every tactic of fused_moe", {"2": 1}]
+    assert answers["autotuner"] == ["its autotuner failed on every tactic of fused_moe", TIMED]
 
 
 def test_the_servers_own_backend_is_found_by_its_flag(answers):

@@ -2,10 +2,9 @@
 
 import pytest
 
-from moetune import plan
 from moetune._base.plugin_folder import write_plugin
-from moetune._formats.vllm_decode import file_name, file_text
-from moetune._kernel.decode_config import DecodeConfig, DecodeTile
+from moetune._plugin.layer import UNQUANTIZED
+from moetune._plugin.table import TRITON_EXPERTS, Layer, Range, Table, file_name, file_text
 from moetune._records.verification import MAX_OUTPUT_ERROR
 from tests.samples import BLOCK_FP8, H100, QWEN, write_json
 
@@ -45,10 +44,16 @@ WITH_PLUGIN = ("tp", "tp and ep", "fp8", "dp")
 def ran(in_vllm, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cases")
     write_plugin(folder)
-    table = {4: DecodeConfig(DecodeTile(16, 128, 4), DecodeTile(16, 64, 4))}
-    for model, layout in ((TINY, {}), (FP8, {}), (TINY, {"ep": True})):
-        (shape,) = plan(write_json(folder / "config.json", model), tp=2, **layout)
-        (folder / file_name(shape, H100)).write_text(file_text(shape, H100, table))
+    tile = {"rows": 16, "columns": 128, "warps": 4}
+    tiles = {f"{side}.{key}": tile[key] for side in ("up", "down") for key in tile}
+    for experts, width, kind in (
+        (8, 64, UNQUANTIZED),
+        (8, 64, "fp8 by 64x64"),
+        (4, 128, UNQUANTIZED),
+    ):
+        layer = Layer(experts, 8, 2, 128, width, "silu", "float16", kind)
+        table = Table(H100, layer, TRITON_EXPERTS, "", "", (Range(3, 8, "decode", tiles),))
+        (folder / file_name(table)).write_text(file_text(table))
     # Last, since the plugin stays once it is installed.
     cases = CASES | {f"{name}, plugin": [*CASES[name], str(folder), name] for name in WITH_PLUGIN}
     settings = {"TRITON_INTERPRET": "1", "VLLM_HOST_IP": "127.0.0.1"}
@@ -85,7 +90,7 @@ def test_the_weights_are_the_same_however_a_backend_holds_them(ran):
 @pytest.mark.parametrize("name", WITH_PLUGIN)
 def test_the_plugin_takes_a_models_own_layers_and_gives_their_outputs(ran, name):
     ours = ran[f"{name}, plugin"]
-    assert ("routed" in ours) == (name == "dp")  # Only there do vLLM's experts still run.
+    assert ours["backend ran"] == (name == "dp")
     assert ours["error"] < (MAX_OUTPUT_ERROR / 2 if name == "fp8" else 0.01)
 
 

@@ -6,7 +6,25 @@ therefore relative, and those of torch, Triton and vLLM are only in modules that
 """
 
 import hashlib
+import os
 from pathlib import Path
+
+from . import lora
+from .log_lines import STANDS_ASIDE, log_once
+from .table import read_tables
+
+
+def register() -> None:
+    """Install the plugin. vLLM calls this in each of its processes, maybe more than once."""
+    try:
+        lora.install()
+        folder = os.environ.get("VLLM_TUNED_CONFIG_FOLDER")
+        if folder and (tables := read_tables(Path(folder))):
+            from . import hook
+
+            hook.install(tables)
+    except Exception as error:  # Nothing of ours may keep a server from starting.
+        log_once(f"{STANDS_ASIDE}it could not be installed: {error!r}")
 
 
 def source_digest() -> str:

@@ -55,6 +55,11 @@ class Table(NamedTuple):
     def at(self, tokens: int) -> Range | None:
         return next((r for r in self.ranges if r.first <= tokens <= (r.last or tokens)), None)
 
+    def largest_up_to(self, tokens: int) -> int:
+        """Return the largest count of a range that is at most `tokens`, or else 0."""
+        ends = (min(r.last or tokens, tokens) for r in self.ranges if r.first <= tokens)
+        return max(ends, default=0)
+
     def summary(self) -> str:
         """Return the counts of each kernel, such as "decode at 1-4, 8; grouped at 16+"."""
         spans: dict[str, list[tuple[int, int | None]]] = {}

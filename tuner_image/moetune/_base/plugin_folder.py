@@ -8,7 +8,7 @@ from moetune._base.version import VERSION
 PACKAGE = "moetune_vllm_plugin"
 # The name has no real version, so that it is the same for the operator and for every image.
 METADATA = f"{PACKAGE}-0.dist-info"
-_SOURCE = Path(__file__).parents[1] / "_worker" / "vllm" / "plugin"
+_SOURCE = Path(__file__).parents[1] / "_plugin"
 
 
 def write_plugin(folder: Path) -> None:

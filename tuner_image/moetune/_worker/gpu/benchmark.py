@@ -9,13 +9,13 @@ from triton.runtime.errors import OutOfResources
 
 from moetune._base.errors import summary
 from moetune._kernel.benchmark import BenchmarkRequest, Failure, Outcome, Timing
-from moetune._kernel.config import Config
+from moetune._kernel.candidate import Candidate
 from moetune._worker.gpu.graph_timer import GraphTimer, TimedGraph
 from moetune._worker.gpu.workload import Batch, sample, sample_all
 
 
 class KernelCall(Protocol):
-    def __call__(self, config: Config, batch: Batch, copy: int = 0) -> Any: ...
+    def __call__(self, config: Any, batch: Batch, copy: int = 0) -> Any: ...
 
     def poison(self, tokens: int) -> None:
         """Spoil the scratch buffers, where the last config's right answer may still lie."""
@@ -41,19 +41,19 @@ class KernelBenchmark:
         self._routings, self._experts, self._reference = routings, experts, reference
         self._graph_timer, self._copies = graph_timer, copies
 
-    def launch(self, config: Config, tokens: int) -> Any:
-        return self._experts(config, self._reference.batch.head(tokens))
+    def launch(self, candidate: Candidate, tokens: int) -> Any:
+        return self._launch(candidate, self._reference.batch.head(tokens), 0)
 
     def run(self, request: BenchmarkRequest) -> Outcome:
-        checks = {config: self._check(config, request.tokens) for config in request.triton_configs}
+        checks = {config: self._check(config, request.tokens) for config in request.configs}
         outcome: Outcome = {config: failure for config, failure in checks.items() if failure}
-        correct = [config for config in request.triton_configs if config not in outcome]
+        correct = [config for config in request.configs if config not in outcome]
         routings = [
             [sample(each, request.tokens, index) for index in request.sample_by_repetition]
             for each in self._routings
         ]
         # As in a server, one graph serves every routing. Capturing is most of a benchmark's cost.
-        slots = [batch.slot() for batch in routings[0][0]]
+        slots = [self._slot(batch) for batch in routings[0][0]]
         graphs = [self._graph_timer.capture(partial(self._call, each, slots)) for each in correct]
         timed = [
             TimedGraph(graph, partial(_route, slots, iter(samples)))
@@ -72,24 +72,33 @@ class KernelBenchmark:
         """Return the batches that the search's benchmarks run on."""
         return sample_all(self._routings, tokens)
 
-    def _call(self, config: Config, batches: list[Batch]) -> None:
-        for index, batch in enumerate(batches):
-            self._experts(config, batch, index % self._copies)
+    def _slot(self, batch: Batch) -> Batch:
+        return batch.slot()
 
-    def _check(self, config: Config, tokens: int) -> Failure | None:
+    def _launch(self, candidate: Candidate, batch: Batch, copy: int) -> Any:
+        return self._experts(candidate, batch, copy)
+
+    def _call(self, candidate: Candidate, batches: list[Batch]) -> None:
+        for index, batch in enumerate(batches):
+            self._launch(candidate, batch, index % self._copies)
+
+    def _check(self, candidate: Candidate, tokens: int) -> Failure | None:
         self._experts.poison(tokens)
         try:
-            error = self._reference.error(self.launch(config, tokens))
+            return self._wrong_output(candidate, tokens)
         except OutOfResources as problem:  # Only the compiler knows what a config needs.
             return Failure(f"too large for the GPU's {problem.name}: {summary(problem)}")
         except Exception as problem:
             torch.cuda.synchronize()  # Raises in turn if the CUDA context is lost.
             return Failure(f"failed to launch with {summary(problem)}")
-        return wrong_output(self._reference, error, tokens)
+
+    def _wrong_output(self, candidate: Candidate, tokens: int) -> Failure | None:
+        error = self._reference.error(self.launch(candidate, tokens))
+        return wrong_output(self._reference.tolerance, error, tokens)
 
 
-def wrong_output(reference: Reference, error: float, tokens: int) -> Failure | None:
-    if error > reference.tolerance:
+def wrong_output(tolerance: float, error: float, tokens: int) -> Failure | None:
+    if error > tolerance:
         return Failure(f"wrong output: off by {error:.0%} at {tokens} tokens")
     return None
 

@@ -59,7 +59,7 @@ class GpuTimer:
     def kernels(self, request: BenchmarkRequest) -> dict[Candidate, list[Kernel]]:
         assert self._benchmark is not None
         needed: dict[Candidate, list[Kernel]] = {}
-        for config in request.triton_configs:
+        for config in request.configs:
             # A config that cannot even be launched fails again in `run`, which says why.
             with noting_kernels(self._functions) as needed[config], suppress(Exception):
                 self._benchmark.launch(config, request.tokens)

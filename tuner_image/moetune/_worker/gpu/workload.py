@@ -7,6 +7,7 @@ import torch
 
 from moetune._kernel.benchmark import ROUTING_SAMPLES
 from moetune._kernel.setup import BenchmarkSpec, Routing
+from moetune._kernel.shape import Shape
 from moetune._worker.gpu.weights import input_dtype, random_matrix
 
 # The most tokens at which each batch of a routing sample is used. Few tokens reach few experts, so
@@ -23,6 +24,7 @@ class Batch:
     expert_ids: torch.Tensor
     expert_weights: torch.Tensor
     adapters: torch.Tensor | None = None  # each token's, with LoRA
+    logits: torch.Tensor | None = None  # that give this routing, for a kernel that routes itself
 
     def head(self, tokens: int) -> "Batch":
         return Batch(*(None if each is None else each[:tokens] for each in vars(self).values()))
@@ -32,10 +34,18 @@ class Batch:
         adapters = None if self.adapters is None else self.adapters.clone()
         return replace(self, expert_ids=self.expert_ids.clone(), adapters=adapters)
 
+    def with_logits(self, shape: Shape) -> "Batch":
+        batch = replace(self, logits=self.inputs.new_empty(len(self.inputs), shape.routed_experts))
+        batch.follow(self)
+        return batch
+
     def follow(self, other: "Batch") -> None:
         self.expert_ids.copy_(other.expert_ids)
         if self.adapters is not None:
             self.adapters.copy_(other.adapters)
+        if self.logits is not None:
+            logits = self.expert_weights.log().to(self.logits.dtype)
+            self.logits.fill_(-1e4).scatter_(1, self.expert_ids.long(), logits)
 
 
 def sample(batches: Sequence[Batch], tokens: int, index: int = 0) -> list[Batch]:

@@ -109,7 +109,10 @@ class VllmExperts:
         if self._down_is_off:
             config = config.with_down(Config.from_settings(DOWN_OFF))
         with as_if_in_file(config):
-            return self.kernel.apply(**self.arguments(batch, copy))
+            return self.apply(batch, copy)
+
+    def apply(self, batch: Batch, copy: int = 0) -> torch.Tensor:
+        return self.kernel.apply(**self.arguments(batch, copy))
 
     def arguments(self, batch: Batch, copy: int = 0) -> dict[str, Any]:
         up, down = self._workload.copies[copy]

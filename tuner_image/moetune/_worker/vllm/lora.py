@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from importlib import import_module, metadata
+from importlib import import_module
 from inspect import signature
 from typing import Any
 from unittest.mock import patch
@@ -17,10 +17,10 @@ from moetune._formats.vllm import LORA_MODULE
 from moetune._kernel.config import Config, ConfigByTokens
 from moetune._kernel.lora_config import KERNELS, LoraConfig, Tile
 from moetune._kernel.setup import BenchmarkSpec, LoraKernelInfo
+from moetune._plugin import lora as plugin
 from moetune._worker.gpu.lora_workload import LoraWorkload
 from moetune._worker.gpu.triton_cache import bare
 from moetune._worker.gpu.workload import Batch
-from moetune._worker.vllm import plugin
 from moetune._worker.vllm.experts import expert_map
 
 _ops: Any = import_module(LORA_MODULE)
@@ -56,9 +56,7 @@ class LoraKernels:
         # As when a server captures its graphs: with room for every adapter.
         everyone = torch.arange(-1, self._count, dtype=torch.int32, device=like.device)
         self._punica.token_mapping_meta.prepare_tensors(everyone)
-        self._has_plugin = plugin.knows(metadata.version("vllm"))
-        if self._has_plugin:  # Without its key it changes nothing.
-            plugin.register()
+        self._has_plugin = plugin.install()  # Without its key it changes nothing.
 
     def __call__(self, config: Config, batch: Batch, copy: int = 0) -> tuple[torch.Tensor, ...]:
         with patch.object(utils, "get_lora_op_configs", partial(_entry, LoraConfig.unpack(config))):

@@ -1,8 +1,11 @@
 """The `Timer` for vLLM."""
 
-from contextlib import ExitStack
+import gc
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from statistics import median
+from typing import Any
 
 import torch
 from vllm import envs
@@ -10,11 +13,14 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.platforms import current_platform
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from moetune._base.errors import MoetuneError
+from moetune._base.errors import MoetuneError, summary
 from moetune._formats.vllm import ENGINE
+from moetune._kernel.benchmark import BenchmarkRequest, Failure
+from moetune._kernel.candidate import OnBackend, Prepared
 from moetune._kernel.config import ConfigByTokens
 from moetune._kernel.parameters import MIN_BLOCK_M
 from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
+from moetune._plugin.kernels import KERNELS
 from moetune._worker.gpu.benchmark import KernelBenchmark, KernelCall
 from moetune._worker.gpu.lora_workload import LoraReference, LoraWorkload
 from moetune._worker.gpu.timer import Gpu, GpuTimer, check_fp8, fitting
@@ -22,10 +28,8 @@ from moetune._worker.gpu.workload import Workload
 from moetune._worker.probe import environment_with
 from moetune._worker.vllm import lookup
 from moetune._worker.vllm.backend import flag_of, serving_backend
+from moetune._worker.vllm.candidates import CandidateBenchmark
 from moetune._worker.vllm.experts import VllmExperts
-
-if TYPE_CHECKING:
-    from moetune._worker.vllm.backends.compare import BackendBenchmark
 
 
 class VllmTimer(GpuTimer):
@@ -38,7 +42,7 @@ class VllmTimer(GpuTimer):
         self._for_life = ExitStack()
         self._for_life.enter_context(set_current_vllm_config(VllmConfig()))
         init_workspace_manager(torch.device(gpu.device, 0))
-        self._loaded: tuple[BenchmarkSpec, Workload, VllmExperts] | None = None
+        self._loaded: tuple[BenchmarkSpec, Workload] | None = None
 
     def environment(self) -> Environment:
         return environment_with(ENGINE, current_platform.get_device_name(0))
@@ -58,20 +62,49 @@ class VllmTimer(GpuTimer):
         spec = self._loaded[0]
         return flag_of(spec.shape, backend, self.other_backends(), with_lora=spec.with_lora)
 
+    def prepare(self, backend: str) -> Prepared:
+        """Build a backend's layer for the loaded shape, or raise a `MoetuneError` with why not."""
+        assert isinstance(self._benchmark, CandidateBenchmark)
+        with _failure_as_reason():
+            return self._benchmark.prepare(backend)
+
+    def release(self, backend: str) -> None:
+        assert isinstance(self._benchmark, CandidateBenchmark)
+        self._benchmark.release(backend)
+        _free_memory()
+
     def time_backend(self, name: str, tuned: ConfigByTokens, repetitions: int) -> dict[int, float]:
-        return self._backend_benchmark().time_backend(name, tuned, repetitions)
+        """Return the backend's time over tuned Triton's, by token count."""
+        assert self._loaded is not None
+        self.prepare(name)
+        ratios = {}
+        for count in self._loaded[0].tokens:
+            both: Any = tuned.at(count), OnBackend(name)
+            outcome = self.run(BenchmarkRequest(both, count, repetitions))
+            ours, other = (outcome[each] for each in both)
+            if isinstance(ours, Failure) or isinstance(other, Failure):
+                raise MoetuneError(str(getattr(other, "reason", ours)))
+            pairs = zip(ours.repetitions[1:], other.repetitions[1:], strict=True)
+            ratios[count] = median(other_us / us for us, other_us in pairs)
+        self.release(name)
+        return ratios
 
     def permutes(self, repetitions: int) -> dict[int, dict[str, float]]:
-        return self._backend_benchmark().permutes(repetitions)
-
-    def _backend_benchmark(self) -> "BackendBenchmark":
-        from moetune._worker.vllm.backends.compare import BackendBenchmark
+        from moetune._worker.vllm.backends.permute import Permuters, time_permutes
 
         assert self._loaded is not None
-        return BackendBenchmark(self._gpu, *self._loaded)
+        (spec, workload), fp8 = self._loaded, current_platform.fp8_dtype()
+
+        def timed(count: int) -> dict[str, float]:
+            pairs = [Permuters(spec.shape, each[0].head(count), fp8) for each in workload.routings]
+            return time_permutes(self._gpu.graph_timer, pairs, repetitions)
+
+        with _failure_as_reason():
+            return {count: timed(count) for count in spec.tokens}
 
     def _load_experts(self, spec: BenchmarkSpec) -> KernelInfo:
-        shape, self._functions = spec.shape, list(lookup.KERNELS)
+        ours = [function for kernel in KERNELS.values() for function in kernel.code.FUNCTIONS]
+        shape, self._functions = spec.shape, [*lookup.KERNELS, *ours]
         check_fp8(shape, gpu_has_fp8=current_platform.supports_fp8())
         lookup.check_support(shape)
         lookup.check_file_name(shape, self.environment().device_name)
@@ -81,9 +114,10 @@ class VllmTimer(GpuTimer):
             workload = Workload(spec, current_platform.fp8_dtype(), self._gpu.device)
             experts = VllmExperts(shape, workload, spec.with_lora)
             experts.poison(spec.max_tokens)  # Sizes the buffers before a graph points into them.
+            self._benchmark = CandidateBenchmark(spec, workload, experts, self._gpu.graph_timer)
             call, why_no_decode = self._with_decode(spec, workload, experts)
-            self._prepare(shape, workload, call)
-        self._loaded = spec, workload, experts
+            self._benchmark._experts = call
+        self._loaded = spec, workload
         return replace(
             self._kernel_info(spec, baseline, source),
             heuristic=None if source == "heuristic" else lookup.heuristic(shape),
@@ -102,9 +136,9 @@ class VllmTimer(GpuTimer):
         if not spec.with_decode:
             return experts, None
         from moetune._worker.vllm.decode import DecodeOrExperts
-        from moetune._worker.vllm.plugin.decode_kernels import KERNELS
+        from moetune._worker.vllm.plugin.decode_kernels import KERNELS as OLD
 
-        self._functions += KERNELS
+        self._functions += OLD
         try:
             return DecodeOrExperts(spec.shape, workload, experts), None
         except MoetuneError as error:
@@ -125,3 +159,22 @@ class VllmTimer(GpuTimer):
             baseline_source="heuristic",
             lora=kernels.kernel_info(spec.tokens),
         )
+
+
+@contextmanager
+def _failure_as_reason() -> Iterator[None]:
+    """Turn a missing or broken backend into a message for the user, if the GPU still works."""
+    reason = None
+    try:
+        yield
+    except Exception as error:
+        reason = str(error) if isinstance(error, MoetuneError) else summary(error)
+    _free_memory()  # Only now, since the error held on to the tensors.
+    if reason is not None:
+        raise MoetuneError(reason)
+
+
+def _free_memory() -> None:
+    torch.cuda.synchronize()
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -10,6 +10,7 @@ from unittest.mock import patch
 import torch
 from vllm.config import kernel
 from vllm.distributed import parallel_state
+from vllm.forward_context import ForwardContext, override_forward_context
 from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.quantization import get_quantization_config
@@ -19,13 +20,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from moetune._base.errors import MoetuneError
 from moetune._kernel.setup import BenchmarkSpec
 from moetune._kernel.shape import Shape
-from moetune._worker.gpu.weights import (
-    Matrix,
-    copy_padded,
-    input_dtype,
-    random_matrix,
-    static_scales,
-)
+from moetune._worker.gpu.weights import Matrix, copy_padded, input_dtype, static_scales
 from moetune._worker.gpu.workload import Batch
 from moetune._worker.vllm.backend import refusal
 from moetune._worker.vllm.backends.autotuner import autotuning_failure, forget_autotuning
@@ -39,61 +34,68 @@ def other_backends() -> list[str]:
     return [name for name in names if name not in ("auto", "triton")]
 
 
+def checked_shape(spec: BenchmarkSpec, name: str) -> Shape:
+    """Return the shape as a backend gets it, or raise a `MoetuneError` if it does not take it."""
+    shape = spec.shape
+    if shape.block_shape and min(shape.block_shape) < _CHECKPOINT_BLOCK:
+        # Only Triton takes finer blocks. For the others, vLLM pads the width.
+        width = -(-shape.intermediate // _CHECKPOINT_BLOCK) * _CHECKPOINT_BLOCK
+        shape = replace(shape, intermediate=width, block_shape=(_CHECKPOINT_BLOCK,) * 2)
+    if why := refusal(shape, name, with_lora=spec.with_lora):
+        raise MoetuneError(why)
+    return shape
+
+
 class BackendLayer:
-    def __init__(self, spec: BenchmarkSpec, name: str, fp8: torch.dtype, device: str) -> None:
-        shape = self.shape = _padded(spec.shape)
-        self._name = name
-        if why := refusal(shape, name, with_lora=spec.with_lora):
-            raise MoetuneError(why)
-        self.up = random_matrix(shape, shape.up_width, shape.hidden, fp8, device)
-        self.down = random_matrix(shape, shape.hidden, shape.intermediate, fp8, device)
+    def __init__(
+        self, spec: BenchmarkSpec, shape: Shape, name: str, up: Matrix, down: Matrix
+    ) -> None:
+        self._shape, self._name, device = shape, name, str(up.values.device)
         config = replace(layer_config(shape, name, spec.with_lora), max_num_tokens=spec.max_tokens)
         experts = ExpertMapManager(
             *(spec.max_tokens, shape.top_k, shape.routed_experts, 0, None),
             *(config.moe_parallel_config, "linear", False),
         )
-        with _as_a_rank(shape, device):
+        with _as_a_rank(shape, device), _in_a_step():
             self._layer = RoutedExperts(
                 *("model.layers.0.mlp.experts", input_dtype(shape), config, _checkpoint(shape)),
                 expert_map_manager=experts,
                 ckpt_up_proj_name="up_proj" if shape.gated else None,
                 swiglu_limit=config.swiglu_limit,
             ).to(device)
-            self._fill()
+            self._fill(up, down)
             self._layer.quant_method.process_weights_after_loading(self._layer)
+        self.routes_by_itself: bool = self._layer.quant_method.is_monolithic
 
-    def prepared(self, batch: Batch) -> Any:
-        """Return a call that can be captured. A monolithic kernel also does the routing."""
-        layer, ids, weights = self._layer, batch.expert_ids, batch.expert_weights
-        if not layer.quant_method.is_monolithic:
-            return lambda: layer.forward_modular(batch.inputs, weights, ids)
-        logits = weights.new_full((len(ids), self.shape.routed_experts), -1e4)
-        logits = logits.scatter(1, ids.long(), weights.log()).to(batch.inputs.dtype)
-        return lambda: layer.forward_monolithic(batch.inputs, logits)
+    def __call__(self, batch: Batch) -> torch.Tensor:
+        with _in_a_step():
+            if not self.routes_by_itself:
+                arguments = batch.inputs, batch.expert_weights, batch.expert_ids
+                return self._layer.forward_modular(*arguments)
+            batch = batch.with_logits(self._shape) if batch.logits is None else batch
+            return self._layer.forward_monolithic(batch.inputs, batch.logits)
 
     def warm_up(self, batch: Batch) -> None:
         """Run one batch, and let FlashInfer tune itself on it, as a server does."""
         forget_autotuning()
         with flashinfer.autotune() if self._name.startswith("flashinfer") else nullcontext():
-            self.prepared(batch)()
+            self(batch)
         if failure := autotuning_failure():
             raise MoetuneError(failure)
 
-    def _fill(self) -> None:
-        scales = (*static_scales(self.shape, self.up), None, None)
-        for prefix, matrix, scale in (("w13", self.up, scales[0]), ("w2", self.down, scales[1])):
+    def _fill(self, up: Matrix, down: Matrix) -> None:
+        scales = (*static_scales(self._shape, up), None, None)
+        for prefix, matrix, scale in (("w13", up, scales[0]), ("w2", down, scales[1])):
             for suffix, values in _stored(matrix, scale).items():
                 parameter = getattr(self._layer, f"{prefix}_{suffix}", None)
                 if parameter is not None and values is not None:
                     _copy(parameter.data, values, halves=2 if prefix == "w13" else 1)
 
 
-def _padded(shape: Shape) -> Shape:
-    """Return the shape as other backends get it: padded, since only Triton takes finer blocks."""
-    if not shape.block_shape or min(shape.block_shape) >= _CHECKPOINT_BLOCK:
-        return shape
-    width = -(-shape.intermediate // _CHECKPOINT_BLOCK) * _CHECKPOINT_BLOCK
-    return replace(shape, intermediate=width, block_shape=(_CHECKPOINT_BLOCK, _CHECKPOINT_BLOCK))
+def _in_a_step() -> Any:
+    """Set what a server tells its layers of each step. Humming asks it for the other ranks."""
+    context = ForwardContext(no_compile_layers={}, attn_metadata={}, slot_mapping={})
+    return override_forward_context(context)
 
 
 @contextmanager

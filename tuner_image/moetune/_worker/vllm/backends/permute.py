@@ -4,6 +4,7 @@ The Triton pair serves its DeepGEMM backend, and the CUDA pair its CUTLASS backe
 """
 
 from collections.abc import Callable
+from statistics import mean, median
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -13,6 +14,7 @@ from vllm.model_executor.layers.fused_moe import moe_permute_unpermute as in_cud
 
 from moetune._base.errors import MoetuneError
 from moetune._kernel.shape import Shape
+from moetune._worker.gpu.graph_timer import GraphTimer, TimedGraph
 from moetune._worker.gpu.reference import worst_error
 from moetune._worker.gpu.workload import Batch
 from moetune._worker.vllm.experts import expert_map
@@ -94,3 +96,18 @@ class Permuters:
         if (error := worst_error(self._output, expected)) > _TOLERANCE:
             raise MoetuneError(f"the {name} kernels' output is off by {error:.0%}")
         return pair
+
+
+def time_permutes(timer: GraphTimer, pairs: list[Permuters], repetitions: int) -> dict[str, float]:
+    """Return the microseconds of each kernel, as the mean over several batches."""
+    times_us: dict[str, list[float]] = {}
+    for kernels in pairs:
+        calls = {
+            f"{name}_{step}": call
+            for name, pair in (("triton", kernels.triton()), ("cuda", kernels.cuda()))
+            for step, call in pair._asdict().items()
+        }
+        graphs = [TimedGraph(timer.capture(call)) for call in calls.values()]
+        for name, times in zip(calls, timer.time_interleaved(graphs, repetitions), strict=True):
+            times_us.setdefault(name, []).append(median(times[1:]))  # The first only warms up.
+    return {name: round(mean(times), 2) for name, times in times_us.items()}
