@@ -14,9 +14,10 @@ from moetune._kernel.benchmark import Benchmarker, BenchmarkRequest, Failure, Ou
 from moetune._kernel.config import Config
 from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
 from moetune._records.options import Options
-from moetune._records.result import ShapeResult
+from moetune._records.shape_result import ShapeResult
+from moetune._tuning.hooks import SearchHooks
 from moetune._tuning.replay import read_recording
-from moetune._tuning.shape import SearchHooks, tune_shape
+from moetune._tuning.shape import tune_shape
 from moetune._worker.replay import Recording, ReplayTimer
 
 

@@ -1,16 +1,16 @@
-"""Tunes five servers, and prints each one's default backend, the winner and the gain. Needs a GPU.
+"""Tunes seven servers, and prints each one's gain over its default backend. Needs a GPU.
 
-    python -m benchmarks.servers OUT [--only NAME ...] [--all-backends] [--counts 250]
-        [--engine sglang]
+    python -m benchmarks.servers OUT [--only NAME ...] [--decode-kernel] [--all-backends]
+        [--counts 100] [--engine sglang]
 
-Without --all-backends, only each default is timed beside Triton. OUT gets each result. A line of
-JSON is printed for each server, and a table at the end. --only also takes the suite's other shapes.
-For SGLang it tunes four shapes.
+OUT gets each result. A line of JSON is printed for each server, and tables at the end. --only also
+takes the suite's other shapes. For SGLang it tunes four shapes. With --all-backends, the other
+backends' gains are listed too, as the tuning timed them.
 
-Every figure is from routings that the tuning did not see, and is a geometric mean over `TOKENS`.
-The worst is the lowest median over 16 routing samples, at --counts random token counts. The gain
-of a refinement is over the steps before it. That is by the search's own rough timings, and so is an
-upper bound.
+The gains are of the files alone, and of the plugin with no flag. They are timed again on routings
+that the tuning did not see, and are geometric means over `TOKENS`. The worst is the plugin's lowest
+median over 16 routing samples, at --counts random token counts. The gain of a refinement is over
+the steps before it. That is by the search's own rough timings, and so is an upper bound.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import json
 import random
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from itertools import pairwise
@@ -30,22 +30,27 @@ from unittest.mock import patch
 from benchmarks.suite import SERVERS, SGLANG_SHAPES, SHAPES
 from moetune import Result, __version__
 from moetune._formats.engines import EngineName
-from moetune._kernel.benchmark import BackendBenchmarker, BenchmarkRequest
+from moetune._kernel.benchmark import BackendBenchmarker, BenchmarkRequest, Failure
+from moetune._kernel.candidate import TRITON, Candidate, OnBackend
+from moetune._kernel.config import ByTokens
 from moetune._kernel.setup import BenchmarkSpec
 from moetune._kernel.shape import Shape
-from moetune._records.gain import gain_of, headline
+from moetune._records.headline import headline
 from moetune._records.options import DEFAULT_TOKENS, Options
-from moetune._records.result import ShapeResult
+from moetune._records.shape_result import ShapeResult
+from moetune._records.verdict import choose
 from moetune._runner.ray_benchmarker import open_benchmarker
 from moetune._runner.workers import WORKERS
 from moetune._search.accept.paired import median_speedup, paired_timing
 from moetune._search.refine.refinements import Refinement, refinements_for
 from moetune._search.timings import SearchTimings, Trial
 from moetune._tuning import shape as tuning
-from moetune._tuning.compare_backends import with_backends
+from moetune._tuning.hooks import SearchHooks
+from moetune._tuning.tables import with_tables
 
 TOKENS = (1, 2, 4, 8, 16, 32, 64, 256, 1024, 4096, 8192)
 _SAMPLES, _SEED = 16, 2  # The tuning has used the seed 0, and the backends' timing 1.
+_Schedule = ByTokens[Candidate]
 
 
 @dataclass
@@ -94,22 +99,22 @@ def measure(
         watched.extend(_Watched(each, set()) for each in refinements_for(*args) if each.steps)
         return watched
 
+    def save(search: str, timings: SearchTimings) -> None:
+        searches.append(timings)
+
     with patch.object(tuning, "refinements_for", watching):
-        hooks = tuning.SearchHooks(report=report, save=searches.append)
-        part = tuning.tune_shape(benchmarker, shape, options, hooks)
-    marks.append(("backends", time.monotonic()))
-    # The other backends' times are ratios to tuned Triton's, so they hold for the new rows too.
-    rows = tuple(row for row in part.rows if row.tokens in TOKENS)
-    part = with_backends(benchmarker, part.model_copy(update={"rows": rows}), options, print)
+        part = tuning.tune_shape(benchmarker, shape, options, SearchHooks(report=report, save=save))
+
+    def note(fraction: float, text: str) -> None:
+        marks.append(("plugin" if 0.9 < fraction < 0.95 else "backends", time.monotonic()))
+
+    note(0, "")
+    part = with_tables(benchmarker, part, options, SearchHooks(report=note))
     marks.append(("", time.monotonic()))
     seconds = Counter[str]()
     for (phase, start), (_, end) in pairwise(marks):
         seconds[phase] += round(1000 * (end - start))
 
-    spec, rng = BenchmarkSpec(shape, DEFAULT_TOKENS, seed=_SEED), random.Random(1)
-    between = {round(spec.max_tokens ** rng.random()) for _ in range(counts)}
-    speedups = _speedups(benchmarker, spec, part, sorted({*TOKENS, *between}))
-    again = (r.model_copy(update={"before_us": r.after_us * speedups[r.tokens]}) for r in rows)
     result = Result(
         tuner_version=__version__,
         replay=False,
@@ -118,28 +123,52 @@ def measure(
         environment=benchmarker.environment,
         options=options,
         configs_tried=part.configs_tried,
-        shapes=(part.model_copy(update={"rows": tuple(again)}),),
+        shapes=(part,),
     )
-    gain, worst = gain_of(result), min(speedups, key=speedups.__getitem__)
-    return result, {
-        "default": part.backend and part.backend.name,
-        "winner": gain and (gain.backend or ("triton" if part.is_read else "the default")),
-        "gain": gain and round(gain.layer, 3),
-        "tuned_over_untuned": round(result.speedup, 3),
-        "tuned_over_default": _over_default(result.shapes[0]),
-        "worst": {"tokens": worst, "speedup": round(speedups[worst], 3)},
+    return result, audit(benchmarker, part, counts) | {
         "configs_tried": part.configs_tried,
         "seconds": {phase: round(ms / 1000, 1) for phase, ms in seconds.items()},
         "refinements": _gains(watched, searches[-1]),
-        "summary": headline(result),
+        "summary": headline(choose(result)),
+    }
+
+
+def audit(benchmarker: BackendBenchmarker, part: ShapeResult, counts: int) -> dict[str, Any]:
+    """Time a tuning's files and its plugin again, each beside the server's default."""
+    spec, rng = BenchmarkSpec(part.shape, DEFAULT_TOKENS, seed=_SEED), random.Random(1)
+    untuned, tuned = (
+        _Schedule(benchmarker.load(spec).baseline.steps),
+        _Schedule(part.schedule.steps),
+    )
+    own = part.default.name if part.default and part.stock_us else None
+    stock, files = (_Schedule(((1, OnBackend(own)),)),) * 2 if own else (untuned, tuned)
+    table = part.table(None, plugin=True)
+    ours, ranges = files, table.plugin.ranges if table and table.plugin else ()
+    if (own or ranges) and isinstance(layer := benchmarker.prepare(own or TRITON), Failure):
+        raise RuntimeError(f"The default backend cannot be built: {layer.reason}")
+    for each in ranges:
+        kernel = OnBackend(own or TRITON, each.kernel, tuple(sorted(each.parameters.items())))
+        ours = ours.replace(each.first, each.last, kernel)
+    between = {round(spec.max_tokens ** rng.random()) for _ in range(counts)}
+    speedups = _speedups(benchmarker, stock, ours, sorted({*TOKENS, *between}))
+    worst = min(speedups, key=speedups.__getitem__)
+    floors = {row.tokens: row.floor_us for row in part.rows if row.floor_us and part.stock_us}
+    others = {t.backend: t.speedups for t in part.tables if t.backend and not t.plugin}
+    return {
+        "default": part.backend and part.backend.name,
+        "tuned_over_untuned": _mean(_speedups(benchmarker, untuned, tuned, TOKENS)),
+        "files": _mean(_speedups(benchmarker, stock, files, TOKENS)) if part.stock_us else None,
+        "plugin": _mean(speedups) if part.stock_us else None,
+        "worst": {"tokens": worst, "speedup": round(speedups[worst], 3)},
+        "by_tokens": {"ours": speedups}
+        | {name: each for name, each in others.items() if each}
+        | {"roofline": {n: part.stock_us[n] / us for n, us in floors.items()}},
     }
 
 
 def _speedups(
-    benchmarker: BackendBenchmarker, spec: BenchmarkSpec, part: ShapeResult, tokens: Iterable[int]
+    benchmarker: BackendBenchmarker, baseline: _Schedule, ours: _Schedule, tokens: Iterable[int]
 ) -> dict[int, float]:
-    """Return the file's speed-up over untuned Triton, by token count."""
-    baseline, ours = benchmarker.load(spec).baseline, part.schedule
     speedups = dict.fromkeys(tokens, 1.0)
     requests = [
         BenchmarkRequest((baseline.at(n), ours.at(n)), n, 1 + _SAMPLES, held_out=True)
@@ -148,23 +177,27 @@ def _speedups(
     ]
     for request, outcome in zip(requests, benchmarker.run(requests), strict=True):
         if (paired := paired_timing(outcome)) is None:
-            raise RuntimeError(f"A config fails at {request.tokens} tokens: {outcome}")
-        speedups[request.tokens] = median_speedup(paired[0].repetitions, paired[1].repetitions)
+            raise RuntimeError(f"A candidate fails at {request.tokens} tokens: {outcome}")
+        speedup = median_speedup(paired[0].repetitions, paired[1].repetitions)
+        speedups[request.tokens] = round(speedup, 3)
     return speedups
 
 
-def _over_default(part: ShapeResult) -> float | None:
-    """Return tuned Triton's speed-up over the default, which is under 1 where it loses."""
-    if part.is_read:
-        return round(geometric_mean(row.speedup for row in part.rows), 3)
-    ratios = part.default and part.default.time_ratios
-    return round(geometric_mean(ratios.values()), 3) if ratios else None
+def _mean(speedups: Mapping[int, float]) -> float:
+    return round(geometric_mean(speedups[count] for count in TOKENS), 3)
 
 
-def _print_table(lines: Sequence[dict[str, Any]]) -> None:
-    columns = ("server", "default", "winner", "gain", "tuned_over_untuned", "tuned_over_default")
-    for row in [dict(zip(columns, columns, strict=True)), *lines]:
-        print(*(f"{row[column]!s:22}" for column in columns))
+def _print_tables(lines: Sequence[dict[str, Any]]) -> None:
+    columns = ("server", "default", "tuned_over_untuned", "files", "plugin")
+    known = [line for line in lines if line["plugin"]]
+    means = {c: f"{geometric_mean(line[c] for line in known):.3f}" for c in columns[2:] if known}
+    for row in [dict(zip(columns, columns, strict=True)), *lines, {"server": "mean"} | means]:
+        print(*(f"{row.get(column, '')!s:22}" for column in columns))
+    print(f"\n{'Over the default':42}", *(f"{count:5}" for count in TOKENS))
+    for line in lines:
+        for name, speedups in line["by_tokens"].items():
+            cells = (f"{speedups[n]:5.2f}" if n in speedups else "    -" for n in TOKENS)
+            print(f"{line['server']:22}{name:20}", *cells)
 
 
 def main() -> None:
@@ -173,10 +206,14 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--only", nargs="+", choices=shapes)
     parser.add_argument("--engine", type=EngineName, choices=EngineName, default=EngineName.VLLM)
+    parser.add_argument("--decode-kernel", action="store_true", help="leave out the other kernels")
     parser.add_argument("--all-backends", action="store_true")
-    parser.add_argument("--counts", type=int, default=250)
+    parser.add_argument("--counts", type=int, default=100)
     args = parser.parse_args()
-    options, lines = Options(engine=args.engine, compare_backends=args.all_backends), []
+    options = Options(
+        engine=args.engine, compare_backends=args.all_backends, decode_kernel=args.decode_kernel
+    )
+    lines = []
     names = args.only or (SERVERS if args.engine is EngineName.VLLM else SGLANG_SHAPES)
     with open_benchmarker(WORKERS[options.engine]) as benchmarker:
         print(json.dumps(asdict(benchmarker.environment)))
@@ -185,7 +222,7 @@ def main() -> None:
             result.write(args.out / name)
             lines.append({"server": name} | figures)
             print(json.dumps(lines[-1]), flush=True)
-    _print_table(lines)
+    _print_tables(lines)
 
 
 if __name__ == "__main__":

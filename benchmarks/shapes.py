@@ -38,12 +38,13 @@ from moetune._kernel.protocol import WorkerFactory
 from moetune._kernel.setup import BenchmarkSpec, Environment, Routing
 from moetune._kernel.shape import Shape
 from moetune._records.options import DEFAULT_TOKENS, Options
-from moetune._records.result import ShapeResult, mean_speedup
+from moetune._records.shape_result import ShapeResult, mean_speedup
 from moetune._runner.process import START_SECONDS, EngineProcess
 from moetune._runner.ray_benchmarker import open_benchmarker
 from moetune._runner.ray_runtime import local_worker_env
 from moetune._runner.workers import WORKERS
-from moetune._tuning.shape import SearchHooks, tune_shape
+from moetune._tuning.hooks import SearchHooks
+from moetune._tuning.shape import tune_shape
 
 
 def _choices(
@@ -58,7 +59,7 @@ def _write(part: ShapeResult, environment: Environment, folder: Path) -> None:
     engine, version = ENGINES[environment.engine], environment.triton_version
     files = folder / engine.subfolder(version)
     files.mkdir(parents=True, exist_ok=True)
-    for name, table in part.tables.items():
+    for name, table in part.config_files.items():
         (files / name).write_text(engine.file_text(table, version))
 
 
@@ -100,7 +101,7 @@ def main() -> None:
             } | part.model_dump(include={"baseline", "configs_tried", "dropped", "warnings"})
             _write(part, benchmarker.environment, folder)
             spec = BenchmarkSpec(shape, DEFAULT_TOKENS, expert_counts=counts)
-            keys = chain(*part.tables.values(), args.also)
+            keys = chain(*part.config_files.values(), args.also)
             choose = partial(_choices, loader, shape, folder)
             points = audit(benchmarker, spec, keys, choose, args.counts)
             record: dict[str, object] = {"result": part.model_dump(mode="json")}

@@ -25,6 +25,7 @@ SHAPES = {
     "glm-air-fp8-tp4": replace(_shape(128, 352, 4096, 8, 4), dtype="fp8_w8a8", per_channel=True),
     "deepseek-fp8-tp8": _fp8(_shape(256, 256, 7168, 8, 8), 128),
     "qwen3-235b-fp8-tp4": _fp8(_shape(128, 384, 4096, 8, 4), 128),
+    "qwen3-ep4": replace(_shape(32, 768, 2048, 8, 4), remote_experts=96),
 }
 # As a user's expert counts would give them: popularity falls as rank to this power.
 ALONE = "qwen3-skew-1.5-alone"  # with --routing skewed
@@ -36,6 +37,8 @@ SERVERS = {
     "qwen3-235b-fp8-tp8": _fp8(_shape(128, 192, 4096, 8, 8), 64),
     "qwen3.5-35b-fp8": _fp8(_shape(256, 512, 2048, 8), 128),
     "glm-air-fp8-tp4": replace(SHAPES["glm-air-fp8-tp4"], quant_method="compressed-tensors"),
+    "deepseek-fp8-tp8": SHAPES["deepseek-fp8-tp8"],
+    "minimax-fp8-tp4": _fp8(_shape(256, 384, 3072, 8, 4), 128),
 }
 SGLANG_SHAPES = {
     "kimi-vl": SHAPES["kimi-vl"],

@@ -19,19 +19,7 @@ from moetune._records.verification import CONTEXT
 
 _NAME, _MODEL = "qwen3", "qwen3-30b-a3b-fp8"
 _START_SECONDS, _TUNING_SECONDS = 1200, 3600
-_VALUES = {"allowDecodeKernel": True, "trials": {"replayConfigMap": ""}}
-_POLICY = {
-    "apiVersion": "moetune.dev/v1alpha1",
-    "kind": "MoeTuningPolicy",
-    "metadata": {"name": "all-servers"},
-    "spec": {
-        "mode": "Serve",
-        "template": {
-            "apply": {"backend": True, "decodeKernel": True},
-            "rollout": {"policy": "OnChange"},
-        },
-    },
-}
+_VALUES = {"allowKernels": True, "trials": {"replayConfigMap": ""}}
 
 
 def main() -> None:
@@ -40,6 +28,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="cut the model to this many layers")
     parser.add_argument("--keep", type=Path, help="a new folder in which to keep all logs")
     parser.add_argument("--no-benchmark", action="store_true", help="only tune and restart")
+    parser.add_argument("--apply", nargs="+", default=["kernels"], help="the policy's switches")
     args = parser.parse_args()
     engine = Engine(args.python)
     gpu, version = _check(engine)
@@ -53,8 +42,8 @@ def main() -> None:
         server = _Server(cluster, engine, config, version)
         before = server.start(with_benchmark=not args.no_benchmark)
         demo.survey(cluster)
-        demo.say("Applying one policy, with apply.backend and apply.decodeKernel")
-        print(cluster.kubectl.apply(_POLICY).stdout, end="")
+        demo.say(f"Applying one policy, with apply.{' and apply.'.join(args.apply)}")
+        print(cluster.kubectl.apply(_policy(args.apply)).stdout, end="")
         job = demo.wait_for_tuning(cluster, _TUNING_SECONDS)
         steps = _show_tuning(cluster, job)
         server.wait_for_set_up(job)
@@ -62,6 +51,16 @@ def main() -> None:
             after = server.benchmark("after")
             demo.say(f"Before and after, with {CONTEXT} tokens in and {ANSWER_TOKENS} out")
             print(*serving_benchmark.comparison(before, after, steps), sep="\n")
+
+
+def _policy(switches: list[str]) -> Manifest:
+    template = {"apply": dict.fromkeys(switches, True), "rollout": {"policy": "OnChange"}}
+    return {
+        "apiVersion": "moetune.dev/v1alpha1",
+        "kind": "MoeTuningPolicy",
+        "metadata": {"name": "all-servers"},
+        "spec": {"mode": "Serve", "template": template},
+    }
 
 
 def _check(engine: Engine) -> tuple[str, str]:

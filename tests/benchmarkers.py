@@ -10,8 +10,9 @@ from moetune._kernel.benchmark import Benchmarker, Failure, Timing
 from moetune._kernel.config import ConfigByTokens
 from moetune._kernel.setup import BenchmarkSpec, KernelInfo
 from moetune._records.options import Options
-from moetune._tuning.shape import SearchHooks, tune_shape
-from tests.samples import SHAPE, SLOW, environment, result
+from moetune._tuning.hooks import SearchHooks
+from moetune._tuning.shape import tune_shape
+from tests.samples import SHAPE, SLOW, environment, prepared, result
 
 
 class Call(NamedTuple):
@@ -45,6 +46,15 @@ class Simulated(Benchmarker):
     def run(self, requests):
         self.requests += requests
         return [{c: self._timing(c, request) for c in request.configs} for request in requests]
+
+    def ask(self, method, *args):
+        return {"flag_of": "cutlass", "other_backends": ["cutlass"], "permutes": {}}[method]
+
+    def prepare(self, backend):
+        return prepared(backend)
+
+    def release(self, backend):
+        pass
 
     @property
     def trials(self):
@@ -95,5 +105,5 @@ def tune(benchmarker, shape=SHAPE, hooks=None, **options):
 def tune_and_store(benchmarker, shape=SHAPE, hooks=None, **options):
     """Return the whole result of tuning a shape, as it would be read back from its file."""
     shapes = (tune(benchmarker, shape, hooks, **options),)
-    whole = result(options=Options(**options)).model_copy(update={"shapes": shapes})
+    whole = result(options=Options(**options)).with_shapes(shapes)
     return Result.model_validate_json(whole.model_dump_json())

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from moetune._base.errors import MoetuneError, NothingToTuneOnGpuError
 from moetune._kernel.benchmark import Timing
+from moetune._kernel.candidate import OnBackend, Prepared
 from moetune._kernel.config import Config, ConfigByTokens
 from moetune._kernel.protocol import Kernel
 from moetune._kernel.setup import Backend, Environment, KernelInfo
@@ -39,6 +40,9 @@ class Timer:
         self.shape = spec.shape
         return KernelInfo(baseline=ConfigByTokens.of([(1, GOOD)]), baseline_source="heuristic")
 
+    def prepare(self, backend):
+        return Prepared(why_no_plugin="this engine has none")
+
     def kernels(self, request):
         return {config: [kernel_of(config)] for config in request.configs}
 
@@ -68,20 +72,24 @@ class BackendTimer(Timer):
         return super().load(spec)
 
     def run(self, request):
-        return {
-            c: Timing(((float(self.shape.experts),) * request.repetitions,))
-            for c in request.configs
-        }
+        def time(candidate):
+            ratio = 1.25 if request.tokens < 100 else 0.5
+            return self.shape.experts * (ratio if isinstance(candidate, OnBackend) else 1.0)
+
+        return {c: Timing(((time(c),) * request.repetitions,)) for c in request.configs}
 
     def other_backends(self):
         return ["absent", "fatal", "cutlass"]
 
-    def time_backend(self, name, tuned, repetitions):
+    def prepare(self, name):
         if name == "absent":
             raise MoetuneError("not installed")
         if name == "fatal":
             os.kill(os.getpid(), signal.SIGSEGV)
-        return {count: 1.25 if count < 100 else 0.5 for count in self.tokens}
+        return super().prepare(name)
+
+    def release(self, name):
+        pass
 
     def permutes(self, repetitions):
         stall, self.stall = self.stall, 0

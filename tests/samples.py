@@ -11,16 +11,19 @@ from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from hack.paths import RECORDINGS, ROOT
 from moetune import __version__
 from moetune._formats.engines import ENGINES
+from moetune._kernel.candidate import Prepared
 from moetune._kernel.config import Config
-from moetune._kernel.decode_config import DecodeConfig, DecodeTile
 from moetune._kernel.lora_config import LoraConfig, Tile
 from moetune._kernel.setup import Backend, Environment
 from moetune._kernel.shape import Shape
+from moetune._plugin import source_digest
+from moetune._plugin.layer import Layer
 from moetune._records.backend_comparison import BackendComparison, DefaultBackend
-from moetune._records.decode_result import DecodeResult, DecodeRow
 from moetune._records.lora_result import LoraResult, LoraRow
 from moetune._records.options import Options
-from moetune._records.result import Result, Row, ShapeResult
+from moetune._records.result import Result
+from moetune._records.shape_result import Row, ShapeResult
+from moetune._records.table import PluginTable, Range, Table
 from moetune._records.task import Task
 from moetune._records.traffic import METRIC
 from moetune._records.verification import Step, Verification
@@ -63,6 +66,19 @@ PLAIN_LORA = LoraConfig(64, (Tile(16, 32, 8, 4, 3), Tile(64, 16, 8, 4, 3)) * 2)
 SGLANG = {"name": "sglang", "image": "lmsysorg/sglang:v1.0.1"}
 CUTLASS = Backend(name="VLLM_CUTLASS", reads_files=False, flag="--moe-backend triton")
 TRITON = Backend(name="TRITON", reads_files=True)
+LAYER = Layer(128, 128, 8, 2048, 768, "silu", "bfloat16", "unquantized")
+TILES = {
+    "down.columns": 256,
+    "down.rows": 4,
+    "down.warps": 4,
+    "up.columns": 512,
+    "up.rows": 8,
+    "up.warps": 2,
+}
+
+
+def prepared(backend):
+    return Prepared(LAYER._asdict(), f"{backend.title()}Experts")
 
 
 def write_json(path, value):
@@ -143,31 +159,45 @@ def against(*default, others=None, shapes=(SHAPE,), options=None, **how):
         for name, each in ({"triton": (1, 1)} | (others or {})).items()
     }
     standings = BackendComparison(times=times, not_run={}, permutes={}) if others else None
+    stock = {n: us * ratios.get(n, 1.25) for n, us in tuned.items()}
+    tables = tuple(
+        Table(backend=name, speedups={n: stock[n] / us for n, us in each.items()})
+        for name, each in times.items()
+        if name != ("cutlass" if default else "triton")
+    )
     update = {"rows": rows, "default": timed if default else None, "standings": standings}
-    parts = tuple(part.model_copy(update=update) for part in whole.shapes)
-    return whole.model_copy(update={"shapes": parts})
+    return whole.with_shapes(s.model_copy(update=update | {"tables": tables}) for s in whole.shapes)
 
 
-def decoding(tuned):
-    """The result with a decode kernel that is twice as fast as tuned Triton at 8 tokens."""
-    config = DecodeConfig(DecodeTile(2, 1024, 4), DecodeTile(4, 256, 4))
-    decode = DecodeResult(rows=[DecodeRow(tokens=8, before_us=80, after_us=40, config=config)])
-    parts = tuple(part.model_copy(update={"decode": decode}) for part in tuned.shapes)
-    options = tuned.options.model_copy(update={"decode_kernel": True})
-    return tuned.model_copy(update={"shapes": parts, "options": options})
+def with_plugin(tuned, backend=None, kernel="decode", source=None):
+    """The result with a plugin that, with this flag, is twice as fast as without at 8 tokens."""
+    plugin = PluginTable(
+        source=source or source_digest(),
+        tried=(kernel,),
+        ranges=[Range(first=5, last=12, kernel=kernel, parameters=TILES)],
+        layer=LAYER._asdict(),
+        experts_class=prepared(backend or tuned.shapes[0].backend.name).experts_class,
+    )
+
+    def added(part):
+        speedups = part.table(backend).speedups
+        table = Table(backend=backend, plugin=plugin, speedups=speedups | {8: speedups[8] * 2})
+        return part.model_copy(update={"tables": (*part.tables, table)})
+
+    return tuned.with_shapes(map(added, tuned.shapes))
 
 
-def verified(tuned, backend, flags=(), *, speedup=1.2, **more):
+def verified(tuned, backend, flags=(), *, speedup=1.2, plugin=False, **more):
     """The result with one more verification, in which every step has this speed-up."""
     verdict = "faster" if speedup > 1 else "slower" if speedup < 1 else "within noise"
     steps = [
         Step(phase=phase, size=size, before_ms=10 * speedup, after_ms=10, verdict=verdict)
         for phase, size in (("decode", 16), ("prefill", 4096))
     ]
-    fields = {"flags": flags, "backend": backend, "steps": steps, "output_error": 0.1} | more
-    return tuned.model_copy(
-        update={"verifications": (*tuned.verifications, Verification(**fields))}
-    )
+    fields = {"flags": flags, "steps": steps, "output_error": 0.1} | more
+    (own,) = (s for s in tuned.setups if (s.backend, bool(s.kernels)) == (backend, plugin))
+    others = {each.name: each.verifications for each in tuned.setups}
+    return tuned.with_verifications(others | {own.name: (Verification(**fields),)})
 
 
 def metrics_page(steps, engines=1):

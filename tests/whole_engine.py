@@ -6,9 +6,9 @@ from importlib import import_module, metadata
 from pathlib import Path
 
 from moetune._base.errors import MoetuneError
-from moetune._formats.vllm_decode import ACTIVE
 from moetune._kernel.engine_steps import DEFAULT_ALL_TO_ALL, EngineSettings
 from moetune._kernel.protocol import WorkerFactory, Workers
+from moetune._plugin.log_lines import SERVES
 from tests.samples import H100_FILE
 
 GPU_BYTES = 100
@@ -21,6 +21,17 @@ WORKERS = Workers(
     asker=WorkerFactory(__name__, "Asker"),
     server=WorkerFactory(__name__, "Server"),
 )
+
+
+def serves_with_plugin(backend):
+    """Log as the plugin does, if it is installed and has a table for this backend."""
+    folder, found = os.getenv("VLLM_TUNED_CONFIG_FOLDER"), []
+    for plugin in metadata.entry_points(group="vllm.general_plugins") if folder else ():
+        tables = import_module(f"{plugin.module}.table").read_tables(Path(folder))
+        found += [each for each in tables if backend.lower() in each.experts_class.lower()]
+    for table in found:
+        print(f"{SERVES}{table.layer}: {table.summary()}", flush=True)
+    return bool(found)
 
 
 class Asker:
@@ -59,10 +70,8 @@ class Server:
         folder = self.backend == "triton" and os.getenv("VLLM_TUNED_CONFIG_FOLDER")
         if folder:
             print(f"Using configuration from {folder}/{H100_FILE} for MoE layer.", flush=True)
-        plugins = metadata.entry_points(group="vllm.general_plugins")
-        if folder and plugins and import_module(next(iter(plugins)).module).read_choices():
-            print(ACTIVE, flush=True)
-        self.is_fast = bool(folder) or self.backend in ("cutlass", "wrong", "nan")
+        has_plugin = serves_with_plugin("Triton" if self.backend == "triton" else "Cutlass")
+        self.is_fast = bool(folder) or has_plugin or self.backend in ("cutlass", "wrong", "nan")
         return arguments.get("tensor_parallel_size", 1) - 1
 
     def decode(self, batch, context):

@@ -48,7 +48,9 @@ policy:
   # Such as {apply: {backend: true}, rollout: {policy: OnChange, method: Evict}}
   template: {}
 
-# Lets jobs set apply.decodeKernel, which brings code from the tuner's image into their servers.
+# Lets jobs set apply.kernels, which brings moetune's plugin, and so its code, into their servers.
+allowKernels: false
+# The same, but for the decode kernel alone.
 allowDecodeKernel: false
 
 rollout:

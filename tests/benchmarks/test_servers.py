@@ -1,6 +1,7 @@
-"""The benchmark of the five servers must be able to report a loss."""
+"""The benchmark of the seven servers must be able to report a loss."""
 
 from benchmarks.servers import measure
+from moetune._kernel.candidate import OnBackend
 from moetune._kernel.config import DOWN_OFF, Config
 from moetune._kernel.setup import DownFile
 from moetune._records.options import DEFAULT_TOKENS, Options
@@ -8,21 +9,22 @@ from tests.benchmarkers import Simulated, always
 from tests.samples import CUTLASS, SHAPE, SLOW
 
 
-class WithDefault(Simulated):
-    def ask(self, method, *args):
-        return "cutlass" if method == "flag_of" else dict.fromkeys(self._spec.tokens, 0.5)
-
-
 def test_a_faster_default_and_a_loss_on_new_routings_are_both_reported():
     def time(config, call):
-        is_new = call.spec.seed > 1
-        return 100 if config == SLOW else 125 if is_new and 300 < call.tokens < 1000 else 80
+        if not isinstance(config, OnBackend):
+            return 100 if config == SLOW else 80
+        is_new = call.spec.seed > 1 and call.tokens == 3
+        return (50 if is_new else 20) if config.kernel else 40
 
-    benchmarker = WithDefault(time, backend=CUTLASS, min_block_m=4)
-    _, figures = measure(benchmarker, SHAPE, Options(), counts=50)
-    assert figures.items() >= {("default", "VLLM_CUTLASS"), ("winner", "the default"), ("gain", 1)}
-    assert (figures["tuned_over_untuned"], figures["tuned_over_default"]) == (1.25, 0.5)
-    assert (figures["worst"]["speedup"], figures["refinements"]["SmallTiles"]) == (0.8, 1)
+    benchmarker = Simulated(time, backend=CUTLASS, min_block_m=4)
+    _, figures = measure(benchmarker, SHAPE, Options(decode_kernel=True), counts=50)
+    gains = [figures[key] for key in ("default", "tuned_over_untuned", "files", "plugin")]
+    assert gains == ["VLLM_CUTLASS", 1.25, 1, round(2 ** (5 / 11), 3)]
+    assert figures["by_tokens"]["triton"][8] == 0.5
+    assert (figures["worst"], figures["refinements"]["SmallTiles"]) == (
+        {"tokens": 3, "speedup": 0.8},
+        1,
+    )
 
 
 def test_a_refinement_is_credited_with_its_gain_over_the_steps_before_it():

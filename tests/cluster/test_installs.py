@@ -16,7 +16,7 @@ from hack.paths import CHART
 from hack.processes import wait_for
 from moetune import __version__
 from tests.cluster.player import Player, manual
-from tests.samples import H100_FILE, QWEN, against, decoding, tuning_job, verified, work_of
+from tests.samples import H100_FILE, QWEN, against, tuning_job, verified, with_plugin, work_of
 from tests.tenant import serving_pod, workload
 
 WEBHOOK = ("mutatingwebhookconfiguration", "moetune-webhook")
@@ -142,7 +142,7 @@ def test_limited_to_a_namespace_and_signed_as_cert_manager_would(cluster, tmp_pa
 
 
 def test_a_proven_flag_and_plugin_reach_a_running_server_and_leave_it_again(cluster):
-    cluster.install({"trials": {"replayConfigMap": ""}, "allowDecodeKernel": True})
+    cluster.install({"trials": {"replayConfigMap": ""}, "allowKernels": True})
     user = Player(cluster)
     user.add_model(QWEN)
     volumes = [{"name": "model", "configMap": {"name": "model"}}]
@@ -154,10 +154,10 @@ def test_a_proven_flag_and_plugin_reach_a_running_server_and_leave_it_again(clus
     }
     user.apply(server)
     spec = {"model": None, "engine": None, "workloadRef": {"name": "server"}}
-    spec |= {"apply": {"backend": True, "decodeKernel": True}, "rollout": {"policy": "OnChange"}}
+    spec |= {"apply": {"backend": True, "kernels": True}, "rollout": {"policy": "OnChange"}}
     user.apply_manual("gpu", **spec)
-    tuned = decoding(against(2, 2, options=work_of(user.pod_of()).options))
-    tuned = verified(tuned, "triton", decode_kernel=True, site_packages="/opt/lib/site-packages")
+    tuned = with_plugin(against(2, 2, options=work_of(user.pod_of()).options), "triton")
+    tuned = verified(tuned, "triton", plugin=True, site_packages="/opt/lib/site-packages")
     user.end(output=verified(tuned, "triton").model_dump_json())
 
     def only_pod_with(copiers):

@@ -8,8 +8,9 @@ from hack.paths import RECORDINGS
 from moetune import plan
 from moetune._formats.vllm import ENGINE
 from moetune._records.options import Options
+from moetune._tuning.hooks import SearchHooks
 from moetune._tuning.replay import read_recording
-from moetune._tuning.shape import SearchHooks, tune_shape
+from moetune._tuning.shape import tune_shape
 from tests.samples import FAST, H100, QWEN, QWEN_FP8, result, write_json
 
 QUANTIZED = ("fp8_per_channel", "int8_w8a8", "int8_w8a16", "int4_w4a16")

@@ -13,7 +13,8 @@ from moetune._records.options import Options
 from moetune._records.search_space import SearchSpace
 from moetune._runner.ray_benchmarker import open_benchmarker
 from moetune._runner.workers import WORKERS
-from moetune._tuning.shape import SearchHooks, tune_shape
+from moetune._tuning.hooks import SearchHooks
+from moetune._tuning.shape import tune_shape
 from tests.gpu import faulty_timer
 from tests.samples import FAST
 

@@ -14,7 +14,7 @@ from moetune._planning.drafts import draft_files
 from moetune._planning.server_args import ServerArgs
 from moetune._records.verification import MAX_OUTPUT_ERROR
 from moetune._tuning.engine_plan import Server, Sizes
-from moetune._tuning.verify_server import Setup, verify
+from moetune._tuning.verify_server import Change, verify
 from tests.gpu.engine import OFFLINE_ENGINE
 from tests.samples import EAGLE, WHOLE_MODEL, write_json
 
@@ -36,7 +36,7 @@ def test_triton_gives_the_outputs_of_the_servers_own_backend(monkeypatch, name):
     files = {"config.json": model} | draft_files("draft", {"config.json": EAGLE})
     server = Server(files, ServerArgs.parse("vllm", SERVERS[name].split()), LITTLE_MEMORY)
     sizes = Sizes(batches=(1, 16), prompts=(1024,))
-    (found,) = verify(server, [Setup(None, "triton")], sizes, (1, 1), print)
+    (found,) = verify(server, [Change(None, "triton")], sizes, (1, 1), print)
     print(found)
     assert [step.size for step in found.steps] == [1, 16, 1024]
     assert (found.scope.absent_ranks, found.scope.left_out) == (3 * ("-tp" in SERVERS[name]), ())

@@ -5,6 +5,7 @@ so that it times the code that serves, and neither installation can replace the 
 therefore relative, and those of torch, Triton and vLLM are only in modules that launch kernels.
 """
 
+import functools
 import hashlib
 import os
 from pathlib import Path
@@ -27,6 +28,7 @@ def register() -> None:
         log_once(f"{STANDS_ASIDE}it could not be installed: {error!r}")
 
 
+@functools.cache
 def source_digest() -> str:
     """Return a digest of this package's source files, which changes only when they do."""
     root, digest = Path(__file__).parent, hashlib.sha256()

@@ -6,6 +6,7 @@ A server may log both lines, since a model can have MoE layers of several kinds.
 import functools
 import logging
 
+ANY = "moetune's plugin "  # Each of its lines has this, and the first comes as vLLM loads it.
 SERVES = "moetune's plugin serves "  # Then come a layer, and the token counts of each kernel.
 STANDS_ASIDE = "moetune's plugin stands aside: "  # Then comes the reason.
 

@@ -642,6 +642,11 @@ spec:
                     description: Also time the whole engine, as the server has it and with the fastest
                       set-up.
                     type: boolean
+                  kernels:
+                    default: true
+                    description: Also measure the plugin's kernels. They are measured anyway if they are
+                      applied.
+                    type: boolean
                   compareBackends:
                     default: false
                     description: Also time vLLM's other MoE backends, and recommend one in the status.
@@ -797,10 +802,14 @@ spec:
                     description: Time all of vLLM's MoE backends, prove the fastest on the whole engine,
                       and add its flag.
                     type: boolean
+                  kernels:
+                    default: false
+                    description: Prove the plugin's kernels on the whole engine, and bring the plugin
+                      into the pods.
+                    type: boolean
                   decodeKernel:
                     default: false
-                    description: Tune the decode kernel, prove it on the whole engine, and bring its plugin
-                      into the pods.
+                    description: Like kernels, but for the decode kernel alone.
                     type: boolean
                   minGain:
                     default: 1%
@@ -1041,7 +1050,8 @@ spec:
                               reads the same name.
                           needsTriton:
                             type: boolean
-                            description: True if the default backend on its GPU type reads no file.
+                            description: True if it is for the Triton backend, which is not the default
+                              on its GPU type.
                       type: array
                     engine:
                       enum:
@@ -1145,10 +1155,10 @@ spec:
                             type: array
                           needsPlugin:
                             type: boolean
-                            description: True if it was proven only together with the decode kernel.
+                            description: True if it was proven only together with the plugin.
                       type: array
                     plugin:
-                      description: The plugin that comes with the decode kernel's files.
+                      description: The plugin that comes with its tables.
                       required:
                       - image
                       - pullPolicy
@@ -1246,6 +1256,11 @@ spec:
                         step:
                           type: string
                           description: Of the whole engine, if that was timed.
+                        withPlugin:
+                          type: string
+                          description: The layer's gain with the plugin, whether or not pods get it.
+                        withoutPlugin:
+                          type: string
                         over:
                           description: The server's own MoE backend.
                           type: string
@@ -1307,7 +1322,14 @@ spec:
                           type: array
                     decodeKernel:
                       type: string
-                      description: 'With apply.decodeKernel: where it is used, or why not.'
+                      description: 'With apply.decodeKernel: the same as kernels.'
+                    kernels:
+                      type: string
+                      description: The token counts at which the plugin's kernels serve, or why they do
+                        not.
+                    setup:
+                      type: string
+                      description: The name of the set-up that pods get, if any.
                     speedup:
                       description: 'Of the MoE layer alone: tuned over untuned Triton.'
                       required: &id008
@@ -1439,6 +1461,12 @@ spec:
                               step:
                                 type: string
                                 description: Of the whole engine, if that was timed.
+                              withPlugin:
+                                type: string
+                                description: The layer's gain with the plugin, whether or not pods get
+                                  it.
+                              withoutPlugin:
+                                type: string
                               over:
                                 description: The server's own MoE backend.
                                 type: string
@@ -1488,7 +1516,14 @@ spec:
                                 type: array
                           decodeKernel:
                             type: string
-                            description: 'With apply.decodeKernel: where it is used, or why not.'
+                            description: 'With apply.decodeKernel: the same as kernels.'
+                          kernels:
+                            type: string
+                            description: The token counts at which the plugin's kernels serve, or why
+                              they do not.
+                          setup:
+                            type: string
+                            description: The name of the set-up that pods get, if any.
                           speedup:
                             description: 'Of the MoE layer alone: tuned over untuned Triton.'
                             required: *id008

@@ -217,6 +217,11 @@ spec:
                         description: Also time the whole engine, as the server has it and with the fastest
                           set-up.
                         type: boolean
+                      kernels:
+                        default: true
+                        description: Also measure the plugin's kernels. They are measured anyway if they
+                          are applied.
+                        type: boolean
                       compareBackends:
                         default: false
                         description: Also time vLLM's other MoE backends, and recommend one in the status.
@@ -243,10 +248,14 @@ spec:
                         description: Time all of vLLM's MoE backends, prove the fastest on the whole engine,
                           and add its flag.
                         type: boolean
+                      kernels:
+                        default: false
+                        description: Prove the plugin's kernels on the whole engine, and bring the plugin
+                          into the pods.
+                        type: boolean
                       decodeKernel:
                         default: false
-                        description: Tune the decode kernel, prove it on the whole engine, and bring its
-                          plugin into the pods.
+                        description: Like kernels, but for the decode kernel alone.
                         type: boolean
                       minGain:
                         default: 1%

@@ -84,6 +84,7 @@ subjects:
   "maxRestarts" .Values.rollout.maxConcurrent
   "defaultPolicy" (include "moetune.defaultPolicy" . | fromJson | default nil)
   "readLogs" .Values.servers.readLogs
+  "allowKernels" .Values.allowKernels
   "allowDecodeKernel" .Values.allowDecodeKernel
   "hub" .Values.hub
   "certificateFor" (include "moetune.certificateFor" .)

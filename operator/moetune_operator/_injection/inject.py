@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from moetune._base.schema import digest
 from moetune._formats.engine import Feature
 from moetune._formats.engines import ENGINES
-from moetune._records.backend_comparison import TRITON
+from moetune._kernel.candidate import TRITON
 from moetune_operator._injection.backend_flag import with_flag
 from moetune_operator._injection.layouts import lora_server, mismatch
 from moetune_operator._injection.mounts import add_mount, without_mounts
@@ -16,7 +16,7 @@ from moetune_operator._injection.plugin import plugin_paths
 from moetune_operator._injection.pod_facts import TOO_LARGE, ContainerFacts, PodFacts
 from moetune_operator._kube.workloads import Group
 from moetune_operator._resource.images import same_image
-from moetune_operator._resource.names import BACKEND_KEY, FILES_ANNOTATION, Manifest, is_decode_key
+from moetune_operator._resource.names import BACKEND_KEY, FILES_ANNOTATION, Manifest, is_plugin_key
 from moetune_operator._resource.status import Mount, MountedFile, Status
 from moetune_operator._servers.shell_state import Budget
 
@@ -178,7 +178,7 @@ def backend_for(
     if not (proven := [each for each in mount.backends if container.set_up in each.servers]):
         return None, _NOT_VERIFIED
     if any(each.needs_plugin for each in proven) and why_no_plugin(pod, container, mount):
-        return None, "that was proven only with the decode kernel, which it does not get"
+        return None, "that was proven only with the plugin, which it does not get"
     for each in proven:
         if pod.lands_on(each.node_selectors) or pod.placement.identity in each.placements:
             return each.name, None
@@ -208,11 +208,15 @@ def files_read(
 ) -> list[MountedFile]:
     """Return the files that a container may read, with the backend that it has or is given."""
     args, has_plugin = container.server.args, why_no_plugin(pod, container, mount) is None
-    files = [file for file in mount.files if has_plugin or not is_decode_key(file.key)]
-    backend = added or (args and args.moe_backend)
-    if backend in (None, TRITON) or container.server.has_lora:
-        return files
-    return [file for file in files if backend == "auto" and not file.needs_triton]
+    backend, tables = added or (args and args.moe_backend), []
+    if has_plugin and added in (None, TRITON):  # Each table is for one of the two.
+        tables = [
+            f for f in mount.files if is_plugin_key(f.key) and bool(f.needs_triton) == bool(added)
+        ]
+    files = [file for file in mount.files if not is_plugin_key(file.key)]
+    if backend not in (None, TRITON) and not container.server.has_lora:
+        files = [file for file in files if backend == "auto" and not file.needs_triton]
+    return files + tables
 
 
 def _nothing(why: str) -> Choice:

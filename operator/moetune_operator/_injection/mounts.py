@@ -9,7 +9,7 @@ from moetune._formats.engines import ENGINES, EngineName
 from moetune_operator._injection.backend_flag import remove_flag
 from moetune_operator._injection.plugin import add_plugin, remove_plugin
 from moetune_operator._injection.sglang_merge import build_merger, merged_volume
-from moetune_operator._resource.names import Manifest, is_decode_key, variable_map_name
+from moetune_operator._resource.names import Manifest, is_plugin_key, variable_map_name
 from moetune_operator._resource.status import Mount
 
 MOUNT_ROOT = "/etc/moetune"
@@ -30,7 +30,7 @@ def add_mount(spec: Manifest, container: Manifest, mount: Mount, config_map: str
             merger = copy.deepcopy(build_merger(container, volume, engine))
             spec.setdefault("initContainers", []).append(merger)
     container.setdefault("volumeMounts", []).append(_volume_mount(volume, mount.engine))
-    if mount.plugin and any(is_decode_key(file.key) for file in mount.files):
+    if mount.plugin and any(is_plugin_key(file.key) for file in mount.files):
         add_plugin(spec, container, mount.plugin)
     # One of the container's sources may set the variable, and later sources override ours.
     if container.get("envFrom"):

@@ -20,14 +20,12 @@ from moetune_operator._jobs.observe.traffic import data_ranks, traffic_of, traff
 from moetune_operator._jobs.publish.backends import Cluster
 from moetune_operator._jobs.publish.config_maps import (
     KEPT_IMAGES,
-    NOTHING,
     build_published,
     is_as_wanted,
     publication,
-    retained_files,
 )
 from moetune_operator._jobs.publish.pod_files import PodFiles
-from moetune_operator._jobs.publish.setups import Setups, plugin_source
+from moetune_operator._jobs.publish.setups import Setups
 from moetune_operator._jobs.report.device_status import next_images
 from moetune_operator._jobs.report.server_states import ServerStates
 from moetune_operator._jobs.report.status import summarise, with_effective
@@ -152,8 +150,7 @@ class _Decider:
         self._update(traffic=None if traffic == TrafficStatus(kind="mixed") else traffic)
         ranks = data_ranks(spec, self._status.tuned_for)
         withdrawn = carried_over(before.rollout, spec).withdrawn
-        plugin = plugin_source(self._settings)
-        self._setups = Setups(spec.apply, traffic_of(traffic, ranks), withdrawn, plugin)
+        self._setups = Setups(spec.apply, traffic_of(traffic, ranks), withdrawn, self._settings)
 
     def _next_images(self) -> list[str]:
         """Return the further images to tune. A policy's server may run several at once."""
@@ -221,9 +218,7 @@ class _Decider:
         update = {name: getattr(self._status, name) for name in kept}
         job = replace(self._job, status=self._job.status.model_copy(update=update))
         own = (run for run in self._published if run.images[0] == self._status.image)
-        return with_effective(
-            job, {run.device: run.result for run in own}, self._seen.now, self._setups
-        )
+        return with_effective(job, {run.device: run for run in own}, self._seen.now, self._setups)
 
     def _target(self) -> tuple[Target, TaskState | None]:
         spec, before, blocker = self._spec, self._job.status, None
@@ -353,13 +348,8 @@ class _Decider:
         try:
             placements = [*target.placements, *(p.facts.placement for p in self._seen.serving_pods)]
             cluster = Cluster(devices.tuned, list(self._seen.nodes.values()), placements)
-            retained = NOTHING
-            if self._records.unreadable and self._spec.apply.files:
-                readable = [saved.run for saved in self._runs]
-                data = present.get(name, {}).get("data", {})
-                retained = retained_files(data, self._status.mounts, current, readable)
             images = self._images(runs, ahead)
-            wanted = publication(runs, images, self._spec, cluster, self._setups, retained)
+            wanted = publication(runs, images, self._spec, cluster, self._setups)
         except MoetuneError as error:
             return TaskState("Blocked", "PublishFailed", f"Cannot publish the files: {error}")
         bodies = {body["metadata"]["name"]: body for body in build_published(self._job, wanted)}

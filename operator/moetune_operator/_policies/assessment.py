@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from moetune._formats.engines import ENGINES
+from moetune._kernel.candidate import TRITON
 from moetune._kernel.shape import Shape
 from moetune._planning.likely_backend import gpu_label, likely_backend
-from moetune._records.backend_comparison import TRITON
 from moetune_operator._kube.nodes import Node
 from moetune_operator._servers.container import Server
 from moetune_operator._servers.placement import Placement

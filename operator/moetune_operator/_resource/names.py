@@ -17,7 +17,7 @@ OUR_LABELS = (DEVICE_LABEL, TASK_LABEL, OWNER_LABEL)
 ADDRESS_ANNOTATION = f"{GROUP}/address"
 FILES_ANNOTATION = f"{GROUP}/files"  # on a serving pod: the files that it mounts
 BACKEND_KEY = "backend"  # in that annotation: the MoE backend whose flag it was given
-DECODE_SUFFIX = ".decode.json"  # of the key of a file that only the plugin reads
+PLUGIN_SUFFIX = ".decode.json"  # of the key of a file that only the plugin reads
 IGNORE_ANNOTATION = f"{GROUP}/ignore"  # users set it to "true", on pods that no job is to select
 ARGS_ANNOTATION = f"{GROUP}/args"  # users set it, where a pod does not show its server's arguments
 MODEL_ANNOTATION = f"{GROUP}/model"  # users set it, to a hub name, where a pod has only a path
@@ -40,8 +40,8 @@ def child_name(job: str, role: str, *identity: object) -> str:
     return f"{slug(job, 24)}-{slug(role, 22)}-{digest(*identity, length=8)}"
 
 
-def is_decode_key(key: str) -> bool:
-    return key.endswith(DECODE_SUFFIX)
+def is_plugin_key(key: str) -> bool:
+    return key.endswith(PLUGIN_SUFFIX)
 
 
 def published_name(job: str) -> str:

@@ -88,10 +88,16 @@ class Apply(Resource):
     """False is the off switch: pods get nothing, and OnChange takes running ones back to stock."""
     backend: bool = False
     """Time all of vLLM's MoE backends, prove the fastest on the whole engine, and add its flag."""
+    kernels: bool = False
+    """Prove the plugin's kernels on the whole engine, and bring the plugin into the pods."""
     decode_kernel: bool = False
-    """Tune the decode kernel, prove it on the whole engine, and bring its plugin into the pods."""
+    """Like kernels, but for the decode kernel alone."""
     min_gain: Annotated[str, Field(pattern=r"^[0-9]{1,3}(\.[0-9]{1,2})?%$")] = "1%"
     """Nothing is given for a smaller gain of the MoE layer."""
+
+    @property
+    def plugin(self) -> bool:
+        return self.kernels or self.decode_kernel
 
     @property
     def min_speedup(self) -> float:
@@ -173,6 +179,8 @@ class Tuning(Resource):
     """What gains are weighted by. mixed follows a server's kv_role. observed reads /metrics."""
     verify: bool = False
     """Also time the whole engine, as the server has it and with the fastest set-up."""
+    kernels: bool = True
+    """Also measure the plugin's kernels. They are measured anyway if they are applied."""
     compare_backends: bool = False
     """Also time vLLM's other MoE backends, and recommend one in the status."""
     time_limit: Duration | None = None
@@ -266,9 +274,7 @@ class Spec(Resource):
         tuning, lora, engine = self.tuning, self.lora, self.engine
         may_pin = self.apply.backend and self.serving.moe_backend == "auto"
         finds_backend = may_pin and Feature.VERIFY in ENGINES[engine.name].features
-        decodes = (
-            self.apply.decode_kernel and Feature.DECODE_KERNEL in ENGINES[engine.name].features
-        )
+        plugin = self.apply.plugin and Feature.PLUGIN in ENGINES[engine.name].features
         return Options(
             tokens=tuning.tokens,
             moe_backend=self.serving.moe_backend,
@@ -283,7 +289,9 @@ class Spec(Resource):
             engine=engine.name,
             lora=lora and LoraOptions(max_loras=(lora.max_loras,), ranks=lora.ranks),
             compare_backends=tuning.compare_backends or finds_backend,
-            verify=tuning.verify or finds_backend or decodes,
-            decode_kernel=decodes,
+            verify=tuning.verify or finds_backend or plugin,
+            kernels=tuning.kernels or plugin,
+            verify_kernels=plugin and self.apply.kernels,
+            decode_kernel=plugin and not self.apply.kernels,
             candidate=None if tuning.candidate is None else _candidate(tuning.candidate),
         )

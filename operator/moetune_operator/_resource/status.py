@@ -62,6 +62,9 @@ class Gain(Resource):
     layer: str
     step: str | None = None
     """Of the whole engine, if that was timed."""
+    with_plugin: str | None = None
+    """The layer's gain with the plugin, whether or not pods get it."""
+    without_plugin: str | None = None
     over: str
     """The server's own MoE backend."""
     needs: tuple[str, ...] | None = None
@@ -123,7 +126,11 @@ class DeviceStatus(Resource):
     """Where the run is in the bucket."""
     gain: Gain | None = None
     decode_kernel: str | None = None
-    """With apply.decodeKernel: where it is used, or why not."""
+    """With apply.decodeKernel: the same as kernels."""
+    kernels: str | None = None
+    """The token counts at which the plugin's kernels serve, or why they do not."""
+    setup: str | None = None
+    """The name of the set-up that pods get, if any."""
     speedup: Speedup | None = None
     shapes_from: Literal["engine", "plan"] | None = None
     """Who named the shapes, in a tuning that was given the server's arguments."""
@@ -164,7 +171,7 @@ class MountedFile(Resource):
     node_selectors: tuple[dict[str, str], ...] | None = None
     """A pod needs one of these, since another GPU type in the cluster reads the same name."""
     needs_triton: bool | None = None
-    """True if the default backend on its GPU type reads no file."""
+    """True if it is for the Triton backend, which is not the default on its GPU type."""
 
 
 class MountedBackend(Resource):
@@ -178,11 +185,11 @@ class MountedBackend(Resource):
     placements: tuple[str, ...] = ()
     """Digests of the selectors, affinities and tolerations that keep a pod to those GPU types."""
     needs_plugin: bool | None = None
-    """True if it was proven only together with the decode kernel."""
+    """True if it was proven only together with the plugin."""
 
 
 class MountedPlugin(Resource):
-    """The plugin that comes with the decode kernel's files."""
+    """The plugin that comes with its tables."""
 
     image: str
     pull_policy: str

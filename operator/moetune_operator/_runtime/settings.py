@@ -7,7 +7,7 @@ from pydantic import Field
 
 from moetune._base.schema import Resource
 from moetune._base.version import VERSION
-from moetune_operator._resource.spec import Device
+from moetune_operator._resource.spec import Apply, Device
 
 SETTINGS_VARIABLE = "MOETUNE_SETTINGS"
 
@@ -51,7 +51,8 @@ class Settings(Resource):
     max_restarts: Annotated[int, Field(ge=1)] = 3  # workloads at once
     default_policy: dict[str, Any] | None = None  # the spec of a policy to keep in place
     read_logs: bool = True
-    allow_decode_kernel: bool = False
+    allow_kernels: bool = False
+    allow_decode_kernel: bool = False  # that kernel alone
 
     tuner_image: str = f"moetune-tuner:{VERSION}"
     tuner_pull_policy: str = "IfNotPresent"
@@ -78,6 +79,14 @@ class Settings(Resource):
     metrics_port: int = 9090
     webhook_port: int = 9443
     certificate_folder: str = "/etc/moetune/tls"
+
+    def consented(self, apply: Apply) -> Apply:
+        """Return what a job applies, without the kernels that the chart does not allow."""
+        decode = apply.plugin and (self.allow_kernels or self.allow_decode_kernel)
+        kernels = apply.kernels and self.allow_kernels
+        return apply.model_copy(
+            update={"kernels": kernels, "decode_kernel": decode and not kernels}
+        )
 
     @classmethod
     def from_environment(cls) -> Self:

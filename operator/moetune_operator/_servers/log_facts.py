@@ -9,8 +9,8 @@ from typing import Self
 from moetune._formats.arguments import Kind, Role
 from moetune._formats.engine import Engine
 from moetune._formats.engines import ENGINES
-from moetune._formats.vllm_decode import ACTIVE
 from moetune._planning.server_args import ServerArgs
+from moetune._plugin.log_lines import ANY, SERVES, STANDS_ASIDE
 
 MAX_BYTES = 2**20
 _MAX_LINE, _MAX_ARGUMENTS, _MAX_FILES = 2000, 2**15, 16
@@ -28,7 +28,9 @@ class LogFacts:
     missing: tuple[str, ...] = ()  # the names of those that it looked for in vain
     backends: tuple[str, ...] | None = None  # of its MoE layers, if the log lists its layers
     has_started: bool = False
-    has_decode_kernel: bool = False  # The plugin says so before vLLM names a config file.
+    has_plugin: bool = False
+    plugin_serves: str = ""  # its first layer's token counts
+    plugin_problem: str = ""  # why it leaves a layer to vLLM
 
     @classmethod
     def of(cls, log: str) -> Self:
@@ -36,8 +38,13 @@ class LogFacts:
         started = re.compile("|".join(engine.log.started for engine in ENGINES.values()))
         start = list(takewhile(lambda line: not started.search(line[:_MAX_LINE]), lines))
         short = [line[:_MAX_LINE] for line in start]
-        is_active = any(ACTIVE in line for line in short)
-        facts = cls(has_started=len(start) < len(lines), has_decode_kernel=is_active)
+        said = [line for line in short if ANY in line]
+        facts = cls(
+            has_started=len(start) < len(lines),
+            has_plugin=bool(said),
+            plugin_serves=next(_captures(re.escape(SERVES) + "(.{1,300})", said), ""),
+            plugin_problem=next(_captures(re.escape(STANDS_ASIDE) + "(.{1,300})", said), ""),
+        )
         for engine in ENGINES.values():
             missing = (paths.rpartition("/")[2] for paths in _captures(engine.log.missing, short))
             facts = replace(
@@ -58,7 +65,8 @@ class LogFacts:
     @property
     def is_final(self) -> bool:
         """Whether a longer log would tell no more."""
-        return self.has_started or bool(self.wanted)
+        is_checking = self.has_plugin and not self.plugin_serves
+        return self.has_started or (bool(self.wanted) and not is_checking)
 
 
 def _captures(pattern: str, lines: list[str]) -> Iterator[str]:

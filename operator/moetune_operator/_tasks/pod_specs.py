@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from moetune._base.schema import digest
-from moetune._base.version import VERSION
 from moetune._kernel.shape import Shape
 from moetune._records.server import ServerWork
 from moetune._records.task import PlanWork, Recordings, TuneWork
@@ -19,7 +18,6 @@ from moetune_operator._tasks.state import JobTemplate
 
 _SHARED, _MODEL, _RECORDINGS, _CA = "/mnt/moetune", "/mnt/model", "/mnt/recordings", "/mnt/ca"
 
-_NO_DECODE = {"decode_kernel": False}
 # The tuner's copy, and room for Triton's cache and Ray's logs. A pod that uses more of the node's
 # disk than it has requested is the first to be evicted.
 _TUNING_STORAGE = {"ephemeral-storage": "2Gi"}
@@ -77,12 +75,13 @@ def tune_work(
     server: ServerWork | None = None,
 ) -> TuneWork:
     replay = Recordings(folder=_RECORDINGS, device=device.name)
-    if not settings.allow_decode_kernel:
-        spec = spec.model_copy(update={"apply": spec.apply.model_copy(update=_NO_DECODE)})
+    spec = spec.model_copy(update={"apply": settings.consented(spec.apply)})
     claim, options = _reused_claim(spec), spec.options
     if settings.replay_config_map:  # It has no backends to find, so apply.backend asks for none.
         asked = {"compare_backends": spec.tuning.compare_backends, "verify": spec.tuning.verify}
-        options = options.model_copy(update=asked | _NO_DECODE)
+        options = options.model_copy(
+            update=asked | {"verify_kernels": False, "decode_kernel": False}
+        )
     return TuneWork(
         shapes=tuple(shapes),
         options=options,
@@ -92,18 +91,21 @@ def tune_work(
     )
 
 
-def request_key(spec: Spec, device: Device, work: TuneWork, new_digest: str | None = None) -> str:
+def request_key(
+    spec: Spec, device: Device, work: TuneWork, new_digest: str | None, plugin: str
+) -> str:
     """Return a digest of all that a result depends on, as far as that is known without a GPU.
 
-    Defaults are left out, so that a version of moetune with more fields tunes nothing again.
+    Defaults are left out, so that a version of moetune with more fields tunes nothing again. The
+    digest of the `plugin` counts only where that is verified.
     """
     asked = work.model_dump(mode="json", exclude_defaults=True)
     env = [variable.manifest() for variable in spec.pod.env]
     nodes = device.node_selector, device.allow_sliced
     if claim := _reused_claim(spec):
         asked["claim"] = claim.name
-    if work.options.decode_kernel:  # Each version brings a plugin of its own, which is verified.
-        asked["plugin"] = VERSION
+    if work.options.verify_kernels or work.options.decode_kernel:
+        asked["plugin"] = plugin
     return digest(spec.engine.image, new_digest, nodes, asked, env, length=32)
 
 

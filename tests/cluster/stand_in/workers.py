@@ -1,13 +1,13 @@
-"""A vLLM whose default, CUTLASS, loses to tuned Triton, and that to the decode kernel."""
+"""A vLLM whose default, CUTLASS, loses to tuned Triton, and that to the plugin up to 16 tokens."""
 
 from dataclasses import replace
 
 from moetune._kernel.benchmark import Timing
+from moetune._kernel.candidate import OnBackend
 from moetune._kernel.config import ConfigByTokens
-from moetune._kernel.decode_config import DecodeConfig
 from moetune._kernel.setup import KernelInfo
 from tests import faulty_engine, whole_engine
-from tests.samples import CUTLASS, SLOW, environment
+from tests.samples import CUTLASS, SLOW, environment, prepared
 
 
 class Timer(faulty_engine.DefaultTimer):
@@ -20,15 +20,17 @@ class Timer(faulty_engine.DefaultTimer):
 
     def run(self, request):
         def time(config):
-            return 40 if DecodeConfig.unpack(config) else 100 if config == SLOW else 80
+            if isinstance(config, OnBackend):
+                return 40 if config.kernel and request.tokens <= 16 else 100
+            return 100 if config == SLOW else 80
 
         return {c: Timing(((time(c),) * request.repetitions,) * 2) for c in request.configs}
 
     def other_backends(self):
         return ["cutlass"]
 
-    def time_backend(self, name, tuned, repetitions):
-        return dict.fromkeys(self.tokens, 1.25)
+    def prepare(self, backend):
+        return prepared(backend)
 
 
 BY_FACTORY = {

@@ -1,5 +1,7 @@
 """Odd paths and files give one line, lose nothing, and send no control character to a terminal."""
 
+from dataclasses import replace
+
 import pytest
 
 from moetune._kernel.setup import Backend
@@ -50,6 +52,7 @@ def test_a_results_text_is_printed_without_its_control_characters(capsys):
 
 @pytest.mark.parametrize(("version", "is_told"), [("0.36.1", False), ("0.37.0", True)])
 def test_a_version_that_was_never_tested_is_told(capsys, tmp_path, version, is_told):
-    print_result(type(result()).from_json(result().model_dump_json().replace("0.35.0", version)))
+    newer = replace(result().environment, engine_version=version)
+    print_result(result().model_copy(update={"environment": newer}))
     note = f"has not been tested with vLLM {version}, only with 0.26, 0.35, 0.36."
     assert (note in capsys.readouterr().out) == is_told

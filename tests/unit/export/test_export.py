@@ -18,8 +18,8 @@ from tests.samples import (
     H200_FILE,
     SHAPE,
     SLOW,
-    decoding,
     result,
+    with_plugin,
     work_of,
 )
 from tests.world import World
@@ -46,9 +46,9 @@ def test_nothing_is_overwritten_unless_asked_and_then_nothing_is_lost(tmp_path):
 
 @pytest.mark.parametrize("target", [Target.VLLM, Target.KERNELS, Target.MODEL])
 def test_the_plugins_file_is_written_or_said_to_be_left_out(tmp_path, target):
-    lines = export([decoding(result())], target, tmp_path)
-    is_written = any("moetune-decode," in name for name in names(tmp_path))
-    is_said = any("decode kernel's file is left out" in line for line in lines)
+    lines = export([with_plugin(result())], target, tmp_path)
+    is_written = any("moetune-table," in name for name in names(tmp_path))
+    is_said = any("tables are left out" in line for line in lines)
     assert (is_written, is_said) == (target is Target.MODEL, target is not Target.MODEL)
 
 

@@ -1,7 +1,5 @@
 """Which pods with LoRA adapters get a job's files."""
 
-import json
-
 import pytest
 
 from moetune._kernel.lora_config import KERNELS
@@ -112,8 +110,9 @@ def test_the_status_has_the_lora_gain_and_mounts_nothing_if_nothing_won():
 def test_a_result_whose_files_would_be_huge_is_refused():
     world = World(lora={"ranks": [8, 16, 32, 64]})
     work = work_of({"spec": world.pod})
-    whole = result(work.shapes, options=work.options).model_dump(mode="json")
-    for each in whole["shapes"][0]["lora"]:
-        each["steps"] = dict.fromkeys(range(1, 300), PLAIN_LORA)
-    world.end(output=json.dumps(whole))
+    whole = result(work.shapes, options=work.options)
+    steps = {"steps": dict.fromkeys(range(1, 300), PLAIN_LORA)}
+    lora = tuple(each.model_copy(update=steps) for each in whole.shapes[0].lora)
+    huge = whole.with_shapes([whole.shapes[0].model_copy(update={"lora": lora})])
+    world.end(output=huge.model_dump_json())
     assert "would not fit a ConfigMap" in world.status.message

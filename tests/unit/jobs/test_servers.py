@@ -168,15 +168,6 @@ def test_the_engines_shapes_are_taken_only_from_a_pod_that_was_to_ask_it():
     assert typed.condition("Ready") == ("False", "ResultRefused")
 
 
-def test_a_run_from_before_the_server_was_followed_still_serves():
-    world = World(model={"name": "acme/moe"}, workload=deployment("acme/moe"))
-    world.read_models(MODELS)
-    world.succeed()
-    world.edit(workloadRef=FOLLOWS["workloadRef"], engine={})
-    world.read_models(MODELS)
-    assert (world.is_tuning, world.condition("Ready")) == (False, ("True", "Tuned"))
-
-
 def test_a_selector_alone_tunes_each_layout_of_its_pods_and_outlasts_them():
     world = World(**ALONE, podSelector={})
     assert world.status.message == "No pod with a GPU matches podSelector."

@@ -8,7 +8,16 @@ import pytest
 from moetune._records.server import unpack
 from moetune_operator._jobs.report.effective import joined
 from moetune_operator._runtime.settings import Settings
-from tests.samples import CUTLASS, EAGLE, H100_FILE, QWEN, against, decoding, server_log, verified
+from tests.samples import (
+    CUTLASS,
+    EAGLE,
+    H100_FILE,
+    QWEN,
+    against,
+    server_log,
+    verified,
+    with_plugin,
+)
 from tests.unit.jobs.test_servers import MODELS, deployment, following
 from tests.unit.jobs.test_setups import BACKEND, TRITON, admit, end, run
 from tests.unit.records.test_stored_0_2 import cluster, objects
@@ -22,7 +31,7 @@ STAYS = (
 
 def with_backend(tuned, **changes):
     parts = (s.model_copy(update={"backend": replace(CUTLASS, **changes)}) for s in tuned.shapes)
-    return tuned.model_copy(update={"shapes": tuple(parts)})
+    return tuned.with_shapes(parts)
 
 
 def test_a_refused_flag_is_neither_advised_nor_recommended():
@@ -44,14 +53,15 @@ def test_a_flag_that_was_not_asked_for_comes_with_one_thing_to_do():
     assert world.status.message == f"{STAYS}apply.backend is false. {cure}"
 
 
-def test_the_decode_kernel_is_not_refused_twice_for_one_reason():
-    tuned = verified(decoding(against(2, 2)), "triton", speedup=0.9)
-    tuned = verified(tuned, "triton", speedup=0.9, decode_kernel=True)
+def test_the_plugin_is_not_refused_twice_for_one_reason():
+    tuned = verified(with_plugin(against(2, 2), "triton"), "triton", speedup=0.9)
+    tuned = verified(tuned, "triton", speedup=0.9, plugin=True)
     apply = {"backend": True, "decodeKernel": True}
     world = end(
         following("acme/moe", settings=Settings(allow_decode_kernel=True), apply=apply), tuned
     )
-    assert world.status.message == f"{STAYS}the whole engine was slower with it."
+    assert world.status.message.count("the whole engine was slower with it") == 1
+    assert (world.status.gain, world.status.needs) == ("1.00x", None)
 
 
 def test_a_message_drops_whole_sentences_that_it_has_no_room_for():
@@ -92,8 +102,8 @@ def test_the_run_whose_clocks_disagreed_proves_nothing_and_restarts_nothing():
     assert {step.verdict for step in device.gain.steps} == {"within noise"}
     assert world.status.message.startswith(
         "nvidia-h100-80gb-hbm3: The server stays as it is, with VLLM_CUTLASS. Its MoE layer would "
-        "be 1.22x as fast with --moe-backend=triton and the tuned files, but the whole engine was "
-        "not clearly faster with it."
+        "be 1.29x as fast with --moe-backend=triton, the tuned files and the plugin, but the whole "
+        "engine was not clearly faster with it."
     )
     world.status = world.status.model_copy(update={"rollout": None})
     world.servers = [pod for pod in objects("Pod") if pod["status"]["phase"] == "Running"]
@@ -111,17 +121,6 @@ def test_flags_that_change_a_step_count_only_where_the_engine_is_verified():
     world.workload = deployment("acme/moe")
     world.settle()
     assert world.is_tuning
-
-
-def test_a_flag_is_verified_only_if_it_is_wanted():
-    def may_add(**spec):
-        allowed = Settings(allow_decode_kernel=True)
-        return following("acme/moe", settings=allowed, **spec).work.server.may_add_flag
-
-    kernel = {"decodeKernel": True}
-    assert not may_add(apply=kernel)
-    assert may_add(apply=kernel | {"backend": True})
-    assert may_add(apply=kernel, tuning={"verify": True})
 
 
 @pytest.mark.parametrize(("draft", "files"), [("acme/draft", 2), ("/on/no/volume", 1)])

@@ -74,7 +74,7 @@ def test_verify_gives_the_servers_flags_to_the_engine(monkeypatch, tmp_path):
     flags["eplb_config"] = {"num_redundant_experts": 8}
     ((server, (setup,), sizes),) = calls
     assert (server.args.keywords(), server.files["config.json"]) == (flags, QWEN)
-    assert (setup, sizes.context) == (verify_server.Setup(Path("tuned")), 99)
+    assert (setup, sizes.context) == (verify_server.Change(Path("tuned")), 99)
     assert "gives other outputs with the tuned files" in str(done.exception)
 
 

@@ -15,8 +15,9 @@ from moetune._formats.engines import ENGINES
 from moetune._records.options import Options
 from moetune._store.runs import open_store
 from moetune._tuning.checkpoint import Checkpoint
+from moetune._tuning.hooks import SearchHooks
 from moetune._tuning.replay import read_recording
-from moetune._tuning.shape import SearchHooks, fingerprint, tune_shape
+from moetune._tuning.shape import fingerprint, tune_shape
 from moetune_operator._resource.status import Status
 from moetune_operator._tasks.manifests import NOTES_ANNOTATION, JobAnnotation
 from tests.samples import FAST, H100_FILE, H100_RECORDING, IMAGE, SHAPE, environment, write_json
@@ -48,7 +49,13 @@ def leaves(value, *place):
 
 
 def is_whole(stored, model):
-    return dict(leaves(stored)).items() <= dict(leaves(json.loads(model.model_dump_json()))).items()
+    """Keys that format 2 has in another place are checked by the tests of the migration."""
+    kept = {
+        (k, v)
+        for k, v in leaves(stored)
+        if not {"format_version", "decode", "verifications"} & {*k}
+    }
+    return kept <= set(leaves(json.loads(model.model_dump_json())))
 
 
 @pytest.fixture
@@ -65,6 +72,8 @@ def test_a_result_opens_whole_with_the_same_name_fingerprint_and_files(name):
     key = fingerprint(result.environment, result.shapes[0].shape, result.options)
     assert is_whole(load(f"result-{name}.json"), result)
     assert (result.run, key, digest(content), round(result.speedup, 3)) == RESULTS[name]
+    again = Result.from_json(result.model_dump_json())
+    assert (again, again.run, again.format_version) == (result, result.run, 2)
 
 
 def test_a_store_gives_its_runs_by_name_and_by_fingerprint():
@@ -92,7 +101,7 @@ def test_another_layout_of_the_files_renames_and_hides_no_run(tmp_path):
 def test_a_stored_run_that_cannot_be_read_is_left_and_reported(tmp_path, caplog):
     folder = shutil.copytree(STORED / "store-1", tmp_path / "store")
     (path,) = folder.glob("replays/**/result.json")
-    write_json(path, json.loads(path.read_text()) | {"format_version": 2})
+    write_json(path, json.loads(path.read_text()) | {"format_version": 3})
     assert {result.run for result in find_results(str(folder))} == IN_STORE - {path.parent.name}
     assert (path.parent.name in caplog.text, path.exists()) == (True, True)
 
@@ -103,7 +112,7 @@ def test_a_checkpoint_opens_whole_and_its_search_goes_on():
     assert is_whole(stored, checkpoint)
     options, notes = Options(tokens=(512, 4096), effort="quick"), []
     key = fingerprint(recording.environment, recording.shape, options)
-    hooks = SearchHooks(lambda _, text: notes.append(text), lambda n: checkpoint.timings(key, n))
+    hooks = SearchHooks(lambda _, text: notes.append(text), lambda _, n: checkpoint.timings(key, n))
     assert tune_shape(ReplayBenchmarker(recording), recording.shape, options, hooks).won
     assert "resuming after 23 configs" in notes
 
@@ -150,44 +159,17 @@ def test_a_tuned_job_stays_as_it_is():
     status, stored = world.status.manifest(), load("tuned-job-1.json")["status"]
     assert status["mounts"][0].pop("layouts")[0]["gpus"] == 1
     assert (status.pop("gain"), status["devices"][0].pop("gain")["over"]) == ("1.25x", "TRITON")
+    assert status["devices"][0].pop("setup")
     assert status | {"filesChanged": stored["filesChanged"]} == stored
 
 
-@pytest.mark.parametrize(
-    "place",
-    [(), ("result",), ("result", "environment"), ("result", "shapes", 0, "shape")],
-    ids=lambda place: ".".join(map(str, place)),
-)
-def test_a_record_with_a_field_of_a_newer_version_is_served_and_reported(place):
-    def add_field(record):
-        for key in place:
-            record = record[key]
-        record["from_the_future"] = 1
-
-    world, before = tuned_job(add_field)
-    assert (world.config_maps, world.jobs) == (before, {})
-    assert world.status.devices[0].run == load("tuned-job-1.json")["status"]["devices"][0]["run"]
-    assert ".run has fields that this version of moetune ignores" in world.status.message
-
-
-@pytest.mark.parametrize("serials", [{2}, {1, 2}], ids=["the-newest", "all"])
-def test_an_unreadable_record_is_kept_and_served_until_a_new_run_replaces_it(serials):
-    world, before = tuned_job(lambda r: r.update(format_version=1 + (r["serial"] in serials)))
-    assert world.config_maps == before
-    assert [m.files for m in world.status.mounts] == [m.files for m in tuned_job()[0].status.mounts]
-    assert ".run cannot be read by this version of moetune (format_version" in world.status.message
-
+@pytest.mark.parametrize("edit", [{"format_version": 9}, {"from_the_future": 1}])
+def test_an_unreadable_record_is_reported_and_never_deleted(edit):
+    world, before = tuned_job(lambda record: record.update(edit))
+    assert ".run cannot be read, and is kept: " in world.status.message
     new = world.succeed(winner=FAST._replace(stages=7))
     assert (world.served(), world.condition("Ready")[0]) == ({IMAGE: new.files()}, "True")
     assert all(world.config_maps[name] == body for name, body in before.items() if ".run" in name)
-
-
-def test_an_edited_file_of_an_unreadable_record_is_not_served():
-    world, _ = tuned_job(lambda record: record.update(format_version=2))
-    data = world.config_maps["qwen3-moetune"]["data"]
-    data[next(iter(data))] = "{}"
-    world.settle()
-    assert world.served() == {}
 
 
 def test_new_fields_make_no_earlier_run_unfindable():

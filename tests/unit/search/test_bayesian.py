@@ -9,8 +9,9 @@ from moetune import MoetuneError
 from moetune._kernel.benchmark import Failure
 from moetune._records.options import Options
 from moetune._search.space import candidates
+from moetune._tuning.hooks import SearchHooks
 from moetune._tuning.replay import read_recording
-from moetune._tuning.shape import SearchHooks, tune_shape
+from moetune._tuning.shape import tune_shape
 from tests.benchmarkers import Replayed, Simulated, tune
 from tests.samples import FAST, H100_RECORDING, SHAPE
 

@@ -39,7 +39,7 @@ def test_a_good_result_passes_whole():
         (" " * 600_000, "larger than 512 KiB"),
         (altered("created", to="0001-01-01T00:00:00+01:00"), "is dated 0001-01-01"),
         (altered("created", to="2999-01-01T00:00:00Z"), "is dated 2999-01-01"),
-        (altered("format_version", to=2), "format_version"),
+        (altered("format_version", to=3), "format_version"),
         (altered("shapes", 0, "file", to="../../etc/passwd"), "not the file's name"),
         (altered("environment", "device_name", to="a\nb"), "no device name"),
         (altered("environment", "triton_version", to="x" * 999), "at most 250"),

@@ -10,8 +10,9 @@ from moetune._cli.option_files import read_candidate
 from moetune._output.text import sections
 from moetune._records.options import Options
 from moetune._records.search_space import SearchSpace
+from moetune._tuning.hooks import SearchHooks
 from moetune._tuning.replay import read_recording
-from moetune._tuning.shape import SearchHooks, tune_shape
+from moetune._tuning.shape import tune_shape
 from tests.samples import FAST, H100_RECORDING, result, work_of
 from tests.world import World
 

@@ -10,7 +10,7 @@ from moetune._kernel.setup import DownFile
 from moetune._output.text import cells
 from moetune._search.timings import SearchTimings
 from moetune._tuning.checkpoint import Checkpoint
-from moetune._tuning.shape import SearchHooks
+from moetune._tuning.hooks import SearchHooks
 from moetune_operator._jobs.observe.run_records import Run
 from moetune_operator._jobs.publish.config_maps import Cluster, publication
 from moetune_operator._jobs.publish.setups import Setups
@@ -67,7 +67,7 @@ def test_a_winner_ends_where_it_loses_beside_another_down_config():
 
 def test_a_down_config_from_a_checkpoint_is_written_as_it_was_timed():
     timings = SearchTimings({64: {SLOW.with_down(BEST): 90}}, {})
-    hooks = SearchHooks(resume=lambda tokens: timings)
+    hooks = SearchHooks(resume=lambda search, tokens: timings)
     tuning = tuned(kernel(), hooks=hooks)
     assert served(tuning)[1].steps == ((1, OFF), (57, BEST), (81, BUNDLED_ON), (2000, OFF))
     (row,) = tuning.shapes[0].rows

@@ -8,8 +8,8 @@ from benchmarks.search_quality import losses
 from moetune._kernel.config import Config
 from moetune._records.search_space import SearchSpace
 from moetune._tuning.checkpoint import Checkpoint, CheckpointFile
+from moetune._tuning.hooks import SearchHooks
 from moetune._tuning.replay import read_recording
-from moetune._tuning.shape import SearchHooks
 from tests import benchmarkers
 from tests.benchmarkers import Replayed, Simulated
 from tests.samples import H100_RECORDING
@@ -60,7 +60,7 @@ def test_a_killed_search_resumes_and_times_nothing_twice(tmp_path):
         Replayed(RECORDING),
     )
 
-    def save_then_die(timings):
+    def save_then_die(search, timings):
         checkpoint_store.write(Checkpoint().searching("key", timings).model_dump_json())
         if len(timings.tried) > 50:
             raise KeyboardInterrupt
@@ -68,7 +68,7 @@ def test_a_killed_search_resumes_and_times_nothing_twice(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         tune(first, SearchHooks(save=save_then_die))
     saved = Checkpoint.read(checkpoint_store)
-    result = tune(second, SearchHooks(resume=lambda tokens: saved.timings("key", tokens)))
+    result = tune(second, SearchHooks(resume=lambda _, tokens: saved.timings("key", tokens)))
     assert not set(first.requests) & set(second.requests)
     assert result.configs_tried <= 90
     assert max(losses(RECORDING, result)) <= 1.05

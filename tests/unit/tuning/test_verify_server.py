@@ -10,20 +10,20 @@ import pytest
 
 from hack.paths import ROOT
 from moetune import MoetuneError
-from moetune._cli.results import _setup
+from moetune._cli.results import _change
 from moetune._output.html import render_report
 from moetune._planning.drafts import draft_files
 from moetune._planning.server_args import ServerArgs
-from moetune._records.gain import gain_of
 from moetune._records.options import Options
 from moetune._records.server import ServerWork, pack
+from moetune._records.verdict import choose
 from moetune._tuning import run as tuning
 from moetune._tuning.engine_plan import Server, Sizes
 from moetune._tuning.fewer_layers import with_layers
 from moetune._tuning.latency import Comparison, step_of
 from moetune._tuning.prove import prove
-from moetune._tuning.verify_server import Setup, verify
-from tests.samples import EAGLE, QWEN, SHAPE, against, decoding, result
+from moetune._tuning.verify_server import Change, verify
+from tests.samples import EAGLE, QWEN, SHAPE, against, result, with_plugin
 from tests.whole_engine import SITE, STARTS, WORKERS
 
 
@@ -43,7 +43,7 @@ def run(tmp_path):
 
     def run(line="", backend="triton", folder="tuned", runs=1, sizes=None, files=(), **config):
         args = ServerArgs.parse("vllm", ["-tp", "4", *shlex.split(line)])
-        setup = Setup(folder and tmp_path / folder, backend)
+        setup = Change(folder and tmp_path / folder, backend)
         server = Server({"config.json": QWEN | config} | dict(files), args)
         sizes = sizes or Sizes([16], [512])
         return verify(server, [setup], sizes, (runs, runs), lambda step: None, WORKERS)[0]
@@ -51,10 +51,10 @@ def run(tmp_path):
     return run
 
 
-def proven(tuned, line="", may_add_flag=True, **config):
+def proven(tuned, line="", **config):
     flags = [ServerArgs.parse("vllm", shlex.split(line)).for_tuner()]
     files = pack({"config.json": QWEN | config})
-    work = ServerWork(flags=flags, packed_files=files, may_add_flag=may_add_flag)
+    work = ServerWork(flags=flags, packed_files=files)
     return prove(tuned, work, WORKERS, lambda step: None)
 
 
@@ -127,7 +127,7 @@ def test_wrong_outputs_are_found(run, backend, error):
 
 
 def test_a_layer_that_cannot_run_alone_proves_nothing():
-    (only,) = (done := proven(against(2, 2), has_own_layer=True)).verifications
+    (only,) = checks(done := proven(against(2, 2), has_own_layer=True))
     assert only.doubt(done.traffic) == "the whole engine's outputs could not be compared"
 
 
@@ -170,11 +170,20 @@ def test_steps_are_cut_to_what_the_model_and_its_cache_hold(run, starts):
         run(kv_tokens=1000)
 
 
+def checks(done):
+    return [each for setup in done.setups for each in setup.verifications]
+
+
+def with_kernels(**options):
+    options = {"verify_kernels": True, "compare_backends": True} | options
+    return with_plugin(with_plugin(against(2, 2, options=Options(**options)), "triton"))
+
+
 def test_a_flag_that_would_change_the_all_to_all_backend_is_never_proven(starts):
-    (only,) = proven(against(2, 2), "-tp 2 -ep", all_to_all="one_sided").verifications
+    (only,) = checks(proven(against(2, 2), "-tp 2 -ep", all_to_all="one_sided"))
     assert "from one_sided to allgather_reducescatter" in only.doubt(result().traffic)
     assert starts() == []
-    assert proven(against(2, 2), "-tp 2 -ep").verifications[0].doubt(result().traffic) is None
+    assert checks(proven(against(2, 2), "-tp 2 -ep"))[0].doubt(result().traffic) is None
 
 
 def test_fewer_layers_keep_the_lists_that_describe_them_in_step():
@@ -198,17 +207,17 @@ def test_fewer_layers_keep_the_lists_that_describe_them_in_step():
 )
 def test_the_command_tries_the_winner_or_else_the_files(tmp_path, tuned, traffic, pinned, expected):
     tuned.write(tmp_path)
-    assert str(_setup(tmp_path, traffic, is_pinned=pinned)) == expected
+    assert str(_change(tmp_path, traffic, is_pinned=pinned, plugin=True)) == expected
 
 
 def test_a_tuning_proves_the_winner_of_each_kind_of_traffic():
     tuned = against(2, 1, others={"absent": (3, 0.5)}, options=Options(verify=True))
     done = proven(tuned, "-tp 2")
-    triton, absent = done.verifications
-    assert (triton.backend, triton.doubt(done.traffic)) == ("triton", None)
+    triton, absent = checks(done)
+    assert triton.doubt(done.traffic) is None
     assert [step.verdict for step in triton.steps] == ["faster"] * 5
     assert absent.doubt(done.traffic).endswith("timed: vLLM did not start: no such kernel")
-    assert gain_of(done).step == pytest.approx((1.25**3 / 0.98**2) ** 0.2)
+    assert choose(done).winner.step == pytest.approx((1.25**3 / 0.98**2) ** 0.2)
     page = render_report(done)
     assert "decode 16 after 2048 tokens</td><td>GPU</td><td>10.000</td><td>8.000</td>" in page
     assert "faster; the host bounds this step, at 49.0 ms" in page
@@ -222,38 +231,45 @@ def test_a_decode_step_has_the_tokens_of_all_data_parallel_ranks(ranks, backends
     rows = (part.rows[0], part.rows[0].model_copy(update={"tokens": 1024}), part.rows[1])
     default = part.default.model_copy(update={"time_ratios": {8: 0.9, 1024: 1.5, 4096: 0.5}})
     part = part.model_copy(update={"rows": rows, "default": default})
-    done = proven(tuned.model_copy(update={"shapes": (part,)}), f"-dp {ranks}")
-    assert [each.backend for each in done.verifications] == backends
+    table = part.tables[0].model_copy(update={"speedups": default.time_ratios})
+    done = proven(tuned.with_shapes([part.model_copy(update={"tables": (table,)})]), f"-dp {ranks}")
+    assert [each.backend for each in done.setups if each.verifications] == backends
 
 
 def test_the_set_ups_share_the_stock_engines_starts_and_the_models_folder(starts, tmp_path):
-    done = proven(decoding(against(2, 2)))
-    found = [(v.decode_kernel, v.site_packages, v.problem) for v in done.verifications]
-    assert found == [(True, SITE, ""), (False, "", "")]
-    assert [each.get("moe_backend") for each in starts()] == [None, "triton", "triton", None]
+    done = proven(with_kernels())
+    found = [(v.site_packages, v.problem) for v in checks(done)]
+    assert found == [("", ""), (SITE, ""), (SITE, "")]
+    assert [each.get("moe_backend") for each in starts()] == [None, "triton", "triton", None, None]
     assert len({each["model"] for each in starts()}) == 1
 
     done.write(tmp_path)
-    setup = _setup(tmp_path, None, is_pinned=False)
-    next(tmp_path.glob("moetune-decode,*")).write_text("{}")
+    setup = _change(tmp_path, None, is_pinned=False, plugin=True)
+    for table in tmp_path.glob("moetune-table,*"):
+        table.write_text("{}")
     server = Server({"config.json": QWEN}, ServerArgs("vllm"))
     (failure,) = verify(server, [setup], Sizes([1], []), (1, 1), lambda step: None, WORKERS)
-    assert "The decode kernel did not become active" in str(failure)
+    assert "The plugin did not serve: it cannot use" in str(failure)
 
 
 @pytest.mark.parametrize(
     ("how", "problems", "count"),
     [
-        ({"may_add_flag": False}, [], 0),
-        ({"site_packages": "/src"}, ["not installed in a site-packages", ""], 3),
-        ({"line": "-dp 2"}, ["neither data parallelism", ""], 3),
-        ({"line": "-dp 2 -ep --all2all-backend deepep_v2"}, ["neither", "all-to-all backend"], 0),
-        ({"line": "--kv-cache-dtype a=b"}, ["cannot be tried with --kv-cache-dtype"] * 2, 0),
+        ({"options": {"compare_backends": False}}, [""], 3),
+        ({"options": {"verify_kernels": False}}, [""], 3),
+        ({"site_packages": "/src"}, ["", *["not installed in a site-packages"] * 2], 3),
+        ({"line": "-dp 2"}, ["", *["neither data parallelism"] * 2], 3),
+        (
+            {"line": "-dp 2 -ep --all2all-backend deepep_v2"},
+            ["all-to-all backend", "neither", "neither"],
+            0,
+        ),
+        ({"line": "--kv-cache-dtype a=b"}, ["cannot be tried with --kv-cache-dtype"] * 3, 0),
     ],
 )
 def test_no_engine_starts_for_a_set_up_that_the_job_could_not_use(starts, how, problems, count):
-    done = proven(decoding(against(2, 2)), **how)
-    for each, problem in zip(done.verifications, problems, strict=True):
+    done = proven(with_kernels(**how.pop("options", {})), **how)
+    for each, problem in zip(checks(done), problems, strict=True):
         assert (problem in each.problem, bool(each.steps)) == (True, not problem)
     assert len(starts()) == count
 
@@ -266,5 +282,5 @@ def test_a_results_seconds_include_its_verification(monkeypatch):
 
 
 def test_without_the_models_config_nothing_is_proven():
-    (only,) = prove(result(), None, WORKERS, lambda step: None).verifications
+    (only,) = checks(prove(result(), None, WORKERS, lambda step: None))
     assert "needs the model's config" in only.doubt(result().traffic)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
     BaseModel,
@@ -42,9 +42,9 @@ class Model(BaseModel):
         return schema
 
     @classmethod
-    def from_json(cls, text: str | bytes, extra: Literal["forbid", "ignore"] | None = None) -> Self:
+    def from_json(cls, text: str | bytes) -> Self:
         # In two steps, since each error of `model_validate_json` has its own copy of the input.
-        return cls.model_validate(_JSON.validate_python(text), extra=extra)
+        return cls.model_validate(_JSON.validate_python(text))
 
 
 class Record(Model):

@@ -16,16 +16,17 @@ from moetune._export.sources import find_results
 from moetune._export.targets import Target
 from moetune._formats.arguments import Role
 from moetune._formats.engines import EngineName
+from moetune._kernel.candidate import TRITON
 from moetune._output import console
 from moetune._output.html import write_report
 from moetune._planning.server_args import ServerArgs
 from moetune._planning.source import describe
-from moetune._records.backend_comparison import TRITON
-from moetune._records.gain import gain_of
 from moetune._records.result import RESULT_FILE, Result, result_path
+from moetune._records.verdict import choose
 from moetune._records.verification import CONTEXT, MAX_OUTPUT_ERROR
 from moetune._tuning import verify_server
 from moetune._tuning.engine_plan import Server, Sizes
+from moetune._tuning.verify_server import Change
 
 _MAX_REPORTED = 16
 
@@ -69,6 +70,7 @@ def verify(
         int, typer.Option(min=1, max=2**24, help="The tokens that each decoding sequence has.")
     ] = CONTEXT,
     traffic: flags.TrafficOption = None,
+    kernels: Annotated[bool, typer.Option(help="Whether the set-up may have the plugin.")] = True,
     layers: Annotated[
         int | None, typer.Option(min=1, help="How many layers to run. Default: all that fit.")
     ] = None,
@@ -94,7 +96,7 @@ def verify(
     steps = flags.parse_counts("--decode", decode), flags.parse_counts("--prefill", prefill)
     sizes = Sizes(*steps, context)
     is_pinned = more.get("moe_backend", args.moe_backend) != "auto"
-    setup = _setup(configs, traffic, is_pinned=is_pinned)
+    setup = _change(configs, traffic, is_pinned=is_pinned, plugin=kernels)
     description = describe(model, args.get(Role.REVISION) or None)
     # A model that needs its own code, as --engine-args may allow, is only whole under its name.
     name = model if more.get("trust_remote_code") and not Path(model).is_file() else None
@@ -104,7 +106,7 @@ def verify(
     if isinstance(outcome, MoetuneError):
         raise outcome
     if as_json:
-        used = {"backend": setup.backend, "decode_kernel": setup.decode_kernel}
+        used = {"backend": setup.backend, "plugin": setup.plugin, "decode_kernel": setup.plugin}
         print(json.dumps(used | outcome.model_dump(exclude={"site_packages"}), indent=2))
     else:
         console.print_verification(outcome, args.words(with_step=True), str(setup))
@@ -112,18 +114,19 @@ def verify(
         raise EngineError(f"The engine gives other outputs with {setup}. Do not use that.")
 
 
-def _setup(configs: Path, traffic: str | None, *, is_pinned: bool) -> verify_server.Setup:
+def _change(configs: Path, traffic: str | None, *, is_pinned: bool, plugin: bool) -> Change:
     """Return the fastest set-up of a tuning. If that is the server as it is, return the files."""
     if not (configs / RESULT_FILE).is_file():
-        return verify_server.Setup(configs)
+        return Change(configs)
     result = Result.read(configs / RESULT_FILE)
-    if is_pinned:
-        return verify_server.Setup(configs, None, result.has_decode)
-    gain = gain_of(result.under(read_traffic(traffic, result.traffic.ranks)) if traffic else result)
-    if gain and gain.backend not in (None, TRITON):
-        return verify_server.Setup(None, gain.backend)
-    needs_flag = any(part.backend and part.backend.flag for part in result.shapes)
-    return verify_server.Setup(configs, TRITON if needs_flag else None, result.has_decode)
+    verdict = choose(result, read_traffic(traffic, result.traffic.ranks) if traffic else None)
+    best = verdict.best(flag=not is_pinned, plugin=plugin)
+    if best and best.layer > 1:
+        setup = best.setup
+        folder, reads = configs if setup.has_files else None, result.is_read_with(setup)
+        return Change(folder, setup.backend, bool(setup.kernels), reads)
+    needs_flag = not is_pinned and any(part.backend and part.backend.flag for part in result.shapes)
+    return Change(configs, TRITON if needs_flag else None)
 
 
 def export(

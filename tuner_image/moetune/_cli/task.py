@@ -79,12 +79,10 @@ def _plan(work: PlanWork) -> dict[str, str]:
     try:
         layers, _ = read_model(description, work.overrides, name, work.flags)
     except (UnsureError, DenseModelError, NothingToTuneError) as error:
-        if not work.for_server:
-            raise
         report = {SKIPPED: str(error), CAUSE: type(error).__name__}
     report[OUTPUT] = LAYERS.dump_json(layers).decode()
     print(*report.values(), sep="\n")
-    if work.for_server and len(packed := pack(description.files)) <= MAX_PACKED:
+    if len(packed := pack(description.files)) <= MAX_PACKED:
         report[MODEL_FILES] = packed
     return report
 

@@ -21,15 +21,14 @@ from moetune._kernel.setup import Routing
 from moetune._output import console, text
 from moetune._planning.plan import Choices
 from moetune._planning.server_args import ServerArgs
-from moetune._records.gain import advice_of, gain_of
+from moetune._records.headline import advice_of, own_backends
 from moetune._records.options import MAX_LORA_SIZE, Effort, Options
 from moetune._records.result import Result, result_path
+from moetune._records.verdict import choose
 from moetune._store.runs import open_store
 
 if TYPE_CHECKING:
     from moetune._tuning.run import RunContext
-
-_OF_A_GAIN = ("layer", "over", "needs", "decode_kernel")
 
 
 def plan(
@@ -87,8 +86,9 @@ def tune(
     lora_ranks: Annotated[
         str | None, typer.Option(help="Also tune LoRA, for servers with these --max-lora-rank.")
     ] = None,
+    kernels: Annotated[bool, typer.Option(help="Also try the plugin's kernels.")] = True,
     decode_kernel: Annotated[
-        bool, typer.Option("--decode-kernel", help="Also try the plugin's kernel for a few tokens.")
+        bool, typer.Option("--decode-kernel", help="Of those, try only the one for a few tokens.")
     ] = False,
     effort: flags.EffortOption = Effort.STANDARD,
     search_space: Annotated[
@@ -147,6 +147,7 @@ def tune(
         portable=portable,
         engine=args.engine if args else engine,
         lora=lora,
+        kernels=kernels,
         decode_kernel=decode_kernel,
         candidate=read_candidate(candidate) if candidate else None,
     )
@@ -266,14 +267,22 @@ def _finish(result: Result, out: Path | None, *, as_json: bool) -> None:
         for shape_result in result.shapes
         if shape_result.standings
     ]
-    advice, gain = advice_of(result), gain_of(result)
+    verdict = choose(result)
+    advice, best = advice_of(verdict), verdict.gains[0]
+    gain = {
+        "layer": best.layer,
+        "over": own_backends(result),
+        "needs": [result.engine.backend_flag(name) for name in [best.setup.backend] if name],
+        "kernels": best.setup.kernels,
+        "without_plugin": verdict.without_plugin and verdict.without_plugin.layer,
+    }
     recommended = advice and {
         name: getattr(advice, name) for name in ("backend", "flag", "speedup")
     }
     whole = {
         "environment": asdict(result.environment),
         "recommended": recommended,
-        "gain": gain and {name: getattr(gain, name) for name in _OF_A_GAIN},
+        "gain": gain if verdict.is_known else None,
         "summary": " ".join(text.closing(result)),
         "shapes": shapes,
     }

@@ -83,7 +83,7 @@ def _in_config_maps(bodies: Iterable[Any], source: str) -> list[Result]:
             published.update(_without_spaces(str(text)) for text in data.values())
         elif name.endswith(RUN_SUFFIX):
             try:
-                record = _Record.from_json(str(data.get(RUN_KEY)), extra="ignore")
+                record = _Record.from_json(str(data.get(RUN_KEY)))
                 results.append(record.result)
             except ValidationError as error:
                 logger.warning("Skipped the ConfigMap %r: %r", name, explain(error))

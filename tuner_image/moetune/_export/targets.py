@@ -13,7 +13,8 @@ from moetune._formats.engines import ENGINES, engines_with
 from moetune._kernel.config import Config, ConfigByTokens, Settings
 from moetune._kernel.parameters import KEYS, MMA_ROWS
 from moetune._kernel.setup import Environment
-from moetune._records.result import Result, ShapeResult
+from moetune._records.result import Result
+from moetune._records.shape_result import ShapeResult
 from moetune._runner.process import START_SECONDS, EngineProcess
 from moetune._runner.ray_runtime import local_worker_env
 from moetune._runner.workers import WORKERS
@@ -28,7 +29,7 @@ _LORA_NOTE = (
     "configs from a bf16 file. Serve adapters with VLLM_TUNED_CONFIG_FOLDER instead."
 )
 _PLUGIN_NOTE = (
-    "The decode kernel's file is left out, since the plugin reads it only from "
+    "The plugin's tables are left out, since it reads them only from "
     "VLLM_TUNED_CONFIG_FOLDER. Export --to model, and set that variable to the new folder."
 )
 _SMALL_TILE_NOTE = (
@@ -87,7 +88,7 @@ def delivery(target: Target, result: Result, folder: Path) -> Delivery:
         return Delivery(stale | result.files() | record)
     # Where nothing won, the engine is best left to its own choice, also in later versions.
     won = [shape_result for shape_result in result.shapes if shape_result.won]
-    notes = [_PLUGIN_NOTE] if result.has_decode else []
+    notes = [_PLUGIN_NOTE] if result.plugin_files() else []
     if target is Target.KERNELS:
         files = {
             n: text

@@ -20,7 +20,7 @@ class Feature(Enum):
     LORA = auto()
     COMPARE = auto()  # Time the engine's other MoE backends.
     VERIFY = auto()  # Time the whole engine.
-    DECODE_KERNEL = auto()
+    PLUGIN = auto()  # Serve some token counts with moetune's own kernels.
     PORTABLE = auto()  # Write only keys that its older versions take too.
     REPLAY = auto()
     ASK = auto()  # Ask the engine itself for a server's layers.

@@ -74,7 +74,6 @@ class BenchmarkSpec:
     routing: Routing = Routing.BOTH
     with_lora: bool = False  # The server enables it, which changes its choices.
     adapters: Adapters | None = None  # Time the LoRA kernels, in place of the experts.
-    with_decode: bool = False  # Also take configs of the decode kernel.
 
     @property
     def max_tokens(self) -> int:
@@ -134,7 +133,6 @@ class KernelInfo:
     max_block_k: int | None = None  # Above it, the kernel computes wrong numbers.
     down: DownFile | None = None
     lora: LoraKernelInfo | None = None
-    why_no_decode: str | None = None  # if the spec asks for that kernel in vain
     rooflines: Mapping[int, float] = field(default_factory=dict)  # microseconds, by token count
     # Token counts with the same number here run the same compiled kernels.
     specializations: Mapping[int, int] = field(default_factory=dict)

@@ -76,14 +76,14 @@ def print_result(result: Result) -> None:
     console.print(*text.opening(result), sep="\n")
     for shape_result in result.shapes:
         console.print(f"\n{shape_result.shape}", style="bold")
-        console.print(*map(result.path_of, shape_result.tables), sep="\n")
+        console.print(*map(result.path_of, shape_result.config_files), sep="\n")
         for note, warning in text.notes(result, shape_result):
             console.print(f"Warning: {note}" if warning else note, style="yellow" * warning)
         for index, section in enumerate(text.sections(result, shape_result)):
             console.print("\n" * bool(index) + "\n".join(section.lines))
             if section.rows:
                 console.print(_table(section))
-    for section in text.verification_sections(result):
+    for section in text.setup_sections(result):
         console.print("", *section.lines, sep="\n")
         if section.rows:
             console.print(_table(section))

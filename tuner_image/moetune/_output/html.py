@@ -14,9 +14,10 @@ from moetune._output.text import (
     notes,
     opening,
     sections,
-    verification_sections,
+    setup_sections,
 )
-from moetune._records.result import Result, ShapeResult
+from moetune._records.result import Result
+from moetune._records.shape_result import ShapeResult
 
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 560, 340, 56, 44, 14
 _STYLE = """
@@ -58,7 +59,7 @@ def _run(result: Result) -> str:
     notice = _paragraph(REPLAY_NOTICE, warning=True) if result.replay else ""
     gain, *advice = closing(result)
     head = f"<p><b>{escape(gain)}</b></p>" + "".join(map(_paragraph, [*advice, *opening(result)]))
-    head += "".join(map(_section, verification_sections(result)))
+    head += "".join(map(_section, setup_sections(result)))
     return notice + head + "".join(_shape(result, shape_result) for shape_result in result.shapes)
 
 
@@ -80,7 +81,7 @@ def _shape(result: Result, shape_result: ShapeResult) -> str:
     return "".join(
         [
             f"<h2>{escape(str(shape_result.shape))}</h2>",
-            *map(_paragraph, (*shape_result.tables, *main.lines)),
+            *map(_paragraph, (*shape_result.config_files, *main.lines)),
             *(_paragraph(text, warning=warning) for text, warning in notes(result, shape_result)),
             '<div class="plots">',
             _plot("Microseconds", times, [s for s in steps if first <= s <= last], math.log),

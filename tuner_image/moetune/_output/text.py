@@ -8,18 +8,13 @@ from moetune._formats.engine import Feature
 from moetune._formats.engines import describe
 from moetune._kernel.config import Config
 from moetune._kernel.setup import Routing
+from moetune._records import headline as words
 from moetune._records.backend_comparison import BackendComparison, DefaultBackend, leads, leads_text
-from moetune._records.decode_result import DecodeResult
-from moetune._records.gain import gain_of, headline, other_headlines, recommendation, setup_text
 from moetune._records.lora_result import LoraResult
-from moetune._records.result import (
-    Result,
-    Row,
-    ShapeResult,
-    backend_warning,
-    mean_speedup,
-    untested_version,
-)
+from moetune._records.result import Result, backend_warning, untested_version
+from moetune._records.shape_result import Row, ShapeResult, mean_speedup
+from moetune._records.table import Table
+from moetune._records.verdict import choose
 from moetune._records.verification import Scope, Step
 
 REPLAY_NOTICE = "REPLAY: these timings come from a recording. No GPU was used."
@@ -57,21 +52,37 @@ def opening(result: Result) -> Iterator[str]:
 
 def closing(result: Result) -> list[str]:
     """Return the gain over the server as it is, and the advice that goes with it."""
-    gain, lines = gain_of(result), [headline(result), *other_headlines(result)]
-    lines += filter(None, [recommendation(result)])
-    is_unproven = gain and gain.backend and not gain.verifications
-    return [*lines, _FLAG_CAVEAT] if is_unproven else lines
+    verdict = choose(result)
+    lines = [words.headline(verdict), *words.other_headlines(verdict)]
+    lines += filter(None, [words.recommendation(verdict)])
+    best = verdict.gains[0].setup
+    return [*lines, _FLAG_CAVEAT] if best.backend and not best.verifications else lines
 
 
-def verification_sections(result: Result) -> Iterator[Section]:
-    for each in result.verifications:
-        change = setup_text(result.engine, each.backend, decode_kernel=each.decode_kernel)
-        doubt = each.doubt(result.traffic)
-        verdict = (
-            f"Not proven: {doubt}." if doubt else "Proven: it is faster, with the same outputs."
+def setup_sections(result: Result) -> Iterator[Section]:
+    """Yield the list of set-ups, and then each verification."""
+    verdict = choose(result)
+    rows = [
+        (
+            gain.setup.name,
+            f"{gain.layer:.3f}x",
+            f"{words.describe(result, gain.setup)}: {verdict.reason(gain) or 'the best'}",
         )
-        section = steps_section(each.flags, change, each.scope, each.steps)
-        yield replace(section, lines=[*section.lines, verdict])
+        for gain in verdict.gains
+    ]
+    if len(rows) > 1:
+        lines = ["Each set-up, over the server as it is."]
+        yield Section(lines, ("set-up", "gain", "verdict"), rows, ends_in_text=True)
+    for setup in result.setups:
+        for each in setup.verifications:
+            doubt = each.doubt(result.traffic)
+            proof = (
+                f"Not proven: {doubt}." if doubt else "Proven: it is faster, with the same outputs."
+            )
+            section = steps_section(
+                each.flags, words.describe(result, setup), each.scope, each.steps
+            )
+            yield replace(section, lines=[*section.lines, proof])
 
 
 def steps_section(
@@ -110,8 +121,7 @@ def notes(result: Result, shape_result: ShapeResult) -> Iterator[tuple[str, bool
 
 def sections(result: Result, shape_result: ShapeResult) -> Iterator[Section]:
     yield _experts(result, shape_result)
-    if shape_result.decode:
-        yield _decode(shape_result.decode, [name for name, _ in result.decode_file(shape_result)])
+    yield from (_plugin(result, shape_result, each) for each in shape_result.tables if each.plugin)
     yield from map(_lora, shape_result.lora)
     if shape_result.default and shape_result.default.time_ratios:
         yield _default(shape_result, shape_result.default)
@@ -157,23 +167,30 @@ def _experts(result: Result, shape_result: ShapeResult) -> Section:
     )
 
 
-def _decode(decode: DecodeResult, files: Sequence[str]) -> Section:
-    if decode.problem:
-        return Section([f"The decode kernel is not used, since {decode.problem.rstrip('.')}."])
-    lines = [f"The decode kernel over tuned Triton. It needs the plugin, and {f}" for f in files]
-    columns = ("tokens", "Triton (us)", "after (us)", "speed-up", "over roofline", "config")
+def _plugin(result: Result, shape_result: ShapeResult, table: Table) -> Section:
+    assert table.plugin is not None
+    plugin, stock = table.plugin, shape_result.stock_us
+    base = (
+        result.engine.backend_flag(table.backend) if table.backend else "the server's own backend"
+    )
+    if not plugin.ranges:
+        why = plugin.problem.rstrip(".") or "its kernels did not repeatably win"
+        return Section([f"The plugin is not used with {base}, since {why}."])
+    served = plugin.for_plugin(result.environment)
+    lines = [f"The plugin, with {base}: {served.summary()}.", *plugin.file(result.environment)]
     rows = [
         (
             str(row.tokens),
-            *map(_us, (row.before_us, row.after_us)),
-            f"{row.before_us / row.after_us:.3f}x",
-            f"{row.after_us / row.floor_us:.2f}x" if row.floor_us else "",
-            str(row.config or "tuned Triton"),
+            *map(_us, (stock[row.tokens], after := stock[row.tokens] / speedup)),
+            f"{speedup:.3f}x",
+            f"{after / row.floor_us:.2f}x" if row.floor_us else "",
+            f"the {found.kernel} kernel" if (found := served.at(row.tokens)) else "the backend",
         )
-        for row in decode.rows
+        for row in shape_result.rows
+        if stock and (speedup := table.speedups.get(row.tokens))
     ]
-    lost = ["The decode kernel did not repeatably beat tuned Triton."]
-    return Section(lines or lost, columns, rows, ends_in_text=True)
+    columns = ("tokens", "as it is (us)", "after (us)", "speed-up", "over roofline", "served by")
+    return Section(lines, columns, rows, ends_in_text=True)
 
 
 def _lora(lora: LoraResult) -> Section:

@@ -3,25 +3,22 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
-from typing import Annotated, Self, TypeVar
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
 from moetune._base.schema import Record
+from moetune._kernel.candidate import TRITON
 from moetune._kernel.setup import AUTOTUNER_FAILED
 from moetune._records.config_checks import Count, Microseconds
 from moetune._records.options import BackendName
 from moetune._records.traffic import Traffic
 
-TRITON = "triton"
 MAX_REASON = 400
-_MIN_SPEEDUP = 1.02  # on the mean, to be worth a change of backend
+MIN_FLAG_SPEEDUP = 1.02  # on the mean, to be worth a change of backend
 _MIN_LEAD, _NOTICEABLE_US = 1.01, 1  # A GPU's events resolve half a microsecond.
 Reason = Annotated[str, Field(max_length=MAX_REASON)]
 _Times = Annotated[dict[Count, Microseconds], Field(min_length=1, max_length=64)]
-
-
-_Name = TypeVar("_Name")
 
 
 class DefaultBackend(Record):
@@ -106,17 +103,12 @@ def advise(
         for name in shapes[0].times
         if all(name in each.times for each in shapes)
     }
-    best = choose(speedups, own if own and own in speedups else TRITON)
+    best, current = max(speedups, key=speedups.__getitem__), own if own in speedups else TRITON
+    best = best if speedups[best] >= speedups[str(current)] * MIN_FLAG_SPEEDUP else str(current)
     if best != TRITON:
         return Advice(best, speedups[best], None)
     others = (item for item in speedups.items() if item[0] != TRITON)
     return Advice(TRITON, 1, max(others, key=lambda item: item[1], default=None))
-
-
-def choose(speedups: Mapping[_Name, float], current: _Name) -> _Name:
-    """Return the fastest, or `current` if that is about as fast."""
-    best = max(speedups, key=speedups.__getitem__)
-    return best if speedups[best] >= speedups[current] * _MIN_SPEEDUP else current
 
 
 def leads(times: Mapping[str, Mapping[int, float]]) -> dict[int, str]:

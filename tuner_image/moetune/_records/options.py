@@ -15,6 +15,7 @@ from moetune._kernel.config import nearest_key_range
 from moetune._kernel.lora_config import Adapters
 from moetune._kernel.setup import Routing
 from moetune._kernel.shape import Shape
+from moetune._plugin.kernels import KERNELS
 from moetune._records.candidate import MAX_ENTRIES
 from moetune._records.config_checks import Count, Launchable
 from moetune._records.search_space import SearchSpace
@@ -24,6 +25,7 @@ DEFAULT_TOKENS = (
     *(1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512),
     *(1024, 1536, 2048, 3072, 4096, 8192, 16384),
 )
+DECODE = "decode"  # the one kernel that users can ask for by itself
 MAX_TOKENS = 65_536
 MAX_EXPERTS = 5120  # with the redundant ones
 MAX_LORA_SIZE = 512  # of a rank, and of a count of adapters
@@ -74,13 +76,22 @@ class Options(Record):
     engine: EngineName = EngineName.VLLM
     lora: Lora | None = None
     compare_backends: bool = False
-    # Also time the whole engine. Left out while it is off, as results of release 0.1 have it.
-    verify: bool = Field(default=False, exclude_if=lambda value: not value)
-    decode_kernel: bool = Field(default=False, exclude_if=lambda value: not value)
+    verify: bool = False  # Also time the whole engine.
+    kernels: bool = True  # Also try the plugin's kernels, where the engine has the plugin.
+    verify_kernels: bool = False  # The verification is also of set-ups that have them.
+    decode_kernel: bool = False  # Like both of those, but for that kernel alone.
     # An existing file's content, to beat.
     candidate: (
         Annotated[dict[Count, Launchable], Field(min_length=1, max_length=MAX_ENTRIES)] | None
     ) = None
+
+    @property
+    def kernel_names(self) -> tuple[str, ...]:
+        """The plugin's kernels to try."""
+        if self.decode_kernel:
+            return (DECODE,)
+        has_plugin = Feature.PLUGIN in ENGINES[self.engine].features
+        return tuple(KERNELS) if self.kernels and has_plugin else ()
 
     def up_to(self, token_limit: int | None) -> "Options":
         """Return the options without the default token counts that serve only larger batches."""
@@ -107,7 +118,7 @@ class Options(Record):
             (Feature.LORA, self.lora, "Tuning LoRA is"),
             (Feature.COMPARE, self.compare_backends, "Comparing backends is"),
             (Feature.VERIFY, self.verify, "Timing the whole engine is"),
-            (Feature.DECODE_KERNEL, self.decode_kernel, "The decode kernel is"),
+            (Feature.PLUGIN, self.decode_kernel, "The decode kernel is"),
             (Feature.PORTABLE, self.portable, "--portable is"),
         ):
             if asked and feature not in engine.features:

@@ -1,34 +1,40 @@
 """The record of one tuning. It is stored, and the operator reads it as untrusted input."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
+from glob import escape
 from pathlib import Path
-from statistics import geometric_mean
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, AwareDatetime, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    Field,
+    ModelWrapValidatorHandler,
+    ValidationError,
+    model_validator,
+)
 
 from moetune._base.errors import MoetuneError
 from moetune._base.files import prepare_folder, read_json, write_text
 from moetune._base.schema import Record, explain
 from moetune._base.version import has_current_method
-from moetune._formats import vllm_decode
 from moetune._formats.engine import Engine, down_name
 from moetune._formats.engines import ENGINES
-from moetune._kernel.config import Config, ConfigByTokens, Settings
+from moetune._kernel.candidate import TRITON
 from moetune._kernel.parameters import KEYS
-from moetune._kernel.setup import Backend, BaselineSource, Environment
-from moetune._kernel.shape import Shape
-from moetune._records.backend_comparison import Advice, BackendComparison, DefaultBackend, advise
-from moetune._records.config_checks import Count, Launchable, LaunchableDown, Microseconds
-from moetune._records.decode_result import DecodeResult
-from moetune._records.lora_result import LoraResult
-from moetune._records.options import DEFAULT_TOKENS, Options
-from moetune._records.run_name import run_name
+from moetune._kernel.setup import Backend, Environment
+from moetune._plugin.table import is_table
+from moetune._records.backend_comparison import Advice, advise
+from moetune._records.migration import from_format_1, is_format_1
+from moetune._records.options import DEFAULT_TOKENS, BackendName, Options
+from moetune._records.run_name import run_name, setup_name
 from moetune._records.server import Planning
+from moetune._records.shape_result import MAX_TABLES, ShapeResult, mean_speedup
+from moetune._records.table import Table
 from moetune._records.traffic import Traffic
-from moetune._records.verification import MAX_VERIFICATIONS, Verification
+from moetune._records.verification import Verification
 
 RESULT_FILE = "result.json"
 _CLOCK_SKEW = timedelta(days=1)
@@ -44,86 +50,19 @@ def _check_device_name(name: str) -> str:
 DeviceName = Annotated[str, AfterValidator(_check_device_name)]
 
 
-class Row(Record):
-    """The outcome at one token count. Where nothing won, after is before."""
+class Setup(Record):
+    """All that moetune would change in one server on one GPU type."""
 
-    tokens: Count
-    before_us: Microseconds
-    after_us: Microseconds
-    floor_us: Annotated[float, Field(ge=0, le=1e9)] | None = None  # the roofline
-    before: Launchable
-    after: Launchable
-    # The down projection's config, where it is no longer the engine's.
-    down: LaunchableDown | None = None
-    # The time of the user's candidate, where its config could run.
-    candidate_us: Microseconds | None = None
+    name: str  # a digest of its content, the plugin's source included
+    backend: BackendName | None = None  # the --moe-backend that it adds
+    kernels: tuple[str, ...] = ()  # With any, it needs the plugin.
+    plugin: str = ""  # a digest of that plugin's source
+    verifications: Annotated[tuple[Verification, ...], Field(max_length=8)] = ()  # of each layout
 
     @property
-    def won(self) -> bool:
-        return self.after != self.before or self.down is not None
-
-    @property
-    def speedup(self) -> float:
-        return self.before_us / self.after_us
-
-
-class ShapeResult(Record):
-    shape: Shape
-    file: str
-    fingerprint: str
-    baseline: BaselineSource
-    backend: Backend | None
-    configs_tried: int
-    # How many configs were dropped, by reason.
-    dropped: dict[str, int]
-    # Why the result may be worse than it could be. A result with warnings is not reused.
-    warnings: Annotated[tuple[str, ...], Field(max_length=8)] = ()
-    reused: bool = False
-    rows: Annotated[tuple[Row, ...], Field(min_length=1)]
-    # Whether the engine's heuristic won at token counts between those of the rows.
-    won_between: bool = False
-    # The file's content, by token count.
-    configs: Annotated[dict[Count, Launchable], Field(min_length=1, max_length=1024)]
-    # The `_down` file's content. It is empty where the engine reads none.
-    down_configs: dict[Count, LaunchableDown] = Field(default_factory=dict, max_length=1024)
-    lora: Annotated[tuple[LoraResult, ...], Field(max_length=16)] = ()
-    standings: BackendComparison | None = None
-    default: DefaultBackend | None = Field(default=None, exclude_if=lambda value: value is None)
-    decode: DecodeResult | None = Field(default=None, exclude_if=lambda value: value is None)
-
-    @property
-    def is_read(self) -> bool:
-        """Whether the server's own backend is Triton, which always reads the files."""
-        return self.backend is None or bool(self.backend.reads_files)
-
-    @property
-    def schedule(self) -> ConfigByTokens:
-        """The config that the engine takes from the files at each token count."""
-        main, down = (
-            ConfigByTokens.nearest({count: Config.from_settings(c) for count, c in table.items()})
-            for table in (self.configs, self.down_configs)
-        )
-        return ConfigByTokens.of(
-            (n, main.at(n).with_down(down.at(n) if self.down_configs else None))
-            for n in sorted({*main.starts, *down.starts})
-        )
-
-    @property
-    def tables(self) -> dict[str, dict[int, Settings]]:
-        """The files' contents, by name. They were timed together, so neither may be used alone."""
-        down = {down_name(self.file): self.down_configs} if self.down_configs else {}
-        return {self.file: self.configs} | down
-
-    @property
-    def won(self) -> bool:
-        return self.won_between or any(row.won for row in self.rows)
-
-    def without_decode(self) -> "ShapeResult":
-        return self.model_copy(update={"decode": None})
-
-    def as_reused(self) -> "ShapeResult":
-        """Mark it as reused, and drop the comparison, which a fingerprint does not cover."""
-        return self.model_copy(update={"reused": True, "standings": None})
+    def has_files(self) -> bool:
+        """Whether it comes with the engine's own config files."""
+        return self.backend in (None, TRITON)
 
 
 class Result(Record):
@@ -131,7 +70,7 @@ class Result(Record):
 
     model_config = Record.model_config | {"str_max_length": 250}
 
-    format_version: Literal[1] = 1
+    format_version: Literal[2] = 2
     tuner_version: str
     replay: bool
     created: AwareDatetime
@@ -140,14 +79,24 @@ class Result(Record):
     options: Options
     configs_tried: int
     shapes: Annotated[tuple[ShapeResult, ...], Field(min_length=1)]
-    planning: Planning | None = Field(default=None, exclude_if=lambda value: value is None)
-    traffic: Traffic = Field(default=Traffic(), exclude_if=lambda value: value == Traffic())
-    verifications: tuple[Verification, ...] = Field(
-        default=(), max_length=MAX_VERIFICATIONS, exclude_if=lambda value: not value
-    )
+    planning: Planning | None = None
+    traffic: Traffic = Traffic()
+    # The first has the files alone. Left out, they are made from the shapes' tables.
+    setups: Annotated[tuple[Setup, ...], Field(max_length=MAX_TABLES)] = ()
 
-    @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
+    @model_validator(mode="wrap")
+    @classmethod
+    def _of_any_format(cls, data: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        data, verified = from_format_1(data) if is_format_1(data) else (data, {})
+        result = handler(data)
+        result._check()
+        if not result.setups:
+            setups = result._setups(lambda s: verified.get((s.backend, bool(s.kernels)), ()))
+            vars(result)["setups"] = setups
+        result._check_setups()
+        return result
+
+    def _check(self) -> None:
         device = _check_device_name(self.environment.device_name)
         if self.replay != (self.environment.recording is not None):
             raise ValueError("replay does not agree with the environment")
@@ -161,9 +110,55 @@ class Result(Record):
                 raise ValueError(f"{shape_result.file[:80]!r} is not the file's name for its shape")
             if [each.adapters for each in shape_result.lora] != adapters:
                 raise ValueError("the LoRA results are not those that the options ask for")
-            if shape_result.decode and not self.options.decode_kernel:
-                raise ValueError("the options do not ask for the decode kernel")
-        return self
+        try:
+            self.plugin_files()
+        except TypeError:
+            raise ValueError("a table of the plugin has no layer that it knows") from None
+
+    def _check_setups(self) -> None:
+        if self.setups[0].backend or self.setups[0].kernels:
+            raise ValueError("the first set-up does not have the files alone")
+        for each in self.setups:
+            own = self._setup(each.backend, plugin=bool(each.kernels))
+            if own != each.model_copy(update={"verifications": ()}):
+                raise ValueError(f"the set-up {each.name[:12]!r} does not match its content")
+
+    def _setup(self, backend: str | None, *, plugin: bool) -> Setup | None:
+        """Return the set-up with this flag, if every shape has a table for it."""
+        tables = [t for part in self.shapes if (t := part.table(backend, plugin=plugin))]
+        if len(tables) < len(self.shapes):
+            return None
+        kernels = tuple(dict.fromkeys(name for each in tables for name in each.kernels))
+        source = "+".join(dict.fromkeys(each.plugin.source for each in tables if each.plugin))
+        name = setup_name(self.environment, backend, self.shapes, tables)
+        return Setup(name=name, backend=backend, kernels=kernels, plugin=source)
+
+    def _setups(self, verified: Callable[[Setup], Sequence[Verification]]) -> tuple[Setup, ...]:
+        kinds = ((t.backend, bool(t.kernels)) for part in self.shapes for t in part.tables)
+        found = (self._setup(b, plugin=p) for b, p in dict.fromkeys([(None, False), *kinds]))
+        return tuple(
+            each.model_copy(update={"verifications": tuple(verified(each))})
+            for each in found
+            if each
+        )
+
+    def with_shapes(self, shapes: Iterable[ShapeResult]) -> Self:
+        """Return the result for these shapes. A set-up that stays the same stays verified."""
+        new = self.model_copy(update={"shapes": tuple(shapes)})
+        return new.with_verifications({each.name: each.verifications for each in self.setups})
+
+    def with_verifications(self, by_setup: Mapping[str, Sequence[Verification]]) -> Self:
+        return self.model_copy(update={"setups": self._setups(lambda s: by_setup.get(s.name, ()))})
+
+    def is_read_with(self, setup: Setup) -> bool:
+        """Return whether a server with this set-up is known to read a tuned config file."""
+        won = [part for part in self.shapes if part.won]
+        return setup.has_files and any(setup.backend or part.reads_any for part in won)
+
+    def tables_of(self, setup: Setup) -> list[Table]:
+        """Return a set-up's table for each shape."""
+        tables = (part.table(setup.backend, plugin=bool(setup.kernels)) for part in self.shapes)
+        return [each for each in tables if each]
 
     def _check_configs(self, shape_result: ShapeResult) -> None:
         if not shape_result.shape.group_size and any(
@@ -182,15 +177,11 @@ class Result(Record):
 
     @property
     def won(self) -> bool:
-        return self.has_decode or any(
+        """Whether a config or a kernel of the plugin has won anywhere."""
+        return any(each.kernels for each in self.setups) or any(
             shape_result.won or any(each.won for each in shape_result.lora)
             for shape_result in self.shapes
         )
-
-    @property
-    def has_decode(self) -> bool:
-        """Whether the decode kernel won anywhere."""
-        return any(each.decode and each.decode.table for each in self.shapes)
 
     @property
     def is_from_engine(self) -> bool:
@@ -220,10 +211,6 @@ class Result(Record):
         """Return the result with other traffic. Its timings and files hold for any."""
         return self.model_copy(update={"traffic": traffic})
 
-    def without_decode(self) -> Self:
-        """Return the result for a server that lacks the plugin."""
-        return self.model_copy(update={"shapes": tuple(s.without_decode() for s in self.shapes)})
-
     @classmethod
     def read(cls, path: Path | str) -> Self:
         """Read a result.json."""
@@ -252,29 +239,25 @@ class Result(Record):
     def best_speedup(self) -> float:
         return max(row.speedup for shape_result in self.shapes for row in shape_result.rows)
 
-    def files(self) -> dict[str, str]:
-        """Return the engine's files, by their path in the folder that its variable names."""
-        experts = {
-            path: text
-            for shape_result in self.shapes
-            for path, text in self.files_of(shape_result).items()
-        }
-        decode = {name: text for each in self.shapes for name, text in self.decode_file(each)}
-        return experts | self.lora_files() | decode
+    def files(self, setup: Setup | None = None) -> dict[str, str]:
+        """Return the files of all set-ups or of one, by their path in the engine's folder."""
+        if setup and not setup.has_files:
+            return {}
+        parts = (each for each in self.shapes if each.won or not setup)
+        experts = {path: text for each in parts for path, text in self.files_of(each).items()}
+        return experts | self.lora_files() | self.plugin_files(setup)
 
-    def decode_file(self, shape_result: ShapeResult) -> list[tuple[str, str]]:
-        """Return the name and text of the plugin's file, if the decode kernel won anywhere."""
-        if not (table := shape_result.decode and shape_result.decode.table):
-            return []
-        where = shape_result.shape, self.environment.device_name
-        return [(vllm_decode.file_name(*where), vllm_decode.file_text(*where, table))]
+    def plugin_files(self, setup: Setup | None = None) -> dict[str, str]:
+        tables = self.tables_of(setup) if setup else [t for s in self.shapes for t in s.tables]
+        files = (each.plugin.file(self.environment) for each in tables if each.plugin)
+        return {name: text for each in files for name, text in each.items()}
 
     def files_of(self, shape_result: ShapeResult) -> dict[str, str]:
         # The only key that vLLM ignores, and so the only place for the mark.
         version = self.environment.triton_version + (REPLAY_MARK if self.replay else "")
         return {
             self.path_of(name): self.engine.file_text(table, version)
-            for name, table in shape_result.tables.items()
+            for name, table in shape_result.config_files.items()
         }
 
     def lora_files(self) -> dict[str, str]:
@@ -287,14 +270,25 @@ class Result(Record):
         return self.engine.subfolder(self.environment.triton_version) + name
 
     def stale_files(self, folder: Path) -> list[Path]:
-        """Return another run's `_down` and decode files, which would be used with this run's."""
-        downs = [down_name(each.file) for each in self.shapes if not each.down_configs]
-        lost = (each.shape for each in self.shapes if not self.decode_file(each))
-        names = downs + [vllm_decode.file_name(s, self.environment.device_name) for s in lost]
+        """Return another run's `_down` and plugin files, which would be used with this run's."""
+        names = [down_name(each.file) for each in self.shapes if not each.down_configs]
+        ours = self.plugin_files()
+        names += [name for name in self._plugin_names(folder) if name not in ours]
         own = folder / self.path_of("")
         # SGLang falls back to the folders of other Triton versions.
         places = sorted(own.parent.glob("*")) if own != folder else [own]
         return [place / name for place in places for name in names if (place / name).is_file()]
+
+    def _plugin_names(self, folder: Path) -> list[str]:
+        """Return the names of a folder's tables for this GPU and these layers."""
+        device = re.sub(r"[\s/]+", "_", self.environment.device_name)
+        # A backend may have padded the width.
+        widths = (
+            (s.shape.experts, s.shape.intermediate + n) for s in self.shapes for n in range(128)
+        )
+        layers = {f"E={experts},N={width}" for experts, width in widths}
+        names = (path.name for path in sorted(folder.glob(f"*,device_name={escape(device)}.json")))
+        return [n for n in names if is_table(n) and ",".join(n.split(",")[1:3]) in layers]
 
     def write(self, folder: Path | str) -> None:
         """Write the engine's files and result.json."""
@@ -323,10 +317,6 @@ def untested_version(result: Result) -> str | None:
         f"moetune has not been tested with {engine.title} {version}, "
         f"only with {', '.join(engine.tested_versions)}."
     )
-
-
-def mean_speedup(rows: Iterable[Row]) -> float:
-    return geometric_mean(row.speedup for row in rows)
 
 
 def backend_warning(backend: Backend | None, engine: Engine) -> str | None:

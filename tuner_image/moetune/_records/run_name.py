@@ -1,18 +1,22 @@
-"""Computes a run's name, as format version 1 defines it.
+"""Computes the names of a run and of its set-ups.
 
-The name is part of bucket keys and of users' pins, so it must never change for a stored result.
-Format 1 defines it as a digest of the run's time, environment and files. This module spells out
-the form of those files itself and calls no renderer, so that the renderers are free to change.
+They are part of bucket keys and of users' pins, so they must never change for a stored result. A
+run's is a digest of its time, environment and files. This module spells out the form of those files
+itself and calls no renderer, so that the renderers are free to change.
 """
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, product
 from typing import Any
 
 from moetune._base.schema import digest
+from moetune._kernel.candidate import TRITON
 from moetune._kernel.config import exact_keys
+from moetune._kernel.setup import Environment
+from moetune._records.shape_result import ShapeResult
+from moetune._records.table import FORMAT_1_SOURCE, Table
 
 _Data = Mapping[str, Any]
 _ENVIRONMENT = (
@@ -31,7 +35,30 @@ def run_name(result: _Data) -> str:
     """Return the name of a result, which is given as `Result.model_dump()` gives it."""
     environment = {key: result["environment"][key] for key in _ENVIRONMENT}
     files = dict([*_expert_files(result), *_lora_files(result)])
-    return digest(result["created"], environment, files, length=12)
+    # Format 1 left the plugin's tables out.
+    plugins = [s["name"] for s in result["setups"] if s["plugin"] not in ("", FORMAT_1_SOURCE)]
+    return digest(result["created"], environment, files, *plugins, length=12)
+
+
+def setup_name(
+    environment: Environment,
+    backend: str | None,
+    parts: Sequence[ShapeResult],
+    tables: Sequence[Table],
+) -> str:
+    """Return a digest of all that a set-up changes in a server. Its timings are left out."""
+    files = [
+        (part.file, part.configs, part.down_configs, [(*e.adapters, e.steps) for e in part.lora])
+        for part in parts
+        if backend in (None, TRITON)
+    ]
+    plugins = [
+        (each.source, each.layer, each.experts_class, [list(dict(r).values()) for r in each.ranges])
+        for each in (table.plugin for table in tables)
+        if each
+    ]
+    where = [getattr(environment, key) for key in _ENVIRONMENT]
+    return digest(where, backend, files, plugins, length=12)
 
 
 def _expert_files(result: _Data) -> Iterator[tuple[str, str]]:

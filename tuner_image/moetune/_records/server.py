@@ -22,7 +22,6 @@ class ServerWork(Record):
     variables: dict[str, str] = Field(default_factory=dict)
     packed_files: str = ""  # their models' configs. Without them, the engine is not asked.
     plan_error: str = ""  # why `plan` has found no shapes, if it has not
-    may_add_flag: bool = True  # False if nobody wants to know what a backend's flag would gain
     token_limit: int | None = None  # No MoE layer of theirs gets more tokens at once.
 
 

@@ -25,7 +25,7 @@ LAYERS = TypeAdapter[list[Layer]](Annotated[list[Layer], Field(max_length=16, fa
 
 
 class PlanWork(Record):
-    """Read a model's layers. The output is `LAYERS`."""
+    """Read a model's configs and layers. The output is `LAYERS`. If empty, `SKIPPED` says why."""
 
     kind: Literal["plan"] = "plan"
     model: str
@@ -36,9 +36,6 @@ class PlanWork(Record):
     # More certificate authorities to trust, for a mirror or proxy: as PEM, or a mounted file.
     authorities: str = ""
     authorities_file: str | None = None
-    # Set where the model is that of a server. Its report then has the model's configs too, and
-    # in place of a failure it has no layers, and says why under `SKIPPED`.
-    for_server: bool = False
     flags: LayerFlags = LayerFlags()
 
 

@@ -10,11 +10,9 @@ from pydantic import Field
 from moetune._base.schema import Record
 from moetune._records.backend_comparison import Reason
 from moetune._records.config_checks import Count
-from moetune._records.options import BackendName
 from moetune._records.traffic import Traffic
 
 DECODE_BATCHES, PREFILL_TOKENS, CONTEXT = (1, 16, 128), (512, 4096), 2048
-MAX_VERIFICATIONS = 48  # 8 layouts, 3 kinds of traffic, and with or without the decode kernel
 MAX_OUTPUT_ERROR = 0.13  # of the worst expert in a MoE layer, relative to one token's output
 MIN_DIFFERENCE = 0.01  # between two times of a step
 Phase = Literal["decode", "prefill"]
@@ -93,12 +91,10 @@ class Scope(Record):
 
 
 class Verification(Record):
-    """One set-up of one layout of the server, against that layout as it is."""
+    """A set-up on one layout of the server, against that layout as it is."""
 
     flags: Annotated[tuple[Reason, ...], Field(max_length=64)] = ()  # the layout's own
-    backend: BackendName | None = None  # the --moe-backend that was added
-    decode_kernel: bool = False
-    # With the decode kernel: where the engine is installed, and so where its plugin belongs.
+    # With the plugin: where the engine is installed, and so where the plugin belongs.
     site_packages: Reason = ""
     scope: Scope = Scope()
     steps: Annotated[tuple[Step, ...], Field(max_length=16)] = ()

@@ -13,7 +13,8 @@ from pydantic import ValidationError
 from moetune._base.errors import MoetuneError
 from moetune._base.files import MAX_BYTES, prepare_folder, write_text
 from moetune._base.schema import explain
-from moetune._records.result import RESULT_FILE, Result, ShapeResult, newest_first
+from moetune._records.result import RESULT_FILE, Result, newest_first
+from moetune._records.shape_result import ShapeResult
 
 logger = logging.getLogger("moetune")
 
@@ -48,10 +49,14 @@ class Store:
     def keep(self, result: Result) -> None:
         """Store each new shape by itself, so that any later run finds it by its fingerprint."""
         for shape_result in result.shapes:
-            if not shape_result.reused:
-                alone = {"shapes": (shape_result,), "configs_tried": shape_result.configs_tried}
-                alone |= {"verifications": ()}  # They are of all shapes together.
-                self.put(_prefix(shape_result.fingerprint), result.model_copy(update=alone))
+            if not shape_result.reused or self._lacks_tables(shape_result, replay=result.replay):
+                alone = result.with_shapes([shape_result]).with_verifications({})
+                alone = alone.model_copy(update={"configs_tried": shape_result.configs_tried})
+                self.put(_prefix(shape_result.fingerprint), alone)
+
+    def _lacks_tables(self, reused: ShapeResult, *, replay: bool) -> bool:
+        known = self.find(reused.fingerprint, replay=replay)
+        return bool(known and any(t not in known.tables for t in reused.as_reused().tables))
 
     def find(self, fingerprint: str, *, replay: bool) -> ShapeResult | None:
         for run in self.reusable(_prefix(fingerprint), replay=replay):

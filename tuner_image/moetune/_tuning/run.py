@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property, partial
 from typing import Any
@@ -21,18 +21,20 @@ from moetune._kernel.protocol import Workers
 from moetune._kernel.setup import Environment
 from moetune._kernel.shape import Shape
 from moetune._records.options import Options
-from moetune._records.result import Result, ShapeResult
+from moetune._records.result import Result
 from moetune._records.server import ServerWork
+from moetune._records.shape_result import ShapeResult
 from moetune._runner.ray_benchmarker import open_benchmarker, probe
 from moetune._runner.workers import WORKERS
-from moetune._search.timings import SearchTimings
 from moetune._store.runs import Store, open_store
 from moetune._tuning.ask_engine import Answer, Question
 from moetune._tuning.checkpoint import Checkpoint, CheckpointStore
-from moetune._tuning.compare_backends import lacks_default, with_backends
-from moetune._tuning.decode import lacks_decode, with_decode
+from moetune._tuning.hooks import SearchHooks
 from moetune._tuning.prove import prove
-from moetune._tuning.shape import SearchHooks, fingerprint, tune_shape
+from moetune._tuning.shape import fingerprint, tune_shape
+from moetune._tuning.tables import as_asked, is_whole, with_tables
+
+_TRITON_SHARE = 0.6  # of a shape's time, if the plugin's kernels are searched after it
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ def tune(
     lora_ranks: Iterable[int] | None = None,
     compare_backends: bool = False,
     decode_kernel: bool = False,
+    kernels: bool = True,
 ) -> Result:
     """Tune the shapes from `plan` on this machine's GPUs, with the installed engine."""
     counts = None if tokens is None else tuple(tokens)
@@ -72,6 +75,7 @@ def tune(
         lora=lora_of(max_loras, lora_ranks),
         compare_backends=compare_backends,
         decode_kernel=decode_kernel,
+        kernels=kernels,
     )
     context = RunContext(store=None if store is None else open_store(os.fspath(store)))
     result = run(shapes, options, context)
@@ -138,15 +142,18 @@ def compare(tuned: Result, context: RunContext) -> Result:
             )
         shape_results = []
         for index, shape_result in enumerate(tuned.shapes):
-            report = partial(
-                _report, context.listener, shape_result.shape, index / len(tuned.shapes)
-            )
-            shape_results.append(with_backends(benchmarker, shape_result, options, report))
-    return tuned.model_copy(update={"options": options, "shapes": tuple(shape_results)})
+            shapes = [each.shape for each in tuned.shapes]
+            hooks = SearchHooks(partial(_report, context.listener, shapes, index))
+            part = shape_result.model_copy(update={"standings": None})
+            shape_results.append(with_tables(benchmarker, part, options, hooks))
+    return tuned.model_copy(update={"options": options}).with_shapes(shape_results)
 
 
-def _report(listener: Listener, shape: Shape, fraction: float, text: str) -> None:
-    listener(Progress(percent=int(100 * fraction), text=f"{shape}: {text}"))
+def _report(
+    listener: Listener, shapes: Sequence[Shape], index: int, fraction: float, text: str
+) -> None:
+    percent = int(100 * (index + fraction) / len(shapes))
+    listener(Progress(percent=percent, text=f"{shapes[index]}: {text}"))
 
 
 class _Run:
@@ -179,8 +186,10 @@ class _Run:
         needs_benchmarker = context.ray_address or self._options.compare_backends
         ask_first = (context.store or context.earlier) and not needs_benchmarker
         environment = probe(self._workers) if ask_first else None
-        known = self._known(environment) if environment else []
-        shape_results = [each for each in known if each and self._is_whole(each)]
+        shape_results = []
+        if environment:
+            options = self._limited(environment)
+            shape_results = [s for s in self._known(environment) if s and is_whole(s, options)]
         if environment is None or len(shape_results) < len(self._shapes):
             environment, shape_results = self._measure()
         return Result(
@@ -199,19 +208,20 @@ class _Run:
             planning=self._answer.planning,
         )
 
-    def _is_whole(self, known: ShapeResult) -> bool:
-        return not (lacks_default(known, self._options) or lacks_decode(known, self._options))
-
     def _with_backend(self, shape_result: ShapeResult) -> ShapeResult:
         """Name the backend that the engine chose for the server's own layer, if it was asked."""
         backend = self._answer.backends.get(shape_result.shape, shape_result.backend)
-        timed = shape_result.default
-        default = timed if timed and backend and timed.backend == backend.name else None
-        return shape_result.model_copy(update={"backend": backend, "default": default})
+        if backend == shape_result.backend:
+            return shape_result
+        is_timed = backend and shape_result.default and shape_result.default.backend == backend.name
+        timings = {} if is_timed else {"default": None, "standings": None, "tables": ()}
+        return shape_result.model_copy(update={"backend": backend} | timings)
 
     def _limited(self, environment: Environment) -> Options:
-        """Return the options to search with. A recording has token counts of its own."""
-        return self._options.up_to(None if environment.recording else self._token_limit)
+        """Return the options to search with. A recording has token counts and no other kernels."""
+        if environment.recording:
+            return self._options.model_copy(update={"kernels": False})
+        return self._options.up_to(self._token_limit)
 
     def _known(self, environment: Environment) -> list[ShapeResult | None]:
         finished = {
@@ -227,9 +237,8 @@ class _Run:
         store, replay = self._context.store, environment.recording is not None
         keys = [fingerprint(environment, each, self._limited(environment)) for each in self._shapes]
         found = (finished.get(k) or (store.find(k, replay=replay) if store else None) for k in keys)
-        if not self._options.decode_kernel:
-            found = (each and each.without_decode() for each in found)
-        return [each and self._with_backend(each) for each in found]
+        options = self._limited(environment)
+        return [each and as_asked(self._with_backend(each), options) for each in found]
 
     def _measure(self) -> tuple[Environment, list[ShapeResult]]:
         self._context.listener(Progress(percent=0, text="starting Ray and the engine"))
@@ -238,36 +247,34 @@ class _Run:
             shape_results, known = [], self._known(benchmarker.environment)
             options = self._limited(benchmarker.environment)
             for index, (shape, shape_result) in enumerate(zip(shapes, known, strict=True)):
+                key = fingerprint(benchmarker.environment, shape, options)
+                left = sum(not (each and is_whole(each, options)) for each in known[index:])
+                hooks = self._hooks(index, key, max(left, 1))
                 if shape_result is None:
-                    key = fingerprint(benchmarker.environment, shape, options)
-                    hooks = SearchHooks(
-                        report=partial(self._report, index),
-                        resume=partial(self._checkpoint.timings, key),
-                        save=partial(self._save_search, key),
-                        deadline=self._deadline(known[index:].count(None)),
-                    )
-                    shape_result = self._with_backend(
-                        tune_shape(benchmarker, shape, options, hooks)
-                    )
-                    self._save(Checkpoint(finished=(*self._checkpoint.finished, shape_result)))
-                report = partial(self._report, index, 0.95)
-                shape_result = with_decode(benchmarker, shape_result, options, report)
-                shape_results.append(with_backends(benchmarker, shape_result, options, report))
+                    share = _TRITON_SHARE if options.kernel_names else 1
+                    own = replace(hooks, deadline=self._deadline(left / share))
+                    shape_result = self._with_backend(tune_shape(benchmarker, shape, options, own))
+                    hooks.finish(shape_result)
+                shape_results.append(with_tables(benchmarker, shape_result, options, hooks))
             return benchmarker.environment, shape_results
 
-    def _deadline(self, shapes_left: int) -> float | None:
+    def _hooks(self, index: int, key: str, shapes_left: int) -> SearchHooks:
+        return SearchHooks(
+            report=partial(_report, self._context.listener, self._shapes, index),
+            resume=lambda search, tokens: self._checkpoint.timings(key + search, tokens),
+            save=lambda search, timings: self._save(
+                self._checkpoint.searching(key + search, timings)
+            ),
+            finish=lambda shape_result: self._save(self._checkpoint.with_finished(shape_result)),
+            deadline=self._deadline(shapes_left),
+        )
+
+    def _deadline(self, shapes_left: float) -> float | None:
         """Return the next shape's deadline. Each gets an equal part of the time that is left."""
         if self._options.time_limit is None:
             return None
         now = time.monotonic()
         return now + (self._started + self._options.time_limit - now) / shapes_left
-
-    def _report(self, index: int, fraction: float, text: str) -> None:
-        done = (index + fraction) / len(self._shapes)
-        _report(self._context.listener, self._shapes[index], done, text)
-
-    def _save_search(self, key: str, timings: SearchTimings) -> None:
-        self._save(self._checkpoint.searching(key, timings))
 
     def _save(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint

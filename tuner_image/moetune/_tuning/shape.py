@@ -1,9 +1,8 @@
 """Tunes one shape: searches, validates the finalists, and builds the shape's result."""
 
-import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from statistics import median
 
 from moetune._base.errors import MoetuneError
@@ -15,33 +14,25 @@ from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
 from moetune._kernel.shape import Shape
 from moetune._records.lora_result import LoraResult
 from moetune._records.options import DEFAULT_TOKENS, Effort, Options
-from moetune._records.result import Row, ShapeResult
+from moetune._records.shape_result import Row, ShapeResult
 from moetune._search.accept.finalists import Selection, Selector
 from moetune._search.accept.heuristic_fallback import token_ranges, with_heuristic
 from moetune._search.bayesian import Search
 from moetune._search.refine.refinements import refinements_for
 from moetune._search.space import candidates
 from moetune._search.timings import SearchTimings
+from moetune._tuning.hooks import CUT_SHORT, SearchHooks
 from moetune._tuning.lora import tune_lora
 
 _BUDGETS = {Effort.QUICK: 48, Effort.STANDARD: 90}
-_SEARCH_FRACTION = 0.75  # of a time limit. The rest is for validation.
 _TOO_NOISY = 0.02
 # Left out of a fingerprint while they are unset, so that runs from before them are still found.
 _OPTIONAL = {"shared_experts", "down_block_shape", "joined_lora", "lora", "candidate"}
 
 
-@dataclass(frozen=True)
-class SearchHooks:
-    report: Callable[[float, str], None] = lambda fraction, text: None
-    resume: Callable[[tuple[int, ...]], SearchTimings] = SearchTimings.empty
-    save: Callable[[SearchTimings], None] = lambda timings: None
-    deadline: float | None = None  # on the monotonic clock
-
-
 def fingerprint(environment: Environment, shape: Shape, options: Options) -> str:
     # A run that a time limit cut short is never reused, and one that it did not is the same.
-    later_steps = {"compare_backends", "verify", "decode_kernel"}
+    later_steps = {"compare_backends", "verify", "kernels", "verify_kernels", "decode_kernel"}
     asked = options.model_dump(exclude={"time_limit", "engine", *later_steps})
     parts = (
         {k: v for k, v in d.items() if v or k not in _OPTIONAL} for d in (asdict(shape), asked)
@@ -68,7 +59,7 @@ def tune_shape(
     tokens = options.tokens or usual
     keys = sorted({*usual, *tokens})
 
-    timings = hooks.resume(tokens)
+    timings = hooks.resume("", tokens)
     user_candidates = _user_candidates(options, kernel_info, tokens)
     cut_short = _search(benchmarker, shape, options, kernel_info, timings, user_candidates, hooks)
     hooks.report(0.85, "validating the finalists against the engine's own configs")
@@ -140,15 +131,13 @@ def _tune_loras(
     hooks: SearchHooks,
 ) -> tuple[tuple[LoraResult, ...], bool]:
     """Return the LoRA results, and whether the deadline ended a search."""
-
-    def go_on() -> bool:
-        return hooks.deadline is None or time.monotonic() < hooks.deadline
-
     done = []
     for adapters in options.lora.adapters if options.lora else ():
         hooks.report(0.9, f"tuning the LoRA kernels for {adapters}")
         done.append(
-            tune_lora(benchmarker, replace(spec, adapters=adapters), keys, options.effort, go_on)
+            tune_lora(
+                benchmarker, replace(spec, adapters=adapters), keys, options.effort, hooks.has_time
+            )
         )
     return tuple(result for result, _ in done), not all(finished for _, finished in done)
 
@@ -195,18 +184,10 @@ def _search(
     )
     if timings.tried:
         hooks.report(0.1, f"resuming after {len(timings.tried)} configs")
-    started = time.monotonic()
-
-    def go_on() -> bool:
-        hooks.save(timings)
-        tried = len(timings.tried)
-        text = f"{tried} configs tried, {sum(map(len, timings.times.values()))} timings"
-        hooks.report(0.1 + 0.7 * min(tried / min(budget, len(space)), 1), text)
-        spent = (time.monotonic() - started) / _SEARCH_FRACTION
-        return hooks.deadline is None or started + spent < hooks.deadline
-
+    most = min(budget, len(space))
+    go_on = hooks.watch("", timings, lambda: 0.1 + 0.7 * min(len(timings.tried) / most, 1))
     finished = search.run(budget, refinements_for(shape, options, kernel_info, space), go_on)
-    hooks.save(timings)
+    hooks.save("", timings)
     return not finished
 
 
@@ -238,5 +219,5 @@ def _warnings(
     if (noise := median(selection.noise for selection in selections)) > _TOO_NOISY:
         warnings.append(f"The GPU is too noisy to judge small gains: timings vary by {noise:.0%}.")
     if cut_short:
-        warnings.append("The time limit ended the search early. What it found is verified.")
+        warnings.append(CUT_SHORT)
     return tuple(warnings)

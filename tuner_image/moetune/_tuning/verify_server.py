@@ -18,10 +18,10 @@ from moetune._base.plugin_folder import write_plugin
 from moetune._base.progress import Listener, Progress
 from moetune._base.schema import Record
 from moetune._formats.vllm import ENGINE, FOLDER_VARIABLE, loaded_files
-from moetune._formats.vllm_decode import ACTIVE
 from moetune._kernel.engine_steps import StepTimes
 from moetune._kernel.protocol import Workers
-from moetune._records.gain import setup_text
+from moetune._plugin.log_lines import SERVES, STANDS_ASIDE
+from moetune._records.headline import setup_text
 from moetune._records.verification import Phase, Scope, Step
 from moetune._runner.process import START_SECONDS, EngineProcess
 from moetune._runner.ray_runtime import local_worker_env
@@ -34,15 +34,17 @@ _Times = dict[tuple[Phase, int], StepTimes]  # of one start
 
 
 @dataclass(frozen=True)
-class Setup:
-    """What moetune would change."""
+class Change:
+    """A set-up, as an engine is started with it."""
 
     configs: Path | None
     backend: str | None = None
-    decode_kernel: bool = False
+    plugin: bool = False
+    reads_files: bool = True  # Its backend is to load one of the engine's own config files.
 
     def __str__(self) -> str:
-        return setup_text(ENGINE, self.backend, decode_kernel=self.decode_kernel)
+        files = bool(self.configs) and self.reads_files
+        return setup_text(ENGINE, self.backend, files=files, plugin=self.plugin)
 
 
 class Outcome(Record):
@@ -55,18 +57,18 @@ class Outcome(Record):
 
 def verify(
     server: Server,
-    setups: Sequence[Setup],
+    setups: Sequence[Change],
     sizes: Sizes,
     starts: tuple[int, int],
     listener: Listener,
     workers: Workers = WORKERS[ENGINE.name],
-    why_useless: Callable[[Setup, EnginePlan], str | None] = lambda setup, plan: None,
+    why_useless: Callable[[Change, EnginePlan], str | None] = lambda setup, plan: None,
 ) -> list[Outcome | MoetuneError]:
     """Compare each set-up with the server as it is. Raise if that itself cannot be timed.
 
     `starts` counts the starts of the stock engine, which all set-ups share, and those of each.
     """
-    for folder in filter(None, (setup.configs for setup in setups)):
+    for folder in filter(None, (setup.configs for setup in setups if setup.reads_files)):
         if not any(folder.glob("E=*.json")):
             raise MoetuneError(f"{folder} holds no config files.")
     if not (sizes.batches or sizes.prompts):
@@ -92,20 +94,20 @@ class _Engines:
     def __init__(self, workers: Workers, plugin: Path) -> None:
         assert workers.server is not None
         self._factory, self._plugin, self._env = workers.server, plugin, local_worker_env()
-        self._waiting: dict[Setup | None, EngineProcess] = {}
+        self._waiting: dict[Change | None, EngineProcess] = {}
         write_plugin(plugin)
 
-    def prepare(self, setup: Setup | None) -> None:
+    def prepare(self, setup: Change | None) -> None:
         if setup in self._waiting:
             return
         configs = str(setup.configs.resolve()) if setup and setup.configs else None
         env = {**self._env.env, FOLDER_VARIABLE: configs}
-        if setup and setup.decode_kernel:
+        if setup and setup.plugin:
             paths = str(self._plugin), env["PYTHONPATH"]
             env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         self._waiting[setup] = EngineProcess(replace(self._env, env=env), self._factory)
 
-    def take(self, setup: Setup | None) -> EngineProcess:
+    def take(self, setup: Change | None) -> EngineProcess:
         self.prepare(setup)
         return self._waiting.pop(setup)
 
@@ -122,13 +124,13 @@ class _Trial:
         self, plan: EnginePlan, engines: _Engines, outputs: Path, listener: Listener
     ) -> None:
         self._plan, self._engines, self._outputs, self._listener = plan, engines, outputs, listener
-        self._times: dict[Setup | None, list[_Times]] = defaultdict(list)
-        self._errors: dict[Setup, float | None] = {}
+        self._times: dict[Change | None, list[_Times]] = defaultdict(list)
+        self._errors: dict[Change, float | None] = {}
         self._scope, self._has_outputs = plan.scope, False
-        self.failures: dict[Setup, MoetuneError] = {}
+        self.failures: dict[Change, MoetuneError] = {}
 
-    def run(self, setups: Sequence[Setup], stock_starts: int, own_starts: int) -> None:
-        order: list[Setup | None] = []
+    def run(self, setups: Sequence[Change], stock_starts: int, own_starts: int) -> None:
+        order: list[Change | None] = []
         for number in range(max(stock_starts, own_starts)):
             turn = [None] * (number < stock_starts) + list(setups) * (number < own_starts)
             order += reversed(turn) if number % 2 else turn  # against drift
@@ -150,7 +152,7 @@ class _Trial:
                         raise
                     self.failures[setup] = error
 
-    def outcome(self, setup: Setup) -> Outcome:
+    def outcome(self, setup: Change) -> Outcome:
         steps, comparisons = [], []
         for key in self._times[None][0]:
             stock, ours = ([start[key] for start in self._times[each]] for each in (None, setup))
@@ -168,14 +170,14 @@ class _Trial:
             site_packages=self._plan.settings.site_packages,
         )
 
-    def _start(self, engine: EngineProcess, setup: Setup | None) -> None:
+    def _start(self, engine: EngineProcess, setup: Change | None) -> None:
         flag = {"moe_backend": setup.backend} if setup and setup.backend else {}
         model, arguments = self._plan.model, {**self._plan.arguments, **flag}
         absent = engine.call("start", model, arguments, timeout_seconds=4 * START_SECONDS)
         is_replaced = bool(absent) and self._scope.replaced_all_to_all
         self._update_scope(absent_ranks=absent, replaced_all_to_all=is_replaced)
 
-    def _measure(self, engine: EngineProcess, setup: Setup | None) -> None:
+    def _measure(self, engine: EngineProcess, setup: Change | None) -> None:
         sizes, is_first = self._plan.sizes, not self._times[None]
         times: _Times = {}
         # The first start finds the batches that fit, and all others take the same.
@@ -193,7 +195,7 @@ class _Trial:
             self._check_outputs(engine, setup, times)
         self._times[setup].append(times)
 
-    def _check_outputs(self, engine: EngineProcess, setup: Setup | None, times: _Times) -> None:
+    def _check_outputs(self, engine: EngineProcess, setup: Change | None, times: _Times) -> None:
         each = {"decode": self._plan.settings.tokens_per_sequence, "prefill": 1}
         where = str(self._outputs), sorted({size * each[phase] for phase, size in times})
         if setup is None:
@@ -214,15 +216,18 @@ def _call(engine: EngineProcess, method: str, *args: object) -> Any:
     return engine.call(method, *args, timeout_seconds=START_SECONDS)
 
 
-def _check_use(setup: Setup, log: str) -> None:
+def _check_use(setup: Change, log: str) -> None:
     folder = setup.configs and setup.configs.resolve()
-    if folder and all(Path(path).parent != folder for path in loaded_files(log)):
+    if (
+        folder
+        and setup.reads_files
+        and all(Path(path).parent != folder for path in loaded_files(log))
+    ):
         raise MoetuneError(
             f"vLLM loaded no file from {setup.configs}. They are for another shape or GPU, "
             "or its backend ignores them: see --tp and --moe-backend triton."
         )
-    if setup.decode_kernel and ACTIVE not in log:
-        raise MoetuneError(
-            "The decode kernel did not become active. It leaves some layers to vLLM, as under "
-            "data parallelism, and VLLM_PLUGINS must name moetune if it is set."
-        )
+    if setup.plugin and SERVES not in log:
+        why = log.partition(STANDS_ASIDE)[2].partition("\n")[0][:200]
+        why = why or "it did not load. VLLM_PLUGINS must name moetune if it is set"
+        raise MoetuneError(f"The plugin did not serve: {why.rstrip('.')}.")

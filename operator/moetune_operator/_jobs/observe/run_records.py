@@ -9,9 +9,16 @@ from pydantic import Field, ValidationError
 
 from moetune._base.cluster_names import RUN_KEY, RUN_SUFFIX
 from moetune._base.schema import Record, explain
+from moetune._plugin import source_digest
 from moetune._records.result import Result
+from moetune._records.table import FORMAT_1_SOURCE
 from moetune_operator._resource.job import TuningJob
 from moetune_operator._resource.names import ADDRESS_ANNOTATION, DEVICE_LABEL, Manifest, child_name
+
+
+def plugins() -> tuple[str, str]:
+    """Return the sources whose tables our plugin serves: its own, and that of format 1."""
+    return source_digest(), FORMAT_1_SOURCE
 
 
 class Run(Record):
@@ -29,7 +36,7 @@ class Run(Record):
     shared: bool = False  # whether that Job is in the operator's namespace
 
     # The `set_up_of` each server that the whole engine was timed for.
-    servers: tuple[str, ...] = Field(default=(), exclude_if=lambda value: not value)
+    servers: tuple[str, ...] = ()
 
     def name(self, job: TuningJob) -> str:
         identity: list[object] = [job.uid, self.device, self.request]
@@ -66,29 +73,19 @@ def build_record(job: TuningJob, run: Run, address: str | None) -> Manifest:
 @dataclass(frozen=True)
 class Records:
     runs: list[SavedRun]  # the newest first
-    # By ConfigMap name: why this version cannot read it. A newer version may have written it.
-    unreadable: dict[str, str]
-    # The ConfigMaps of those runs that have fields which this version ignores.
-    partly_read: list[str]
+    unreadable: dict[str, str]  # by ConfigMap name: why. Such a record is never deleted.
 
     @property
     def remark(self) -> str:
-        """Tell the user about the records that were not read whole."""
-        if self.unreadable:
-            name, why = min(self.unreadable.items())
-            return (
-                f"The run record {name} cannot be read by this version of moetune ({why[:80]}). "
-                "It is kept, and its files are served until another run replaces them."
-            )
-        if self.partly_read:
-            name = self.partly_read[0]
-            return f"The run record {name} has fields that this version of moetune ignores."
-        return ""
+        first = sorted(self.unreadable.items())[:1]
+        return "".join(
+            f"The run record {n} cannot be read, and is kept: {w[:80]}." for n, w in first
+        )
 
 
 def read_records(job: TuningJob, config_maps: Iterable[Manifest]) -> Records:
     """Read a job's run records. They are recognised by name, which a pod cannot forge."""
-    records = Records([], {}, [])
+    records = Records([], {})
     for body in config_maps:
         metadata, name = body["metadata"], body["metadata"]["name"]
         if not name.endswith(RUN_SUFFIX):
@@ -99,21 +96,16 @@ def read_records(job: TuningJob, config_maps: Iterable[Manifest]) -> Records:
             records.unreadable[name] = problem or "its name does not match its content"
             continue
         records.runs.append(SavedRun(run, metadata.get("annotations", {}).get(ADDRESS_ANNOTATION)))
-        if problem:
-            records.partly_read.append(name)
     records.runs.sort(key=lambda k: (-k.run.serial, -k.run.generation, k.run.device))
     return records
 
 
 def _parse(text: str) -> tuple[Run | None, str]:
-    """Return the run, without any unknown fields, and the problem if it was not read whole."""
-    problem = ""
-    for extra in ("forbid", "ignore"):
-        try:
-            return Run.from_json(text, extra=extra), problem
-        except ValidationError as error:
-            problem = explain(error)
-    return None, problem
+    """Return the run, or why it cannot be read."""
+    try:
+        return Run.from_json(text), ""
+    except ValidationError as error:
+        return None, explain(error)
 
 
 _MAX_CACHED = 2**16  # characters. Larger records are rare, and would fill the memory.

@@ -3,8 +3,10 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+from moetune._records.result import Setup
+from moetune._records.verdict import Gain, Verdict
 from moetune_operator._jobs.observe.run_records import Run
-from moetune_operator._jobs.publish.setups import Setups, site_packages
+from moetune_operator._jobs.publish.setups import Setups
 from moetune_operator._kube.nodes import Node
 from moetune_operator._resource.spec import Device
 from moetune_operator._resource.status import MountedBackend, MountedPlugin
@@ -36,22 +38,38 @@ def mounted_backends(
     """`runs` are the served ones of one image."""
     by_backend: dict[str, list[Run]] = {}
     for run in runs:
-        if run.servers and (backend := setups.backend(run.result)):
+        if run.servers and (backend := _flag(setups.of(run).winner)):
             by_backend.setdefault(backend, []).append(run)
     found = []
     for name, own in sorted(by_backend.items()):
-        alone = all(setups.backend(run.result.without_decode()) == name for run in own)
+        alone = all(_flag(setups.of(run).best(plugin=False)) == name for run in own)
         needs = {"needs_plugin": None if alone else True}
         found.append(_mounted(name, own, cluster).model_copy(update=needs))
     return tuple(found) or None
 
 
+def plugin_setups(verdict: Verdict) -> list[Setup]:
+    """Return those winners that have the plugin, of pods that can take a flag and of others."""
+    winners = (each for each in (verdict.winner, verdict.best(flag=False)) if each)
+    return list(dict.fromkeys(each.setup for each in winners if each.setup.kernels))
+
+
 def mounted_plugin(runs: Iterable[Run], setups: Setups) -> MountedPlugin | None:
-    """On a GPU type that has not proven it, the plugin finds no file and does nothing."""
-    if not (setups.plugin and (own := [r for r in runs if not setups.why_no_plugin(r.result)])):
+    """On a GPU type that has not proven it, the plugin finds no table and does nothing."""
+    if not (own := [run for run in runs if plugin_setups(setups.of(run))]):
         return None
-    proven = {"servers": _servers_of(own), "site_packages": site_packages(own[0].result)}
-    return setups.plugin.model_copy(update=proven)
+    settings = setups.settings
+    return MountedPlugin(
+        image=settings.tuner_image,
+        pull_policy=settings.tuner_pull_policy,
+        pull_secrets=tuple(each["name"] for each in settings.tuner_pull_secrets),
+        site_packages=plugin_setups(setups.of(own[0]))[0].verifications[0].site_packages,
+        servers=_servers_of(own),
+    )
+
+
+def _flag(gain: Gain | None) -> str | None:
+    return gain.setup.backend if gain else None
 
 
 def _servers_of(runs: Sequence[Run]) -> tuple[str, ...]:

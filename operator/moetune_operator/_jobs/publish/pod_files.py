@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from moetune._records.backend_comparison import TRITON
+from moetune._kernel.candidate import TRITON
 from moetune_operator._injection.inject import (
     Choice,
     Files,
@@ -15,9 +15,8 @@ from moetune_operator._injection.inject import (
 from moetune_operator._jobs.actions import Observation
 from moetune_operator._jobs.observe.run_records import Run, SavedRun
 from moetune_operator._jobs.observe.serving_pods import ServingPod
-from moetune_operator._jobs.publish.config_maps import gpu_prefix
-from moetune_operator._jobs.publish.setups import Setups
-from moetune_operator._resource.names import BACKEND_KEY
+from moetune_operator._jobs.publish.setups import Setups, gpu_prefix
+from moetune_operator._resource.names import BACKEND_KEY, is_plugin_key
 from moetune_operator._resource.spec import Device
 from moetune_operator._resource.status import Pods, Status
 
@@ -49,9 +48,9 @@ class PodFiles:
         for container in pod.facts.containers:
             if mount := mount_for(container.image, self.status):
                 backend, _ = backend_for(pod.facts, container, mount, pod.group)
-                gains = backend or self._gains_from_files(pod)
-                read = files_read(pod.facts, container, mount, backend) if gains else ()
-                wanted |= {file.key: file.digest for file in read}
+                read = {f.key: f.digest for f in files_read(pod.facts, container, mount, backend)}
+                gains = backend or any(map(is_plugin_key, read)) or self._gains_from_files(pod)
+                wanted |= read if gains else {}
                 wanted |= {BACKEND_KEY: backend} if backend else {}
         mounts = pod.mounts(self.status)
         unread = files_of(mounts).keys() - wanted.keys()
@@ -64,12 +63,12 @@ class PodFiles:
         own = server.args and server.args.moe_backend
         if not runs or own == TRITON or server.has_lora:
             return True
-        result = runs[0].result
+        result, helps = runs[0].result, self._setups.of(runs[0]).files_help
         is_as_tuned = own in (None, result.options.moe_backend)
         if is_as_tuned and any(each.backend and each.backend.reads_up_to for each in result.shapes):
-            return self._setups.helps_own_backend(result)
+            return helps
         has_looked = bool(pod.log and pod.log.wanted)
-        return has_looked or (is_as_tuned and self._setups.helps_own_backend(result))
+        return has_looked or (is_as_tuned and helps)
 
     def choice(self, pod: ServingPod) -> Choice:
         """Return what the webhook would give a new pod in its place."""

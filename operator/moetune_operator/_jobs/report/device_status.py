@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from statistics import geometric_mean
 
 from moetune._records.backend_comparison import leads_text
-from moetune._records.gain import advice_of, gain_of
+from moetune._records.headline import advice_of, own_backends, slower
 from moetune._records.result import Result
+from moetune._records.verdict import Verdict
 from moetune._records.verification import Step
 from moetune_operator._jobs.publish.setups import Setups
-from moetune_operator._jobs.report.effective import effective, headline, joined
+from moetune_operator._jobs.report.effective import effective, headline, joined, why_no_plugin
 from moetune_operator._jobs.tune.run_selection import DeviceOutcome
 from moetune_operator._resource.status import (
     DeviceStatus,
@@ -56,8 +57,8 @@ def device_status(outcome: DeviceOutcome, setups: Setups) -> DeviceStatus:
     )
     if outcome.saved is None:
         return status
-    whole = outcome.saved.run.result
-    result, alone = setups.as_served(whole), {outcome.name: whole}
+    verdict, apply = setups.of(outcome.saved.run), setups.apply
+    result, alone, kernels = verdict.result, {outcome.name: verdict}, _kernels(verdict)
     env = result.environment
     versions = {
         env.engine: env.engine_version,
@@ -68,7 +69,7 @@ def device_status(outcome: DeviceOutcome, setups: Setups) -> DeviceStatus:
     origin = "Taken from an earlier run." if outcome.saved.run.reused else ""
     facts = {
         "message": joined(
-            state.message or headline(alone, effective(alone, (), setups), setups, origin),
+            state.message or headline(alone, effective(alone, (), apply), apply, origin),
             state.note,
         ),
         "device_name": env.device_name,
@@ -77,32 +78,37 @@ def device_status(outcome: DeviceOutcome, setups: Setups) -> DeviceStatus:
         "replay": result.replay,
         "files": tuple(outcome.saved.run.files),
         "address": outcome.saved.address,
-        "gain": _gain(result, setups),
-        "decode_kernel": _decode_kernel(whole, setups) if setups.apply.decode_kernel else None,
+        "gain": _gain(verdict) if verdict.is_known else None,
+        "setup": verdict.winner and verdict.winner.setup.name,
+        "kernels": kernels if apply.plugin or verdict.with_plugin else None,
+        "decode_kernel": kernels if apply.decode_kernel else None,
         "speedup": Speedup(mean=round(result.speedup, 3), best=round(result.best_speedup, 3)),
         "shapes_from": result.planning and result.planning.source,
         "backend": one_line(", ".join(backends)) or None,
-        "recommended_flag": advice.flag if (advice := advice_of(result)) else None,
+        "recommended_flag": advice.flag if (advice := advice_of(verdict)) else None,
         "comparison": _comparison(result),
         "lora": _lora(result),
     }
     return status.model_copy(update=facts)
 
 
-def _gain(result: Result, setups: Setups) -> Gain | None:
-    if (gain := gain_of(result)) is None:
-        return None
-    why_not = setups.why_withheld(result)
-    timed = gain.verifications[:1]
-    problems = (each.doubt(result.traffic) for each in timed if not (each.steps or gain.backend))
-    notes = [gain.slower, *(str(each.scope) for each in timed)]
+def _gain(verdict: Verdict) -> Gain:
+    """Describe the set-up that pods get if it has the plugin, or else the best that has none."""
+    result, plugin, plain = verdict.result, verdict.with_plugin, verdict.without_plugin
+    best = next(each for each in verdict.gains if not each.setup.kernels)
+    gain = plugin if plugin and plugin is verdict.winner else best
+    backend, timed = gain.setup.backend, gain.setup.verifications[:1]
+    problems = (each.doubt(result.traffic) for each in timed if not (each.steps or backend))
+    notes = [slower(result, gain), *(str(each.scope) for each in timed)]
     notes += [f"Not verified: {problem}." for problem in problems]
     return Gain(
         layer=f"{gain.layer:.2f}x",
         step=None if gain.step is None else f"{gain.step:.2f}x",
-        over=one_line(gain.over),
-        needs=gain.needs or None,
-        not_applied=why_not and one_line(why_not),
+        with_plugin=f"{plugin.layer:.2f}x" if plugin else None,
+        without_plugin=f"{plain.layer if plain else 1:.2f}x" if plugin else None,
+        over=one_line(own_backends(result)),
+        needs=(result.engine.backend_flag(backend),) if backend else None,
+        not_applied=one_line(gain.obstacle) if gain.obstacle and gain.layer > 1 else None,
         note=joined(*notes) or None,
         steps=tuple(_step(step) for each in timed for step in each.steps) or None,
     )
@@ -112,11 +118,12 @@ def _step(step: Step) -> StepTime:
     return StepTime(**dict(step) | {"verdict": step.outcome})
 
 
-def _decode_kernel(result: Result, setups: Setups) -> str:
-    if why := setups.why_no_plugin(result):
+def _kernels(verdict: Verdict) -> str:
+    if (why := why_no_plugin(verdict)) or not verdict.winner:
         return one_line(f"Not used, since {why}.")
-    counts = sorted({count for part in result.shapes if part.decode for count in part.decode.table})
-    return f"Used at {', '.join(map(str, counts))} tokens."
+    result = verdict.result
+    tables = (each.plugin for each in result.tables_of(verdict.winner.setup) if each.plugin)
+    return joined(*(f"Used: {each.for_plugin(result.environment).summary()}." for each in tables))
 
 
 def _comparison(result: Result) -> str | None:

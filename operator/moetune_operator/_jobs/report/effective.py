@@ -3,32 +3,38 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from moetune._records import gain
-from moetune._records.result import Result, untested_version
-from moetune_operator._jobs.publish.setups import NO_FLAG, OFF, Setups
+from moetune._records import headline as words
+from moetune._records.result import untested_version
+from moetune._records.verdict import Verdict
+from moetune_operator._jobs.publish.setups import NO_FLAG, NO_PLUGIN, OFF
+from moetune_operator._resource.spec import Apply
 from moetune_operator._resource.status import ServerStatus, Truth
 from moetune_operator._runtime.actions import MAX_LINE, one_line
 
 Finding = tuple[Truth, str, str]  # a condition's status, reason and message
 _BAD_STATES = {"Differs": "ServerDiffers", "Ignored": "BackendIgnoresFiles"}
+_CURES = {
+    NO_FLAG: " Set it to true, and moetune verifies and adds the flag.",
+    NO_PLUGIN: " Set it to true, and moetune verifies and brings the plugin.",
+}
 
 
 def effective(
-    results: Mapping[str, Result], servers: Sequence[ServerStatus], setups: Setups
+    verdicts: Mapping[str, Verdict], servers: Sequence[ServerStatus], apply: Apply
 ) -> Finding:
-    """`results` are by device, and `servers` have the worst first."""
+    """`verdicts` are by device, and `servers` have the worst first."""
     for server in servers[:1]:
         if reason := _BAD_STATES.get(server.state):
             return "False", reason, one_line(f"{server.workload}: {server.reason}")
-    if not results:
+    if not verdicts:
         return "Unknown", "NotTuned", "No device is tuned yet."
-    if not setups.apply.files:
+    if not apply.files:
         return "False", "NotApplied", f"No pod is changed, since {OFF}."
-    if any(result.replay for result in results.values()):
+    if any(each.result.replay for each in verdicts.values()):
         return "Unknown", "Replay", "Replayed from a recording, not measured."
     # Servers that pin the Triton backend read the files, whatever the default is.
     all_read = servers and all(each.state in ("Mounted", "Confirmed") for each in servers)
-    if finding := (None if all_read else _ignored(results, setups)) or _unused(results, setups):
+    if finding := (None if all_read else _ignored(verdicts)) or _unused(list(verdicts.values())):
         return finding
     counts = Counter[str]()
     for server in servers:
@@ -38,57 +44,61 @@ def effective(
     return "True", "Faster", f"The tuned set-up is faster. Pods: {states}." if servers else later
 
 
-def _ignored(results: Mapping[str, Result], setups: Setups) -> Finding | None:
-    for name, result in results.items():
-        is_served = setups.backend(result) or setups.helps_own_backend(result)
-        for part in () if is_served else result.shapes:
-            if part.backend and (part.won or (part.decode and part.decode.table)):
-                is_unsure = part.backend.reads_files is None and not part.backend.reads_up_to
-                truth: Truth = "Unknown" if is_unsure else "False"
-                return truth, "BackendIgnoresFiles", joined(_verdict(name, result, setups))
+def _ignored(verdicts: Mapping[str, Verdict]) -> Finding | None:
+    for name, verdict in verdicts.items():
+        is_served = verdict.files_help or verdict.winner not in (None, verdict.files_alone)
+        if verdict.result.won and not is_served:
+            backends = filter(None, (part.backend for part in verdict.result.shapes))
+            is_unsure = any(each.reads_files is None and not each.reads_up_to for each in backends)
+            truth: Truth = "Unknown" if is_unsure else "False"
+            return truth, "BackendIgnoresFiles", joined(_sentence(name, verdict))
     return None
 
 
-def _unused(results: Mapping[str, Result], setups: Setups) -> Finding | None:
-    if any(map(setups.gives_anything, results.values())):
+def _unused(verdicts: Sequence[Verdict]) -> Finding | None:
+    if any(each.winner for each in verdicts):
         return None
-    if first := next((each for each in results.values() if each.won), None):
-        best = max(first.shapes, key=lambda part: part.won)
-        only_decode = first.has_decode and not best.won
-        why = setups.why_no_plugin(first) if only_decode else setups.why_no_files(first, best)
-        return "False", "NotApplied", f"Nothing is mounted, since {why}."
-    title = next(iter(results.values())).engine.title
+    if first := next((each for each in verdicts if each.result.won), None):
+        return "False", "NotApplied", f"Nothing is mounted, since {first.gains[0].obstacle}."
+    title = verdicts[0].result.engine.title
     return "False", "NothingWon", f"Nothing beat {title}'s own choice, so nothing is mounted."
 
 
 def headline(
-    results: Mapping[str, Result], finding: Finding, setups: Setups, first: str = ""
+    verdicts: Mapping[str, Verdict], finding: Finding, apply: Apply, first: str = ""
 ) -> str:
     """Return the message of a job or device that is tuned."""
-    verdicts, notes = [], []
-    for name, whole in results.items():
-        result = setups.as_served(whole)
-        found, withheld = gain.gain_of(result), setups.why_withheld(result)
-        if found is None or found.backend or not all(part.is_read for part in result.shapes):
-            verdicts.append(_verdict(name, whole, setups))
-        why = setups.why_no_plugin(whole) if setups.apply.decode_kernel else None
-        notes += [f"The decode kernel is not used, since {why}."] if why and why != withheld else []
-        # A verdict that names a backend leaves nothing to recommend.
-        if not (found and found.backend) and (text := gain.recommendation(result)):
+    sentences, notes = [], []
+    for name, verdict in verdicts.items():
+        best, result = verdict.gains[0], verdict.result
+        if best is not verdict.files_alone or not all(part.is_read for part in result.shapes):
+            sentences.append(_sentence(name, verdict))
+        if apply.plugin and not best.setup.kernels and (why := why_no_plugin(verdict)):
+            notes.append(f"The plugin is not used, since {why}.")
+        # A verdict that names a backend or the plugin leaves nothing to recommend.
+        if best is verdict.files_alone and (text := words.recommendation(verdict)):
             notes.append(f"{name}: {text}")
-    warnings = (warning for result in results.values() for warning in result.warnings)
-    untested = filter(None, map(untested_version, results.values()))
-    plans = (result.planning.note for result in results.values() if result.planning)
-    return joined(first, finding[2], *verdicts, *warnings, *notes, *untested, *plans)
+    results = [each.result for each in verdicts.values()]
+    warnings = (warning for result in results for warning in result.warnings)
+    untested = filter(None, map(untested_version, results))
+    plans = (result.planning.note for result in results if result.planning)
+    return joined(first, finding[2], *sentences, *warnings, *notes, *untested, *plans)
 
 
-def _verdict(device: str, whole: Result, setups: Setups) -> str:
+def why_no_plugin(verdict: Verdict) -> str | None:
+    if gain := verdict.with_plugin:
+        return verdict.reason(gain)
+    tried = [t.plugin for part in verdict.result.shapes for t in part.tables if t.plugin]
+    lost = "its kernels did not win" if tried else "this run did not try it"
+    lost = lost if verdict.is_known else "the server's own backend was not timed"
+    return next((each.problem.rstrip(".") for each in tried if each.problem), lost)
+
+
+def _sentence(device: str, verdict: Verdict) -> str:
     """Say what a device's servers gain, and then the one thing that the user can do about it."""
-    result = setups.as_served(whole)
-    found, withheld = gain.gain_of(result), setups.why_withheld(result)
-    why = (found and found.harm) or withheld
-    cure = " Set it to true, and moetune verifies and adds the flag." * (why == NO_FLAG)
-    return f"{device}: {gain.headline(result, why)}{cure}"
+    best = verdict.gains[0]
+    cure = _CURES.get(best.obstacle or "", "") if best.layer > 1 else ""
+    return f"{device}: {words.headline(verdict, cure)}"
 
 
 def joined(*sentences: str) -> str:

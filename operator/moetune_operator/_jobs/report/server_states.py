@@ -8,9 +8,9 @@ from typing import get_args
 
 from moetune._base.errors import DenseModelError, MoetuneError, NothingToTuneError
 from moetune._formats.engines import ENGINES, EngineName
+from moetune._kernel.candidate import TRITON
 from moetune._kernel.shape import Shape
 from moetune._planning.sharding import shard
-from moetune._records.backend_comparison import TRITON
 from moetune._records.result import Result, backend_warning
 from moetune_operator._injection.inject import backend_for, group_identity, mount_for, why_no_plugin
 from moetune_operator._injection.layouts import layouts_of, mismatch
@@ -23,7 +23,7 @@ from moetune_operator._resource.names import (
     ARGS_ANNOTATION,
     BACKEND_KEY,
     MODEL_ANNOTATION,
-    is_decode_key,
+    is_plugin_key,
 )
 from moetune_operator._resource.status import Mount, ServerState, ServerStatus
 from moetune_operator._runtime.actions import one_line
@@ -82,7 +82,13 @@ class ServerStates:
         mount = mount_for(container.image, self._status)
         reads_lora_files = container.server.has_lora and mount and mount.lora
         added, (due, why_no_flag) = pod.files.get(BACKEND_KEY), self._backend(pod, mount)
-        if not (reads_lora_files or added or due) and (
+        has_plugin = any(map(is_plugin_key, self._files.own(pod, pod.files)))
+        gets_plugin = (
+            mount
+            and mount.plugin
+            and any(map(is_plugin_key, self._files.own(pod, self._files.choice(pod).files)))
+        )
+        if not (reads_lora_files or added or due or has_plugin or gets_plugin) and (
             why := _ignores(container, log, model, results)
         ):
             return "Ignored", f"{why} It gets no flag, since {why_no_flag}." if why_no_flag else why
@@ -91,10 +97,8 @@ class ServerStates:
         if added and added != TRITON:
             has_said = log.args is not None and log.args.moe_backend == added
             return "Confirmed" if has_said else "Mounted", f"It was given the backend {added}."
-        if any(map(is_decode_key, self._files.own(pod, pod.files))):
-            if log.has_decode_kernel:
-                return "Confirmed", "The decode kernel is active."
-            return "Mounted", "It has the plugin, but its log does not show the decode kernel."
+        if has_plugin:
+            return _plugin_state(log)
         unplugged = _without_plugin(pod, mount)
         if any(path.startswith(f"{MOUNT_ROOT}/") for path in log.loaded) and pod.files:
             return "Confirmed", unplugged
@@ -160,9 +164,17 @@ class ServerStates:
         return f"It runs {other}, but the tuning is for {(tuned or planned)[0]}."
 
 
+def _plugin_state(log: LogFacts) -> tuple[ServerState, str]:
+    if log.plugin_serves:
+        return "Confirmed", f"The plugin serves {log.plugin_serves}"
+    if log.plugin_problem:
+        return "Ignored", f"The plugin stands aside: {log.plugin_problem}"
+    return "Mounted", "It has the plugin, but its log does not show that it serves."
+
+
 def _without_plugin(pod: ServingPod, mount: Mount | None) -> str:
     why = mount and mount.plugin and why_no_plugin(pod.facts, pod.facts.serving, mount)
-    return f"It gets no decode kernel, since {why}." if why else ""
+    return f"It gets no plugin, since {why}." if why else ""
 
 
 def _timed(shape: Shape) -> Shape:

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
-from moetune._records.gain import gain_of
-from moetune._records.result import Result
+from moetune_operator._jobs.observe.run_records import Run
 from moetune_operator._jobs.publish.setups import Setups
 from moetune_operator._jobs.report.device_status import device_status
 from moetune_operator._jobs.report.effective import Finding, headline, joined
@@ -36,9 +35,10 @@ def summarise(
     setups = setups or Setups()
     states = [blocker] if blocker else [outcome.state for outcome in outcomes]
     busy = any(state.phase in ("Pending", "Running") for state in states)
-    results = {outcome.name: outcome.saved.run.result for outcome in outcomes if outcome.saved}
+    verdicts = {each.name: setups.of(each.saved.run) for each in outcomes if each.saved}
+    results = [each.result for each in verdicts.values()]
     servers = job.status.servers or ()
-    ready, effective = _ready(blocker, outcomes), find_effective(results, servers, setups)
+    ready, effective = _ready(blocker, outcomes), find_effective(verdicts, servers, setups.apply)
     skipped = [outcome for outcome in outcomes if outcome.state.reason == NOTHING_TO_TUNE]
     if skipped and len(skipped) == len(outcomes):
         effective = "False", NOTHING_TO_TUNE, "There is nothing to tune on any device."
@@ -56,33 +56,32 @@ def summarise(
     remarks += [f"{each.name} is left out: {each.reason}." for each in job.status.left_out or ()]
     remarks += [f"{each.name}: {each.state.message}" for each in skipped]
     remarks += _progress_notes(job.status)
-    first = headline(results, effective, setups) if ready[0] == "True" else ready[2]
-    gains = [gain for each in results.values() if (gain := gain_of(setups.as_served(each)))]
-    needs = (flag for gain in gains if not gain.harm for flag in gain.needs)
-    is_replay = any(result.replay for result in results.values())
+    first = headline(verdicts, effective, setups.apply) if ready[0] == "True" else ready[2]
+    gains = [each.stated for each in verdicts.values() if each.is_known]
+    flags = (gain.setup.backend for gain in gains if gain)
+    needs = (results[0].engine.backend_flag(name) for name in flags if name)
+    is_replay = any(result.replay for result in results)
     update = {
         "observed_generation": job.generation,
         "conditions": tuple(_condition(job, kind, found, now) for kind, found in findings.items()),
         "devices_done": f"{done}/{len(outcomes)}",
-        "gain": _span([1 if gain.harm else gain.layer for gain in gains], is_replay=is_replay),
+        "gain": _span([gain.layer if gain else 1 for gain in gains], is_replay=is_replay),
         "needs": " or ".join(dict.fromkeys(needs)) or None,
-        "speedup": _span([result.speedup for result in results.values()], is_replay=is_replay),
+        "speedup": _span([result.speedup for result in results], is_replay=is_replay),
         "message": joined(first, *remarks),
         "devices": tuple(device_status(each, setups) for each in outcomes),
     }
     return job.status.model_copy(update=update)
 
 
-def with_effective(
-    job: TuningJob, results: dict[str, Result], now: datetime, setups: Setups
-) -> Status:
+def with_effective(job: TuningJob, runs: dict[str, Run], now: datetime, setups: Setups) -> Status:
     """Return the job's status with only the condition Effective, and its message, found anew."""
-    if not results:
+    if not (verdicts := {device: setups.of(run) for device, run in runs.items()}):
         return job.status
-    finding = find_effective(results, job.status.servers or (), setups)
+    finding = find_effective(verdicts, job.status.servers or (), setups.apply)
     new = _condition(job, "Effective", finding, now)
     conditions = tuple(new if each.type == new.type else each for each in job.status.conditions)
-    update = {"conditions": conditions, "message": headline(results, finding, setups)}
+    update = {"conditions": conditions, "message": headline(verdicts, finding, setups.apply)}
     return job.status.model_copy(update=update)
 
 

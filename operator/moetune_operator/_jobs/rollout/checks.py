@@ -10,7 +10,7 @@ from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._jobs.publish.pod_files import PodFiles
 from moetune_operator._jobs.rollout.template import is_patched_by_hand
 from moetune_operator._kube import progress
-from moetune_operator._resource.names import BACKEND_KEY, Manifest, WorkloadKind, is_decode_key
+from moetune_operator._resource.names import BACKEND_KEY, Manifest, WorkloadKind, is_plugin_key
 from moetune_operator._resource.spec import Apply
 from moetune_operator._runtime.actions import ActionPlan
 
@@ -121,7 +121,7 @@ class Checks:
             return bool(pod.files)
         if BACKEND_KEY in pod.files and not self._apply.backend:
             return True
-        if any(map(is_decode_key, pod.files)) and not self._apply.decode_kernel:
+        if any(map(is_plugin_key, pod.files)) and not self._apply.plugin:
             return True
         if not self._files.lacks_files(pod):
             return False

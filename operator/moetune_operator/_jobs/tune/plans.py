@@ -104,13 +104,10 @@ class Plans:
         flags = tuple(dict.fromkeys(each.for_tuner() for each in layouts)) if files else ()
         if isinstance(whole := files and self._with_drafts(files), TaskState):
             return whole
-        # tuning.verify asks what a flag would gain, though the job may not add it.
-        is_wanted = spec.tuning.verify or spec.apply.backend or not spec.apply.decode_kernel
         server = ServerWork(
             flags=flags,
             variables=variables,
             packed_files=whole,
-            may_add_flag=is_wanted,
             plan_error=problem,
             token_limit=limit,
         )
@@ -153,7 +150,7 @@ class Plans:
         # The layouts differ at most in whether they run the draft layers.
         every = (each.layer_flags for each in layouts)
         flags = max(every, key=lambda each: each.draft, default=LayerFlags())
-        work = PlanWork(model="", overrides=overrides, for_server=True, flags=flags)
+        work = PlanWork(model="", overrides=overrides, flags=flags)
         if (key := f"{model.manifest()} {work}") not in self._read:
             if len(self._read) > _MAX_OTHER_MODELS:
                 return _failed("The job's pods run too many different models.")

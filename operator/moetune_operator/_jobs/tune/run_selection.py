@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from moetune._records.task import TuneWork
 from moetune_operator._jobs.actions import JobAction, LookUp, Observation, SaveRun, Upload
-from moetune_operator._jobs.observe.run_records import Run, SavedRun, build_record
+from moetune_operator._jobs.observe.run_records import Run, SavedRun, build_record, plugins
 from moetune_operator._jobs.tune.plans import JobPlan
 from moetune_operator._jobs.tune.target import Target
 from moetune_operator._jobs.tune.task_requests import UNANSWERED, TaskRequests
@@ -48,7 +48,7 @@ class RunSelection:
 
     def device(self, device: Device, plan: JobPlan) -> DeviceOutcome:
         spec = self._spec
-        work, request, own = self._request(device, plan)
+        work, request, own = self._request(device, plan, plugins()[0])
         note = ""
         if pin := spec.pin.get(device.name):
             pinned = next((saved for saved in own if saved.run.id.startswith(pin)), None)
@@ -70,16 +70,15 @@ class RunSelection:
         return self._current_of(device, plan) is not None
 
     def _current_of(self, device: Device, plan: JobPlan) -> SavedRun | None:
-        _, request, own = self._request(device, plan)
-        if (saved := self._current(own, request)) or not plan.server or plan.server.variables:
-            return saved
-        # A run of the same shapes from before the server's arguments were known still serves.
-        return self._current(own, self._request(device, JobPlan(plan.shapes))[1])
+        found = (self._request(device, plan, plugin) for plugin in plugins())
+        return next(filter(None, (self._current(own, request) for _, request, own in found)), None)
 
-    def _request(self, device: Device, plan: JobPlan) -> tuple[TuneWork, str, list[SavedRun]]:
+    def _request(
+        self, device: Device, plan: JobPlan, plugin: str
+    ) -> tuple[TuneWork, str, list[SavedRun]]:
         """Return the work, its request key, and all the runs that the device has had."""
         work = pod_specs.tune_work(self._spec, self._settings, device, plan.shapes, plan.server)
-        request = pod_specs.request_key(self._spec, device, work, self._target.new_digest)
+        request = pod_specs.request_key(self._spec, device, work, self._target.new_digest, plugin)
         return work, request, [saved for saved in self._runs if saved.run.device == device.name]
 
     def _current(self, own: Sequence[SavedRun], request: str) -> SavedRun | None:
@@ -168,7 +167,7 @@ class RunSelection:
             image_digest=state.image_digest,
             job=None if state.reused else state.batch_job,
             shared=shared,
-            servers=self._target.set_ups if state.result.verifications else (),
+            servers=self._target.set_ups if state.result.options.verify else (),
         )
         while run.name(self._job) in self._seen.config_maps:  # An unreadable record has the name.
             run = run.model_copy(update={"serial": run.serial + (1 if newest else -1)})

@@ -182,7 +182,7 @@ def _layouts(
     spec: Spec, containers: Sequence[ContainerFacts], before: TunedFor | None
 ) -> list[ServerArgs]:
     every = [args for each in containers if (args := each.server.args)]
-    if not (spec.tuning.verify or spec.apply.backend or spec.apply.decode_kernel):
+    if not (spec.tuning.verify or spec.apply.backend or spec.apply.plugin):
         every = [args.without(Role.STEP) for args in every]  # A change of these needs no tuning.
     if "parallelism" in spec.model_fields_set and containers[0].server.is_launched:
         return [every[0].with_parallelism(each) for each in spec.parallelism]

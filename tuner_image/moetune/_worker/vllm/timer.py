@@ -4,8 +4,6 @@ import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from statistics import median
-from typing import Any
 
 import torch
 from vllm import envs
@@ -15,13 +13,11 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 from moetune._base.errors import MoetuneError, summary
 from moetune._formats.vllm import ENGINE
-from moetune._kernel.benchmark import BenchmarkRequest, Failure
-from moetune._kernel.candidate import OnBackend, Prepared
-from moetune._kernel.config import ConfigByTokens
+from moetune._kernel.candidate import Prepared
 from moetune._kernel.parameters import MIN_BLOCK_M
 from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
 from moetune._plugin.kernels import KERNELS
-from moetune._worker.gpu.benchmark import KernelBenchmark, KernelCall
+from moetune._worker.gpu.benchmark import KernelBenchmark
 from moetune._worker.gpu.lora_workload import LoraReference, LoraWorkload
 from moetune._worker.gpu.timer import Gpu, GpuTimer, check_fp8, fitting
 from moetune._worker.gpu.workload import Workload
@@ -73,22 +69,6 @@ class VllmTimer(GpuTimer):
         self._benchmark.release(backend)
         _free_memory()
 
-    def time_backend(self, name: str, tuned: ConfigByTokens, repetitions: int) -> dict[int, float]:
-        """Return the backend's time over tuned Triton's, by token count."""
-        assert self._loaded is not None
-        self.prepare(name)
-        ratios = {}
-        for count in self._loaded[0].tokens:
-            both: Any = tuned.at(count), OnBackend(name)
-            outcome = self.run(BenchmarkRequest(both, count, repetitions))
-            ours, other = (outcome[each] for each in both)
-            if isinstance(ours, Failure) or isinstance(other, Failure):
-                raise MoetuneError(str(getattr(other, "reason", ours)))
-            pairs = zip(ours.repetitions[1:], other.repetitions[1:], strict=True)
-            ratios[count] = median(other_us / us for us, other_us in pairs)
-        self.release(name)
-        return ratios
-
     def permutes(self, repetitions: int) -> dict[int, dict[str, float]]:
         from moetune._worker.vllm.backends.permute import Permuters, time_permutes
 
@@ -115,8 +95,6 @@ class VllmTimer(GpuTimer):
             experts = VllmExperts(shape, workload, spec.with_lora)
             experts.poison(spec.max_tokens)  # Sizes the buffers before a graph points into them.
             self._benchmark = CandidateBenchmark(spec, workload, experts, self._gpu.graph_timer)
-            call, why_no_decode = self._with_decode(spec, workload, experts)
-            self._benchmark._experts = call
         self._loaded = spec, workload
         return replace(
             self._kernel_info(spec, baseline, source),
@@ -126,23 +104,7 @@ class VllmTimer(GpuTimer):
             optional_keys=lookup.optional_keys(shape),
             min_block_m=MIN_BLOCK_M,
             down=None if spec.with_lora else experts.down_file(spec.tokens),
-            why_no_decode=why_no_decode,
         )
-
-    def _with_decode(
-        self, spec: BenchmarkSpec, workload: Workload, experts: VllmExperts
-    ) -> tuple[KernelCall, str | None]:
-        """Return what to time, and why that lacks the decode kernel which the spec asks for."""
-        if not spec.with_decode:
-            return experts, None
-        from moetune._worker.vllm.decode import DecodeOrExperts
-        from moetune._worker.vllm.plugin.decode_kernels import KERNELS as OLD
-
-        self._functions += OLD
-        try:
-            return DecodeOrExperts(spec.shape, workload, experts), None
-        except MoetuneError as error:
-            return experts, str(error)
 
     def _load_lora(self, spec: BenchmarkSpec) -> KernelInfo:
         from moetune._worker.vllm.lora import FUNCTIONS, LoraKernels

@@ -1,26 +1,18 @@
 """A stand-in for `vllm serve` and `vllm bench serve`. It is faster only with the whole set-up."""
 
 import json
-import os
 import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from importlib import import_module, metadata
 from pathlib import Path
 from urllib.request import urlopen
 
-from moetune._formats.vllm_decode import ACTIVE
+from tests.whole_engine import serves_with_plugin
 
 flags = dict(word.partition("=")[::2] for word in sys.argv)
 
 
 def serve():
-    folder, step_ms = os.getenv("VLLM_TUNED_CONFIG_FOLDER"), 10
-    if folder and flags.get("--moe-backend") == "triton":
-        (plugin,) = metadata.entry_points(group="vllm.general_plugins")
-        if import_module(plugin.module).read_choices():
-            print(f"{ACTIVE}E=128,N=768 at 1 tokens.")
-            step_ms = 8
-        print(f"Using configuration from {next(Path(folder).glob('E=*'))} for MoE layer.")
+    step_ms = 8 if serves_with_plugin(flags.get("--moe-backend", "cutlass")) else 10
     print("Application startup complete.", flush=True)
 
     class Handler(BaseHTTPRequestHandler):

@@ -3,18 +3,23 @@
 import pytest
 
 from moetune import Result
-from moetune._kernel.benchmark import Failure
 from moetune._output.html import render_report
 from moetune._output.text import closing
-from moetune._records.gain import gain_of, headline
+from moetune._records import headline as words
 from moetune._records.options import DEFAULT_TOKENS, Options
 from moetune._records.traffic import Traffic, steps_in
-from moetune._tuning.compare_backends import lacks_default, with_backends
-from tests.benchmarkers import Simulated
-from tests.samples import CUTLASS, against, metrics_page, result, verified
+from moetune._records.verdict import Allowed, choose
+from tests.samples import CUTLASS, against, metrics_page, result, verified, with_plugin
 
 DECODE, PREFILL = Traffic(kind="decode"), Traffic(kind="prefill")
-AUTOTUNER = "its autotuner failed on every tactic of fused_moe"
+
+
+def headline(tuned):
+    return words.headline(choose(tuned))
+
+
+def gain_of(tuned):
+    return choose(tuned).winner
 
 
 def test_where_triton_serves_the_gain_is_the_speed_up():
@@ -34,7 +39,7 @@ def test_where_another_backend_serves_the_gain_is_over_that_and_names_its_flag()
 @pytest.mark.parametrize("ratio", [0.5, 1.01])
 def test_a_faster_default_leaves_no_gain_whatever_triton_gained(ratio):
     tuned = against(ratio, ratio, others={"cutlass": (ratio, ratio)})
-    assert (tuned.speedup, gain_of(tuned).layer, gain_of(tuned).needs) == (1.25, 1, ())
+    assert (tuned.speedup, gain_of(tuned).layer, gain_of(tuned).setup.backend) == (1.25, 1, None)
     assert headline(tuned) == "Nothing is faster than the server as it is, with VLLM_CUTLASS."
     assert tuned.advice.backend == "cutlass"
 
@@ -42,9 +47,11 @@ def test_a_faster_default_leaves_no_gain_whatever_triton_gained(ratio):
 def test_a_prefill_pod_and_a_decode_pod_get_different_backends():
     tuned = against(others={"deep_gemm": (2, 1 / 1.5)})
     decode, prefill = (gain_of(tuned.under(each)) for each in (DECODE, PREFILL))
-    assert (decode.needs, decode.layer) == ((), 1.25)
-    assert (prefill.needs, prefill.layer) == (("--moe-backend=deep_gemm",), pytest.approx(1.875))
-    assert prefill.slower == "It is slower at 8 tokens, and takes up to 1.60x as long."
+    assert (decode.setup.backend, decode.layer) == (None, 1.25)
+    assert (prefill.setup.backend, prefill.layer) == ("deep_gemm", pytest.approx(1.875))
+    assert (
+        words.slower(tuned, prefill) == "It is slower at 8 tokens, and takes up to 1.60x as long."
+    )
     assert tuned.under(PREFILL).advice.backend == "deep_gemm"
 
 
@@ -72,7 +79,7 @@ def test_observed_traffic_counts_time_and_not_steps():
     traffic = Traffic.observed(steps_in(metrics_page({5: 90, 3000: 10}, engines=2)))
     assert {n: steps for n, steps in traffic.steps.items() if steps} == {8: 180, 4096: 20}
     before, after = 90 * 160 + 10 * 400, 90 * 80 + 10 * 800
-    assert gain_of(against(2, 0.5).under(traffic)).layer == pytest.approx(before / after)
+    assert choose(against(2, 0.5), traffic).gains[0].layer == pytest.approx(before / after)
 
 
 @pytest.mark.parametrize(
@@ -95,31 +102,41 @@ def test_a_result_keeps_its_traffic_and_its_name():
 
 def test_a_result_from_before_defaults_were_timed_claims_no_gain():
     old = result(backend=CUTLASS)
-    assert gain_of(old) is None
+    assert not choose(old).is_known
     assert "VLLM_CUTLASS, is not known: it was not timed." in render_report(old)
 
 
-class Backends(Simulated):
-    def __init__(self, **answers):
-        super().__init__(lambda config, call: 80)
-        self._answers = answers
+def test_the_plugin_wins_on_the_servers_own_backend_and_the_gain_without_it_is_stated():
+    tuned = with_plugin(with_plugin(against(1.5, 0.5)), "triton")
+    assert closing(tuned)[0] == (
+        "Gain over the server's VLLM_CUTLASS: 1.41x in the MoE layer, with the plugin. "
+        "Without the plugin, nothing is faster."
+    )
+    verdict = choose(tuned)
+    assert [(g.setup.backend, g.setup.kernels, verdict.reason(g)) for g in verdict.gains] == [
+        (None, ("decode",), None),
+        ("triton", ("decode",), "another set-up is as fast"),
+        (None, (), "another set-up is as fast"),
+        ("triton", (), "it is not clearly faster than the server as it is"),
+    ]
 
-    def ask(self, method, *args):
-        if method == "time_backend":
-            return self._answers[args[0]]
-        return {"flag_of": "cutlass", "other_backends": list(self._answers), "permutes": {}}[method]
+
+def test_a_plugin_that_is_not_allowed_is_stated_beside_what_the_server_gets():
+    verdict = choose(with_plugin(against()), allowed=Allowed(why_no_plugin="nobody allows it"))
+    assert words.headline(verdict) == (
+        "Gain over the server's TRITON: 1.25x in the MoE layer, with the tuned files. Its MoE "
+        "layer would be 1.77x as fast with the tuned files and the plugin, but nobody allows it."
+    )
 
 
-@pytest.mark.parametrize("compare", [False, True])
-def test_no_recommendation_comes_from_a_backend_whose_autotuner_failed(compare):
-    options, tuned = Options(compare_backends=compare), result(backend=CUTLASS)
-    part = with_backends(Backends(cutlass=Failure(AUTOTUNER)), tuned.shapes[0], options, print)
-    tuned = tuned.model_copy(update={"shapes": (part,)})
-    assert (gain_of(tuned), tuned.advice, lacks_default(part, options)) == (None, None, True)
-    said = " ".join(closing(tuned))
-    assert f"is not known: {AUTOTUNER}." in said
-    assert ("No backend is recommended: cutlass might win" in said) == compare
-    assert "Recommended" not in said
+def test_what_is_withdrawn_or_refuted_in_the_files_alone_loses_in_every_set_up_that_has_them():
+    tuned = with_plugin(against(others={"deep_gemm": (1.1, 1.1)}))
+    files, _, plugin = tuned.setups
+    assert choose(tuned, allowed=Allowed(withdrawn=[plugin.name])).winner.setup == files
+    without_files = choose(tuned, allowed=Allowed(withdrawn=[files.name]))
+    wrong = choose(verified(tuned, None, output_error=1))
+    assert [each.winner.setup.backend for each in (without_files, wrong)] == ["deep_gemm"] * 2
+    assert all(without_files.why_no_files + wrong.why_no_files)
 
 
 @pytest.mark.parametrize(("limit", "largest"), [(8192, 8192), (7000, 8192), (300, 256), (1, 1)])
