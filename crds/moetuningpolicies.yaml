@@ -67,6 +67,13 @@ spec:
                 - Tune
                 - Serve
                 type: string
+              priority:
+                default: 0
+                description: Of the policies that select a pod, the highest holds it, and of equals the
+                  oldest.
+                maximum: 1000000
+                minimum: -1000000
+                type: integer
               namespaceSelector:
                 description: The namespaces to look in. The default is all.
                 type: object
@@ -135,6 +142,18 @@ spec:
                 description: These sections of each MoeTuningJob that the policy makes.
                 type: object
                 properties:
+                  engine:
+                    type: object
+                    properties:
+                      nextImages:
+                        description: Images to tune ahead of an upgrade. Each server gets the first two
+                          of its own repository.
+                        items:
+                          maxLength: 240
+                          pattern: ^[a-zA-Z0-9][-a-zA-Z0-9._:/@]*$
+                          type: string
+                        maxItems: 16
+                        type: array
                   tuning:
                     type: object
                     properties:
@@ -452,7 +471,8 @@ spec:
               message:
                 type: string
               servers:
-                description: At most 1,000, those with a problem first.
+                description: 'At most 1,000: those with a problem first, and then those with the most
+                  GPUs.'
                 items:
                   description: The pods of one namespace that run the same model with the same flags.
                   required:
@@ -468,8 +488,13 @@ spec:
                       items:
                         type: string
                       type: array
+                    moreWorkloads:
+                      type: integer
                     pods:
                       type: integer
+                    policy:
+                      type: string
+                      description: Set if another policy holds it.
                     engine:
                       type: string
                     model:

@@ -39,12 +39,13 @@ class Admin:
                 "create", "configmap", name, f"--from-literal=config.json={json.dumps(config)}"
             )
 
-    def apply(self, mode, **template):
+    def apply(self, mode, name="all", more=(), **template):
         spec = {"mode": mode, "namespaceSelector": {"matchLabels": {"team": self._user.namespace}}}
+        spec |= dict(more)
         head = {"apiVersion": "moetune.dev/v1alpha1", "kind": "MoeTuningPolicy"}
         template = {"tuning": {"effort": "quick"}} | template
         self._kubectl.apply(
-            head | {"metadata": {"name": "all"}, "spec": spec | {"template": template}}
+            head | {"metadata": {"name": name}, "spec": spec | {"template": template}}
         )
 
     def wait(self, check=lambda rows: True, seconds=120):
@@ -140,6 +141,27 @@ def test_survey_then_tune_then_serve(cluster, admin, user, new_user, tmp_path):
     assert [each["metadata"]["uid"] for each in user.items("mtj")] == [job["metadata"]["uid"]]
     assert len(user.items("jobs", "-l", "moetune.dev/device")) == 1
     assert (stranger.items("mtj"), stranger.items("jobs")) == ([], [])
+
+    def admitted(app):
+        template = server(app)["spec"]["template"]
+        new = {"apiVersion": "v1", "kind": "Pod", "spec": template["spec"]}
+        return FILES in str(user.admit(new | {"metadata": template["metadata"] | {"name": "n"}})[0])
+
+    # A canary takes one of the server's two workloads, then both, and is then deleted.
+    first = {"priority": 1, "podSelector": {"matchLabels": {"app": "chat"}}}
+    admin.apply("Tune", "canary", first, apply={"minGain": "0%"})
+    rows = admin.wait(lambda rows: rows["chat"].get("policy") == "canary")
+    assert (rows["twin"]["job"], rows["twin"]["pods"]) == (name, 2)
+    wait_for("the canary's job", lambda: (admitted("chat"), admitted("twin")) == (False, True))
+    cluster.kubectl("wait", "mtp/canary", "--for=condition=Ready")
+    cluster.kubectl("delete", "mtp", "canary")
+    wait_for("the return", lambda: len(user.items("mtj")) == 1 and admitted("chat"))
+    admin.apply("Tune", "canary", {"priority": 1}, apply={"minGain": "0%"})
+    wait_for("the move", lambda: not admitted("twin"))
+    cluster.kubectl("delete", "mtp", "canary")
+    wait_for("the return", lambda: admitted("twin"))
+    assert [each["metadata"]["uid"] for each in user.items("mtj")] == [job["metadata"]["uid"]]
+    assert len(user.items("jobs", "-l", "moetune.dev/device")) == 1
 
 
 def test_a_job_outlasts_a_pause_and_an_upgrade_but_not_its_server(cluster, admin, user):

@@ -437,6 +437,12 @@ spec:
                 type: string
                 description: Set by a policy. Of the pods that podSelector matches, only this server's
                   count.
+              rank:
+                maximum: 1000
+                minimum: 0
+                type: integer
+                description: Set by a policy. Of one server's jobs that select a pod, the lowest rank
+                  has it.
               parallelism:
                 description: Each way in which the model is served. The default is the server's own.
                 items:

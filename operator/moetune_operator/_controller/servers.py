@@ -49,11 +49,16 @@ class Servers:
         if old != selector and not any(each and each.server for each in (old, selector)):
             # A user's job has come or gone, which takes pods from a policy's jobs or frees them.
             self._wake({(job[0], name) for name, each in selectors.items() if each.server})
+        elif old != selector:
+            self._wake({(job[0], name) for name, each in selectors.items() if each.rank})
 
     def of_job(self, job: Key, *, read_logs: bool = True) -> list[ServingPod]:
         selector = self._selectors.get(job[0], {}).get(job[1])
         pods = self._pods.of_job(job, selector)
         if selector and selector.server:
+            every = self._selectors[job[0]].items() if selector.rank else ()
+            before = [(name, each) for name, each in every if each.rank < selector.rank]
+            pods = [pod for pod in pods if not any(pod.belongs_to(*each) for each in before)]
             pods = [pod for pod in pods if self._users_job(job[0], pod) in (None, job[1])]
         return self._completed(job[0], pods, lambda pod: read_logs)
 

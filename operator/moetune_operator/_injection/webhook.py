@@ -81,9 +81,9 @@ def _jobs_for(pod: Manifest, facts: PodFacts, index: Any) -> list[tuple[str, Sta
     workload = owner_of(pod)
     for server in ("", facts.server_id(owner_name(pod), group_of(labels))):
         jobs = index.get((namespace, _SELECTING + server), ())
-        if found := {
-            job.name: job.status for job in jobs if job.selector.matches(labels, workload)
-        }:
+        if jobs := [job for job in jobs if job.selector.matches(labels, workload)]:
+            first = min(job.selector.rank for job in jobs)
+            found = {job.name: job.status for job in jobs if job.selector.rank == first}
             return [(name, found[name]) for name in sorted(found)[:_MAX_SELECTING]]
     return []
 

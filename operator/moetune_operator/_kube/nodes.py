@@ -104,7 +104,7 @@ class Node:
             return f"its nodes offer no {' or '.join(GPU_RESOURCES)}"
         if taint := next((t for t in self.taints if not t.is_tolerated(tolerations)), None):
             text = f"{taint.key}={taint.value}".rstrip("=")
-            return f"its nodes have the taint {text}, which is not in spec.pod.tolerations"
+            return f"its nodes have the taint {text}, which is not in pod.tolerations"
         return None
 
 

@@ -26,6 +26,10 @@ class Policy:
         return str(self.raw_spec.get("mode", "Survey"))
 
     @property
+    def priority(self) -> int:
+        return int(self.raw_spec.get("priority", 0))
+
+    @property
     def reference(self) -> Manifest:
         return {"apiVersion": API_VERSION, "kind": POLICY_KIND, "name": self.name, "uid": self.uid}
 
@@ -35,17 +39,19 @@ class Policy:
 
 @dataclass(frozen=True)
 class Found:
-    """One distinct server."""
+    """Those pods of one distinct server that one policy holds."""
 
     policy: Policy
     namespace: str
     server: str
     pods: Sequence[ServingPod]
     users_job: str | None = None  # that has these pods, and so wins over the policy
+    others: Sequence[Policy] = ()  # that select some of these pods too, and come after it
+    rank: int = 0  # how many policies before it hold other pods of the same server
 
     @property
     def key(self) -> Key:
-        return self.namespace, self.server
+        return self.namespace, f"{self.server}_{self.rank}"
 
     @property
     def workloads(self) -> list[str]:
@@ -57,8 +63,11 @@ def discover(
     pods: Mapping[str, Sequence[tuple[ServingPod, str | None]]],
     namespace_labels: Mapping[str, Mapping[str, str]],
 ) -> list[Found]:
-    """`pods` are by namespace, each with any user's job that has it. The first policy wins."""
-    found = []
+    """Give each pod to the policy with the highest priority, and of equals to the first.
+
+    `pods` are by namespace, each with any user's job that has it.
+    """
+    policies, found = sorted(policies, key=lambda each: -each.priority), list[Found]()
     for namespace, own in sorted(pods.items()):
         labels = namespace_labels.get(namespace, {})
         here = [each for each in policies if each.selects("namespaceSelector", labels)]
@@ -67,11 +76,15 @@ def discover(
             if pod.has_gpu and pod.serving.server.args:
                 groups.setdefault((pod.server_id, job), []).append(pod)
         for (server, job), alike in groups.items():
-            selected = ((policy, _selected(policy, alike)) for policy in here)
-            if first := next((each for each in selected if each[1]), None):
-                found.append(Found(first[0], namespace, server, first[1], job))
+            selecting = [(pod, _selecting(here, pod)) for pod in alike]
+            holders = [p for p in here if any(each[:1] == [p] for _, each in selecting)]
+            for rank, policy in enumerate(holders):
+                held = [(pod, each[1:]) for pod, each in selecting if each[:1] == [policy]]
+                others = [p for p in here if any(p in after for _, after in held)]
+                own_pods = [pod for pod, _ in held]
+                found.append(Found(policy, namespace, server, own_pods, job, others, rank))
     return found
 
 
-def _selected(policy: Policy, pods: Iterable[ServingPod]) -> list[ServingPod]:
-    return [pod for pod in pods if policy.selects("podSelector", pod.labels)]
+def _selecting(policies: Iterable[Policy], pod: ServingPod) -> list[Policy]:
+    return [each for each in policies if each.selects("podSelector", pod.labels)]

@@ -1,6 +1,6 @@
 """Builds the MoeTuningJob of a policy's server, and reads back what the policy needs of it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,9 +10,10 @@ from moetune._formats.engine import Feature
 from moetune._formats.engines import ENGINES
 from moetune_operator._policies.discovery import Found, Policy
 from moetune_operator._policies.merge import APPLIED_ANNOTATION, applied, merged
-from moetune_operator._resource.job import policy_of
-from moetune_operator._resource.names import API_VERSION, KIND, Manifest, slug
-from moetune_operator._resource.spec import Spec
+from moetune_operator._resource.images import same_repository
+from moetune_operator._resource.job import MODE_ANNOTATION, policies_of
+from moetune_operator._resource.names import API_VERSION, KIND, Key, Manifest, slug
+from moetune_operator._resource.spec import MAX_NEXT_IMAGES, Spec
 
 POLICY_LABEL = f"{GROUP}/policy"
 _SPEC_ANNOTATION = f"{GROUP}/policy-spec"  # a digest of what the policy last wrote
@@ -26,16 +27,17 @@ _MAX_WORKLOADS = 16
 class OwnedJob:
     name: str
     uid: str
-    policy: str
+    policies: tuple[str, ...]  # the one that holds it first
     server: str
     engine: str
     written: str
     workloads: tuple[str, ...]
+    from_pods: Manifest  # the fields of its spec that depend on its pods
 
     @classmethod
     def of(cls, body: Manifest) -> Self | None:
         meta = body["metadata"]
-        if not ((policy := policy_of(meta)) and (server := body["spec"].get("server"))):
+        if not ((policies := policies_of(meta)) and (server := body["spec"].get("server"))):
             return None
         notes = meta.get("annotations") or {}
         workloads = notes.get(_WORKLOADS_ANNOTATION, "")[:8192].split(",")[:_MAX_WORKLOADS]
@@ -45,17 +47,35 @@ class OwnedJob:
         return cls(
             meta["name"],
             meta.get("uid", ""),
-            policy,
+            policies,
             server,
             engine,
             written if APPLIED_ANNOTATION in notes else "",
             tuple(filter(None, workloads)),
+            _from_pods(
+                body["spec"].get("rank", 0), body["spec"].get("engine", {}).get("nextImages", [])
+            ),
         )
 
 
-def job_name(found: Found) -> str:
+def job_name(found: Found, taken: Collection[str]) -> str:
+    """`taken` names the jobs that other policies have for other pods of the same server."""
     model = found.pods[0].serving.model
-    return f"{slug(str(model or '').rpartition('/')[2], 40) or 'server'}-{found.server}"
+    name = f"{slug(str(model or '').rpartition('/')[2], 40) or 'server'}-{found.server}"
+    return f"{name}-{digest(found.policy.name, length=6)}" if found.rank or name in taken else name
+
+
+def from_pods(found: Found) -> Manifest:
+    engine = (found.policy.raw_spec.get("template") or {}).get("engine") or {}
+    running = {pod.serving.image for pod in found.pods}
+    images = engine.get("nextImages", ())
+    own = [image for image in images if any(same_repository(image, each) for each in running)]
+    return _from_pods(found.rank, own[:MAX_NEXT_IMAGES])
+
+
+def _from_pods(rank: int, next_images: Sequence[str]) -> Manifest:
+    fields = {"rank": rank, "engine": next_images and {"nextImages": next_images}}
+    return {key: value for key, value in fields.items() if value}
 
 
 def job_spec(policy: Policy, server: str, engine: str) -> Manifest:
@@ -71,20 +91,31 @@ def job_spec(policy: Policy, server: str, engine: str) -> Manifest:
 
 
 def build_job(
-    policy: Policy, namespace: str, name: str, server: str, engine: str, workloads: Sequence[str]
+    policies: Sequence[Policy],
+    key: Key,
+    server: str,
+    engine: str,
+    workloads: Sequence[str],
+    more: Manifest,
 ) -> Manifest:
-    spec = job_spec(policy, server, engine)
+    """Return the first policy's job. The others own it too, so that it outlives that policy."""
+    policy, *others = policies
+    spec = job_spec(policy, server, engine) | more
     metadata = {
-        "name": name,
-        "namespace": namespace,
+        "name": key[1],
+        "namespace": key[0],
         "labels": {POLICY_LABEL: policy.name},
         "annotations": {
-            _SPEC_ANNOTATION: digest(policy.uid, spec),
+            _SPEC_ANNOTATION: digest([each.uid for each in policies], policy.mode, spec),
+            MODE_ANNOTATION: policy.mode,
             _WORKLOADS_ANNOTATION: ",".join(workloads[:_MAX_WORKLOADS]),
             _ENGINE_ANNOTATION: engine,
             **applied(spec),
         },
-        "ownerReferences": [policy.reference | {"controller": True}],
+        "ownerReferences": [
+            policy.reference | {"controller": True},
+            *(p.reference for p in others),
+        ],
     }
     return {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": spec}
 

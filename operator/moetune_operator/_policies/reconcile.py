@@ -1,10 +1,11 @@
-"""Reconciles all policies together, since a server belongs to the first one that selects it."""
+"""Reconciles all policies together, since only one of them holds each pod."""
 
 import logging
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import product
 
 from kubernetes.dynamic.exceptions import DynamicApiError, NotFoundError
 
@@ -15,8 +16,8 @@ from moetune_operator._policies.assessment import Assessment
 from moetune_operator._policies.default_policy import keep_default_policy
 from moetune_operator._policies.departures import Departures
 from moetune_operator._policies.discovery import Found, Policy, discover
-from moetune_operator._policies.jobs import OwnedJob, build_job, job_name, updated
-from moetune_operator._policies.status import Row, absent_row, policy_status, row_of
+from moetune_operator._policies.jobs import OwnedJob, build_job, from_pods, job_name, updated
+from moetune_operator._policies.status import Row, absent_row, held_row, policy_status, row_of
 from moetune_operator._policies.survey import SurveyResult, requester_key, survey
 from moetune_operator._resource.names import KIND, POLICY_KIND, Key, Manifest
 from moetune_operator._resource.policy import PolicyStatus
@@ -75,23 +76,26 @@ class PolicyReconciler:
         servers = discover(list(policies.values()), cluster.pods, labels)
         ours = [found for found in servers if not found.users_job]
         assessments = self._assess(ours, cluster.nodes)
-        by_server = {(key[0], job.server): job for key, job in cluster.owned.items()}
+        jobs, unused = _matched(ours, cluster.owned)
         rows: dict[str, list[Row]] = {name: [] for name in policies}
         for found in servers:
-            rows[found.policy.name].append(
-                self._serve(found, assessments[found.key], by_server.pop(found.key, None), cluster)
-                if not found.users_job
-                else _users_row(found, cluster)
-            )
+            if found.users_job:
+                row = passed_over = _users_row(found, cluster)
+            else:
+                row = self._serve(found, assessments[found.key], jobs.get(found.key), cluster)
+                passed_over = held_row(found)
+            rows[found.policy.name].append(row)
+            for other in found.others:
+                rows[other.name].append(passed_over)
         delays: list[float] = [self._settings.timers.namespaces] if by_labels else []
-        self.departures.keep_only({(key[0], job.name) for key, job in by_server.items()})
-        for (namespace, _), job in by_server.items():
-            policy = policies.get(job.policy)
-            is_wanted = policy and policy.selects("namespaceSelector", labels.get(namespace, {}))
-            left = self._absent(policy if is_wanted else None, namespace, job, cluster)
+        self.departures.keep_only(unused)
+        for (namespace, _), job in unused.items():
+            owners = [policies[name] for name in job.policies if name in policies]
+            here = [p for p in owners if p.selects("namespaceSelector", labels.get(namespace, {}))]
+            left = self._absent(here, namespace, job, cluster)
             if left is None or left > 0:
                 summary = cluster.jobs.get((namespace, job.name), StatusSummary())
-                rows[job.policy].append(absent_row(namespace, job.name, job.workloads, summary))
+                rows[here[0].name].append(absent_row(namespace, job.name, job.workloads, summary))
                 delays += [left] if left else []
         if catching_up := self._seconds_to_catch_up():
             delays.append(catching_up)
@@ -143,26 +147,25 @@ class PolicyReconciler:
             if job:
                 self._api.delete(KIND, namespace, job.name, job.uid)
             return row_of(found, assessment, None, None, "")
-        args, name = found.pods[0].serving.server.args, job.name if job else job_name(found)
-        engine = args.engine if args else ""
-        error = self._write(
-            build_job(policy, namespace, name, found.server, engine, found.workloads), job
-        )
+        taken = (key[1] for key in cluster.owned if key[0] == namespace)
+        name = job.name if job else job_name(found, set(taken))
+        engine = args.engine if (args := found.pods[0].serving.server.args) else ""
+        facts = found.server, engine, found.workloads, from_pods(found)
+        error = self._write(build_job([policy, *found.others], (namespace, name), *facts), job)
         summary = None if error else cluster.jobs.get((namespace, name), StatusSummary())
         return row_of(found, assessment, None if error and not job else name, summary, error)
 
     def _absent(
-        self, policy: Policy | None, namespace: str, job: OwnedJob, cluster: Cluster
+        self, policies: Sequence[Policy], namespace: str, job: OwnedJob, cluster: Cluster
     ) -> float | None:
         """Keep or delete a job whose server has no pods. Return any seconds that it has left."""
         left: float | None = 0
-        if policy and policy.mode != "Survey":
+        if policies and policies[0].mode != "Survey":
             with_pods = {pod.owner for pod, _ in cluster.pods.get(namespace, ())}
             left = self.departures.seconds_left((namespace, job.name), job.workloads, with_pods)
-        if policy and (left is None or left > 0):
-            self._write(
-                build_job(policy, namespace, job.name, job.server, job.engine, job.workloads), job
-            )
+        if left is None or left > 0:
+            facts = job.server, job.engine, job.workloads, job.from_pods
+            self._write(build_job(policies, (namespace, job.name), *facts), job)
         else:
             self._api.delete(KIND, namespace, job.name, job.uid)
         return left
@@ -196,6 +199,25 @@ class PolicyReconciler:
         if written := self._api.write_status(whole, status.manifest()):
             self._wrote(written)
         return written is not None
+
+
+def _matched(
+    servers: Sequence[Found], owned: Mapping[Key, OwnedJob]
+) -> tuple[dict[Key, OwnedJob], dict[Key, OwnedJob]]:
+    """Return the job of each server that has one, and the other jobs by their own keys.
+
+    A server takes its policy's job, or else one that it had under another policy.
+    """
+    left: dict[Key, list[OwnedJob]] = {}
+    for (namespace, _), job in sorted(owned.items()):
+        left.setdefault((namespace, job.server), []).append(job)
+    jobs: dict[Key, OwnedJob] = {}
+    for takes_any, found in product((False, True), servers):
+        alike = [] if found.key in jobs else left.get((found.namespace, found.server), [])
+        if own := [job for job in alike if takes_any or job.policies[0] == found.policy.name]:
+            jobs[found.key] = own[0]
+            alike.remove(own[0])
+    return jobs, {(key[0], job.name): job for key, alike in left.items() for job in alike}
 
 
 def _users_row(found: Found, cluster: Cluster) -> Row:

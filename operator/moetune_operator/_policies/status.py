@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 
 from moetune_operator._jobs.report.status import condition_of
 from moetune_operator._policies.assessment import Assessment
@@ -13,7 +14,7 @@ from moetune_operator._resource.status import Truth
 from moetune_operator._runtime.actions import one_line
 from moetune_operator._runtime.metrics import StatusSummary
 
-_MAX_SERVERS, _MAX_BYTES, _MAX_WORKLOADS, _MAX_TEXT = 1000, 900_000, 3, 240
+_MAX_SERVERS, _MAX_BYTES, _MAX_WORKLOADS, _MAX_TEXT = 1000, 900_000, 8, 240
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def row_of(
     }
     server = SurveyedServer(
         namespace=found.namespace,
-        workloads=tuple(found.workloads[:_MAX_WORKLOADS]),
+        **_workloads(found.workloads),
         pods=len(found.pods),
         engine=args.engine if args else None,
         tunable=assessment.tunable,
@@ -52,11 +53,26 @@ def row_of(
     return Row(server, own, bool(error or (own and own.is_stalled)))
 
 
+def held_row(found: Found) -> Row:
+    """Return the row for a policy that selects these pods, but comes after their own."""
+    name, priority = found.policy.name, found.policy.priority
+    reason = f"The policy {name} holds it. To take it, set a priority above {priority}."
+    server = row_of(found, Assessment(reason=reason), None, None, "").server
+    return Row(server.model_copy(update={"policy": name}))
+
+
+def _workloads(names: Sequence[str]) -> dict[str, Any]:
+    return {
+        "workloads": tuple(names[:_MAX_WORKLOADS]),
+        "more_workloads": len(names[_MAX_WORKLOADS:]) or None,
+    }
+
+
 def absent_row(namespace: str, job: str, workloads: Sequence[str], summary: StatusSummary) -> Row:
     return Row(
         SurveyedServer(
             namespace=namespace,
-            workloads=tuple(workloads[:_MAX_WORKLOADS]),
+            **_workloads(workloads),
             pods=0,
             reason="It has no pods now. Its job is kept while they may come back.",
             job=job,
@@ -74,11 +90,13 @@ def policy_status(
     tuning = sum(not (job.ready or job.is_stalled) for job in jobs)
     reading = sum(row.server.reason == PLANNING and not row.job for row in rows)
     tunable = sum(bool(row.server.tunable) for row in rows)
-    unknown = sum(row.server.tunable is None and not row.server.job for row in rows) - reading
+    held = sum(bool(row.server.policy) for row in rows)
+    unknown = sum(row.server.tunable is None and not row.server.job for row in rows)
     reason = "Surveying" if reading else "Tuning" if tuning else "JobsStalled" if stalled else ""
     counts = {
         "being read": reading,
-        "cannot be told": unknown,
+        "held by another policy": held,
+        "cannot be told": unknown - reading - held,
         "being tuned": tuning,
         "stalled": stalled,
     }

@@ -24,7 +24,7 @@ PLANNING = "Reading the model's config."
 
 
 def requester_key(found: Found) -> Key:
-    return found.namespace, REQUESTER_PREFIX + found.server
+    return found.namespace, REQUESTER_PREFIX + found.key[1]
 
 
 class SurveyResult(NamedTuple):

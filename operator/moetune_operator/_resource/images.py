@@ -21,6 +21,10 @@ def same_image(first: str, second: str) -> bool:
     return bool(a.tag) and (a.repository, a.tag) == (b.repository, b.tag)
 
 
+def same_repository(first: str, second: str) -> bool:
+    return _parse(first).repository == _parse(second).repository
+
+
 def may_move(image: str) -> bool:
     """Return whether a tag may point to another image later. A full version number may not."""
     reference = _parse(image)

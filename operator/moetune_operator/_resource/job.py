@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 
-from moetune._base.cluster_names import OWNER_LABEL
+from moetune._base.cluster_names import GROUP, OWNER_LABEL
 from moetune_operator._resource.names import API_VERSION, KIND, POLICY_KIND, Key, Manifest
 from moetune_operator._resource.status import Status
 
+MODE_ANNOTATION = f"{GROUP}/policy-mode"
 
-def policy_of(metadata: Manifest) -> str | None:
+
+def policies_of(metadata: Manifest) -> tuple[str, ...]:
     owners = metadata.get("ownerReferences", ())
-    return next((each["name"] for each in owners if each["kind"] == POLICY_KIND), None)
+    return tuple(each["name"] for each in owners if each["kind"] == POLICY_KIND)
 
 
 @dataclass(frozen=True)
@@ -20,14 +22,17 @@ class TuningJob:
     generation: int
     raw_spec: Manifest
     status: Status
-    policy: str | None = None  # the name of the policy that made it
+    policy: str | None = None  # the name of the policy that holds it
+    mode: str | None = None  # of that policy
 
     @classmethod
     def of(cls, body: Manifest) -> "TuningJob":
         meta = body["metadata"]
         status = Status.model_validate(body.get("status") or {})
         identity = meta["name"], meta["namespace"], meta["uid"], meta["generation"]
-        return cls(*identity, body["spec"], status, policy_of(meta))
+        policy = next(iter(policies_of(meta)), None)
+        mode = policy and (meta.get("annotations") or {}).get(MODE_ANNOTATION)
+        return cls(*identity, body["spec"], status, policy, mode)
 
     @property
     def key(self) -> Key:

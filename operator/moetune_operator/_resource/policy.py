@@ -5,14 +5,21 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from moetune._base.schema import Resource
+from moetune_operator._resource.fields import Image
 from moetune_operator._resource.pod import Pod
 from moetune_operator._resource.spec import Apply, PodSelector, Rollout, Tuning
 from moetune_operator._resource.status import BY_TYPE, Condition
 
 
+class EngineTemplate(Resource):
+    next_images: Annotated[tuple[Image, ...], Field(max_length=16)] = ()
+    """Images to tune ahead of an upgrade. Each server gets the first two of its own repository."""
+
+
 class JobTemplate(Resource):
     """These sections of each MoeTuningJob that the policy makes."""
 
+    engine: EngineTemplate = EngineTemplate()
     tuning: Tuning = Tuning()
     apply: Apply = Apply()
     rollout: Rollout = Rollout()
@@ -22,6 +29,8 @@ class JobTemplate(Resource):
 class PolicySpec(Resource):
     mode: Literal["Survey", "Tune", "Serve"] = "Survey"
     """Survey lists the servers, and uses no GPU. Tune also measures them. Serve also mounts."""
+    priority: Annotated[int, Field(ge=-1_000_000, le=1_000_000)] = 0
+    """Of the policies that select a pod, the highest holds it, and of equals the oldest."""
     namespace_selector: Annotated[
         PodSelector, Field(description="The namespaces to look in. The default is all.")
     ] = PodSelector()
@@ -37,7 +46,10 @@ class SurveyedServer(Resource):
     namespace: str
     workloads: tuple[str, ...]
     """The first few."""
+    more_workloads: int | None = None
     pods: int
+    policy: str | None = None
+    """Set if another policy holds it."""
     engine: str | None = None
     model: str | None = None
     layer: str | None = None
@@ -62,4 +74,4 @@ class PolicyStatus(Resource):
     jobs_ready: str | None = None
     message: str | None = None
     servers: tuple[SurveyedServer, ...] = ()
-    """At most 1,000, those with a problem first."""
+    """At most 1,000: those with a problem first, and then those with the most GPUs."""

@@ -12,6 +12,7 @@ class Selector:
     labels: Manifest | None = None  # spec.podSelector
     workload: tuple[str, str] | None = None
     server: str | None = None  # spec.server. Such a job yields a pod to any other.
+    rank: int = 0  # spec.rank
 
     @classmethod
     def of(cls, spec: Manifest) -> Self | None:
@@ -19,7 +20,7 @@ class Selector:
         reference = None if "model" in spec else spec.get("workloadRef")
         workload = reference and (reference.get("kind", "Deployment"), reference["name"])
         if "podSelector" in spec:
-            return cls(labels=spec["podSelector"], server=spec.get("server"))
+            return cls(spec["podSelector"], server=spec.get("server"), rank=spec.get("rank", 0))
         return cls(workload=workload) if workload else None
 
     def matches(self, labels: Mapping[str, str], workload: tuple[str, str] | None) -> bool:

@@ -40,6 +40,7 @@ from moetune_operator._resource.model import Model
 from moetune_operator._resource.names import GpuResource, WorkloadKind
 from moetune_operator._resource.pod import Pod
 
+MAX_NEXT_IMAGES = 2
 MAX_DEADLINE_SECONDS = 7200  # A restart holds one of the cluster's few places meanwhile.
 
 
@@ -49,7 +50,7 @@ class Engine(Resource):
     """The image that serves. Its kernel is timed, and only its containers get the files."""
     aliases: Annotated[tuple[Image, ...], Field(max_length=16)] = ()
     """Other names of the same image, as in a mirror."""
-    next_images: Annotated[tuple[Image, ...], Field(max_length=2)] = ()
+    next_images: Annotated[tuple[Image, ...], Field(max_length=MAX_NEXT_IMAGES)] = ()
     """Images to tune ahead of an upgrade, so that their first pods get files."""
     pull_policy: Literal["Always", "IfNotPresent", "Never"] | None = None
     """The default is the workload's, or else that of Kubernetes."""
@@ -243,6 +244,8 @@ class Spec(Resource):
     pod_selector: PodSelector | None = None
     server: Annotated[str, Field(pattern=r"^[0-9a-f]{12}$")] | None = None
     """Set by a policy. Of the pods that podSelector matches, only this server's count."""
+    rank: Annotated[int, Field(ge=0, le=1000)] | None = None
+    """Set by a policy. Of one server's jobs that select a pod, the lowest rank has it."""
     parallelism: Annotated[tuple[Parallelism, ...], Field(min_length=1, max_length=8)] = (
         Parallelism(),
     )

@@ -15,7 +15,7 @@ ON_CHANGE = {"policy": "OnChange"}
 
 def wanted(mode="Serve", **template):
     policy = Policy("all", "uid", 1, {"mode": mode, "template": template})
-    return build_job(policy, "ml", "job", "0" * 12, "vllm", ["Deployment/a"])
+    return build_job([policy], ("ml", "job"), "0" * 12, "vllm", ["Deployment/a"], {})
 
 
 def stored(job, **edits):

@@ -166,7 +166,7 @@ def test_the_policy_keeps_its_job_as_it_is():
     (job,), policy = objects("MoeTuningJob"), Policy.of(*objects("MoeTuningPolicy"))
     (server,) = {ServingPod.of(each).server_id for each in objects("Pod")}
     wanted = build_job(
-        policy, "default", job["metadata"]["name"], server, "vllm", ["Deployment/moe"]
+        [policy], ("default", job["metadata"]["name"]), server, "vllm", ["Deployment/moe"], {}
     )
     assert (updated(job, wanted)["spec"], server) == (job["spec"], job["spec"]["server"])
 

@@ -26,7 +26,8 @@ class Devices:
             return None
         message = (
             "No GPU node was found that the server can use, with a resource such as "
-            f"{GPU_RESOURCES[0]} and a label such as {GPU_LABELS[0]}. Add one, or set spec.devices."
+            f"{GPU_RESOURCES[0]} and a label such as {GPU_LABELS[0]}. Add one, or name its type "
+            "in a job's devices or in the chart's gpuTypes."
         )
         if self.left_out:
             message = f"{self.left_out[0].name} is left out: {self.left_out[0].reason}."
