@@ -5,12 +5,15 @@ import json
 import os
 import secrets
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
+
+from kubernetes.dynamic.exceptions import ConflictError, NotFoundError
 
 from hack.kubectl import CommandError, Kubectl, Manifest
 from hack.paths import CLUSTER, prepared
 from hack.processes import Process, free_port, wait_for
+from moetune._base.kubernetes import connect
 from moetune_operator._kube.client import Api
 
 NAMESPACE = "moetune-system"
@@ -43,7 +46,7 @@ class ControlPlane:
             "etcd",
             f"--listen-client-urls={clients} --advertise-client-urls={clients}",
             f"--listen-peer-urls={peers} --initial-advertise-peer-urls={peers}",
-            f"--initial-cluster=default={peers} --data-dir=etcd",
+            f"--initial-cluster=default={peers} --data-dir=etcd --unsafe-no-fsync",
         )
         (folder / "audit-policy.json").write_text(json.dumps(_AUDIT))
         self._api_flags = (
@@ -57,7 +60,7 @@ class ControlPlane:
             "--service-account-key-file=tls.key --service-account-signing-key-file=tls.key",
         )
         self.start_api_server()
-        self.api = Api(admin)
+        self.api, self._client = Api(admin), connect(admin)
         common = f"--kubeconfig={admin.name} --secure-port=0 --leader-elect=false"
         self._start(
             "kube-controller-manager",
@@ -87,6 +90,13 @@ class ControlPlane:
         lines = self.kubectl("get", "--raw", "/metrics").splitlines()
         counts = (line for line in lines if line.startswith("apiserver_admission_webhook_request_"))
         return sum(int(line.split()[-1]) for line in counts if "pods.moetune.dev" in line)
+
+    def remove_pod(self, metadata: Manifest) -> None:
+        """Delete a pod at once, as its kubelet does once its containers have ended."""
+        path = "/api/v1/namespaces/{namespace}/pods/{name}".format(**metadata)
+        options = {"gracePeriodSeconds": 0, "preconditions": {"uid": metadata["uid"]}}
+        with suppress(NotFoundError, ConflictError):
+            self._client.request("delete", path, body=options)
 
     def kubeconfig_of(self, namespace: str, account: str) -> Path:
         """Return a kubeconfig with a service account's rights, and no more."""

@@ -38,7 +38,8 @@ def main() -> None:
         print(cluster.kubectl("apply", "-f", ROOT / "examples" / "moetuningpolicy.yaml"), end="")
         job = wait_for_tuning(cluster, 600)
         show_bucket(cluster)
-        say("Waiting for moetune to replace the server's pods, one at a time")
+        say("Waiting for moetune to replace the server's pods, one at a time, with a short soak")
+        cluster.kubectl.patch("mtj", job, patch={"spec": {"rollout": {"soak": "2s"}}})
         wait_for_state(cluster, job, "Mounted", 2)
         _show_files(cluster)
 

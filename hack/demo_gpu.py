@@ -54,7 +54,10 @@ def main() -> None:
 
 
 def _policy(switches: list[str]) -> Manifest:
-    template = {"apply": dict.fromkeys(switches, True), "rollout": {"policy": "OnChange"}}
+    template = {
+        "apply": dict.fromkeys(switches, True),
+        "rollout": {"policy": "OnChange", "soak": "2s"},
+    }
     return {
         "apiVersion": "moetune.dev/v1alpha1",
         "kind": "MoeTuningPolicy",

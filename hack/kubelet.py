@@ -15,6 +15,7 @@ import time
 import traceback
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from itertools import chain
 from pathlib import Path
 from urllib.request import urlopen
@@ -30,16 +31,18 @@ from hack.pod_logs import serve_logs
 from hack.processes import Process, wait_for
 from moetune._base.plugin_folder import write_plugin
 from moetune_operator._injection.init_containers import PAYLOAD
-from moetune_operator._resource.names import FILES_ANNOTATION, GPU_RESOURCES
+from moetune_operator._resource.names import FILES_ANNOTATION, GPU_RESOURCES, PLUGIN_CONTAINER
+from moetune_operator._resource.status import timestamp
 
 # On a node with this label, pods are left for a test to play.
 MANUAL = "hack.moetune.dev/manual"
 PULLS = "hack.moetune.dev/pulls"  # on a serving pod: the digest that its image turns out to have
 
-# On a serving pod: it gets ready "slowly", or only "without files" of moetune's. Or it runs as a
-# process, either "for real" or only "for real with files".
+# On a serving pod: it gets ready "slowly", or only "without files" of moetune's, or it gets ready
+# and then "crashes with files". It may start only "without the plugin", whose image is not found.
+# Or it runs as a process, either "for real" or only "for real with files".
 STARTS = "hack.moetune.dev/starts"
-_SLOWLY_SECONDS = 1
+_SLOWLY_SECONDS = 0.5
 
 
 @dataclass
@@ -99,12 +102,19 @@ class Kubelet:
         with suppress(NotFoundError):
             self._plane.api.patch("Pod", *where, {"status": status}, "status")
 
-    def show(self, pod: Manifest, phase: str, state: Manifest, image_id: str = "") -> None:
-        """Give its first container a state."""
+    def show(
+        self, pod: Manifest, phase: str, state: Manifest, image_id: str = "", *, hangs: bool = False
+    ) -> None:
+        """Give its first container a state. If it runs, it is ready unless it `hangs`."""
+        is_ready, now = "running" in state and not hangs, timestamp(datetime.now(UTC))
         container = pod["spec"]["containers"][0]
         entry = {"name": container["name"], "image": container["image"], "state": state}
-        entry |= {"imageID": image_id, "ready": "running" in state, "restartCount": 0}
-        ready = {"type": "Ready", "status": str("running" in state)}
+        entry |= {
+            "imageID": image_id,
+            "ready": is_ready,
+            "restartCount": int("waiting" in state and phase == "Running"),
+        }
+        ready = {"type": "Ready", "status": str(is_ready), "lastTransitionTime": now}
         conditions = [c for c in pod["status"].get("conditions", ()) if c["type"] != "Ready"]
         status = {"phase": phase, "containerStatuses": [entry], "conditions": [*conditions, ready]}
         self.set_status(pod, status | {"podIP": "127.0.0.1"})
@@ -145,24 +155,29 @@ class Kubelet:
             if node not in self._nodes and pod["status"]["phase"] in ("Pending", "Running"):
                 self.end(pod, 143)  # A Job keeps its pod until that has ended.
             if meta["deletionGracePeriodSeconds"]:
-                with suppress(CommandError):
-                    where = ("-n", meta["namespace"], meta["name"])
-                    self._kubectl("delete", "pod", *where, "--force", "--wait=false")
-        elif node and meta["uid"] not in self._pods and self._may_start(meta):
+                self._plane.remove_pod(meta)
+        elif node and "job-name" not in meta.get("labels", ()) and not _is_real(meta):
+            self._pretend(pod)
+        elif node in self._nodes and meta["uid"] not in self._pods:
             self._pods[meta["uid"]] = threading.Event()
-            if "job-name" not in meta.get("labels", ()) and not _is_real(meta):
-                self.show(
-                    pod, "Running", {"running": {}}, meta.get("annotations", {}).get(PULLS, "")
-                )
-            elif node in self._nodes:
-                self._threads.append(threading.Thread(target=self._run, args=[pod]))
-                self._threads[-1].start()
+            self._threads.append(threading.Thread(target=self._run, args=[pod]))
+            self._threads[-1].start()
 
-    def _may_start(self, meta: Manifest) -> bool:
+    def _pretend(self, pod: Manifest) -> None:
+        """Give a server's pod its next status, if that is due."""
+        meta, status = pod["metadata"], pod["status"]
         notes = meta.get("annotations", {})
+        how, has_files = notes.get(STARTS), FILES_ANNOTATION in notes
         waited = time.monotonic() - self._first_seen.setdefault(meta["uid"], time.monotonic())
-        rules = {"slowly": waited > _SLOWLY_SECONDS, "without files": FILES_ANNOTATION not in notes}
-        return rules.get(notes.get(STARTS), True)
+        inits = [each["name"] for each in pod["spec"].get("initContainers", ())]
+        if how == "without the plugin" and PLUGIN_CONTAINER in inits:
+            entry = {"name": PLUGIN_CONTAINER, "state": {"waiting": {"reason": "ErrImagePull"}}}
+            self.set_status(pod, {"initContainerStatuses": [entry | {"image": "", "imageID": ""}]})
+        elif status["phase"] == "Pending" and (how != "slowly" or waited > _SLOWLY_SECONDS):
+            hangs = how == "without files" and has_files
+            self.show(pod, "Running", {"running": {}}, notes.get(PULLS, ""), hangs=hangs)
+        elif how == "crashes with files" and has_files and status["containerStatuses"][0]["ready"]:
+            self.show(pod, "Running", {"waiting": {"reason": "CrashLoopBackOff"}})
 
     def _run(self, pod: Manifest) -> None:
         spec, folder = pod["spec"], self._plane.folder / "pods" / pod["metadata"]["name"]

@@ -1,5 +1,6 @@
 """The operator with a fault. Arguments: the fault, a file for its notes, and the operator's own."""
 
+import asyncio
 import json
 import os
 import re
@@ -55,8 +56,20 @@ def die_after_each_write():
         os.waitpid(child, 0)
 
 
+def index_slowly():
+    index = webhook._index_status
+
+    async def slowly(**arguments):
+        await asyncio.sleep(2)
+        return await index(**arguments)
+
+    webhook._index_status = slowly
+
+
 if fault == "dies":
     die_after_each_write()
+elif fault == "indexes slowly":
+    index_slowly()
 else:
     webhook.inject_first = lambda *args: 1 / 0
 main()

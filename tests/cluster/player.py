@@ -10,6 +10,7 @@ from tests.tenant import Tenant
 
 NUMBERS = itertools.count()
 TRUSTED = "registry.example.com/trusted:1.0.0"
+ON_CHANGE = {"policy": "OnChange", "soak": "0s"}
 
 
 def manual(name, node="true", **more):

@@ -8,7 +8,7 @@ import pytest
 
 from hack.kubelet import MANUAL
 from hack.processes import wait_for
-from tests.cluster.player import manual, mounted
+from tests.cluster.player import ON_CHANGE, manual, mounted
 from tests.samples import H100_FILE, tuning_job
 from tests.tenant import condition, serving_pod, workload
 
@@ -30,7 +30,7 @@ def test_the_operator_is_killed_after_each_write_of_a_run(cluster, user, tmp_pat
         follow = {
             "engine": {},
             "workloadRef": {"name": "server"},
-            "rollout": {"policy": "OnChange"},
+            "rollout": ON_CHANGE,
         }
         user.apply_manual("gpu", **follow)
         result = user.succeed()
@@ -187,6 +187,16 @@ def test_a_pod_is_admitted_whatever_the_webhook_does(cluster, user, tmp_path, fa
         cluster.start("webhook")
     assert "env" not in pod["spec"]["containers"][0]
     assert ("its webhook failed" in warnings) == (fault == "raises")
+
+
+def test_a_webhook_that_answers_knows_the_jobs(cluster, user, tmp_path):
+    user.tuned()
+    try:
+        cluster.start("webhook", [FAULTY, "indexes slowly", tmp_path / "notes"])
+        pod, warnings = user.admit(serving_pod())
+    finally:
+        cluster.start("webhook")
+    assert ("env" in pod["spec"]["containers"][0], warnings) == (True, "")
 
 
 def test_injection_changes_nothing_twice_and_nothing_of_the_users(user):

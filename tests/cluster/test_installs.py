@@ -15,7 +15,7 @@ from hack.local_cluster import bare_cluster
 from hack.paths import CHART
 from hack.processes import wait_for
 from moetune import __version__
-from tests.cluster.player import Player, manual
+from tests.cluster.player import ON_CHANGE, Player, manual
 from tests.samples import H100_FILE, QWEN, against, tuning_job, verified, with_plugin, work_of
 from tests.tenant import serving_pod, workload
 
@@ -154,7 +154,7 @@ def test_a_proven_flag_and_plugin_reach_a_running_server_and_leave_it_again(clus
     }
     user.apply(server)
     spec = {"model": None, "engine": None, "workloadRef": {"name": "server"}}
-    spec |= {"apply": {"backend": True, "kernels": True}, "rollout": {"policy": "OnChange"}}
+    spec |= {"apply": {"backend": True, "kernels": True}, "rollout": ON_CHANGE}
     user.apply_manual("gpu", **spec)
     tuned = with_plugin(against(2, 2, options=work_of(user.pod_of()).options), "triton")
     tuned = verified(tuned, "triton", plugin=True, site_packages="/opt/lib/site-packages")

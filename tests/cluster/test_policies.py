@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from hack.processes import wait_for
+from tests.cluster.player import ON_CHANGE
 from tests.samples import DENSE, H100_FILE, H100_RECORDING, IMAGE, QWEN, tuning_job
 from tests.tenant import condition, workload
 
@@ -121,7 +122,7 @@ def test_survey_then_tune_then_serve(cluster, admin, user, new_user, tmp_path):
         assert shown[:3] == [own.get(key) for key in ("layer", "likelyBackend", "tunable")]
         assert bool(shown[3]) == ("reason" in own)
 
-    restarts = {"rollout": {"policy": "OnChange", "method": "Evict"}, "apply": {"minGain": "0%"}}
+    restarts = {"rollout": ON_CHANGE | {"method": "Evict"}, "apply": {"minGain": "0%"}}
     admin.apply("Tune", **restarts)
     name = admin.wait(lambda rows: "gain" in rows["chat"])["chat"]["job"]
     (job,) = user.items("mtj")

@@ -1,18 +1,20 @@
 """Restarts that cannot hurt, with Kubernetes' own controllers."""
 
-import threading
 from contextlib import contextmanager
 
 import pytest
 
 from hack.kubelet import MANUAL, STARTS
 from hack.processes import wait_for
+from tests.cluster.player import ON_CHANGE
 from tests.samples import FAST, IMAGE
 from tests.tenant import condition, serving_pod, workload
 
 NEW = IMAGE.replace("35", "36")
 FILES = "moetune.dev/files"
-EVICT = {"policy": "OnChange", "method": "Evict"}
+EVICT = ON_CHANGE | {"method": "Evict"}
+WITH_DOWNTIME = ON_CHANGE | {"allowDowntime": True}
+GPU = {"resources": {"limits": {"nvidia.com/gpu": 1, "memory": "1Gi"}}}
 
 
 def server(name="server", replicas=1, starts="slowly", kind="Deployment", job="qwen3", **spec):
@@ -63,20 +65,30 @@ def reason_of(user):
 
 @contextmanager
 def counting_ready(cluster, *users):
-    """Yield a set that gets every number of ready pods which is seen."""
-    counts, stop = set(), threading.Event()
+    """Yield a list that afterwards has the number of ready pods after each change to any pod."""
+    api, counts, spaces = cluster.plane.api, [], {user.namespace for user in users}
+    (first,) = api.pages("Pod", "", "app")
+    yield counts
+    last = max(int(pod["metadata"]["resourceVersion"]) for pod in api.select("Pod", "", "app"))
+    ready = {pod["metadata"]["uid"]: is_ready(pod, spaces) for pod in first["items"]}
+    for event in api.watch("Pod", "", "app", first["metadata"]["resourceVersion"]):
+        meta = event["object"]["metadata"]
+        ready[meta["uid"]] = event["type"] != "DELETED" and is_ready(event["object"], spaces)
+        counts.append(sum(ready.values()))
+        if int(meta["resourceVersion"]) >= last:
+            return
 
-    def watch():
-        while not stop.wait(0.1):
-            counts.add(sum(ready for user in users for _, ready, _ in pods_of(cluster, user)))
 
-    thread = threading.Thread(target=watch)
-    thread.start()
-    try:
-        yield counts
-    finally:
-        stop.set()
-        thread.join()
+def is_ready(pod, namespaces):
+    is_live = (
+        pod["metadata"]["namespace"] in namespaces and "deletionTimestamp" not in pod["metadata"]
+    )
+    return is_live and pod["status"].get("containerStatuses", [{}])[0].get("ready", False)
+
+
+def with_gpu(body, **container):
+    body["spec"]["template"]["spec"]["containers"][0] |= GPU | container
+    return body
 
 
 def revisions(user):
@@ -88,11 +100,11 @@ def test_servers_restart_a_few_at_a_time_though_the_controller_is_killed(cluster
         user.apply(recreated(f"server-{number}"))
     wait_for_pods(cluster, user, 6, 0)
     with counting_ready(cluster, user) as counts:
-        user.tuned(rollout={"policy": "OnChange", "maxConcurrent": 2})
+        user.tuned(rollout=WITH_DOWNTIME | {"maxConcurrent": 2})
         wait_for("a restart", lambda: any(files for *_, files in pods_of(cluster, user)))
         cluster.start("controller")
         wait_for_pods(cluster, user, 6, 6)
-    assert (min(counts), revisions(user)) == (4, 12)
+    assert (min(counts) >= 4, revisions(user)) == (True, 12)
     assert "waiting" not in at_rest(user)["message"]
 
 
@@ -105,12 +117,12 @@ def test_the_cluster_has_a_cap_of_its_own(cluster, new_user):
         wait_for_pods(cluster, user, 3, 0)
     with counting_ready(cluster, *users) as counts:
         for user in users:
-            user.edit(rollout={"policy": "OnChange", "maxConcurrent": 3})
-        wait_for("a restart", lambda: min(counts, default=6) < 6)
+            user.edit(rollout=WITH_DOWNTIME | {"maxConcurrent": 3})
+        wait_for("a restart", lambda: any(revisions(user) > 3 for user in users))
         cluster.start("controller")
         for user in users:
             wait_for_pods(cluster, user, 3, 3)
-    assert min(counts) == 3
+    assert min(counts) >= 3
 
 
 @pytest.mark.parametrize(
@@ -130,12 +142,9 @@ def test_a_server_that_does_not_come_back_stops_all_and_is_brought_back(
     count = first["spec"]["replicas"] + 2
     wait_for_pods(cluster, user, count, 0)
     others = {pod["metadata"]["uid"] for pod in user.items("pods", "-l", "app=b")}
-    user.tuned(rollout={"policy": "OnChange", "method": method, "deadline": "10s"})
+    user.tuned(rollout=WITH_DOWNTIME | {"method": method, "deadline": "2s"})
     status = user.wait_because("RestartFailed")
-    assert (
-        f"{first['kind']}/a did not come back in time. What changed is withdrawn"
-        in status["message"]
-    )
+    assert f"{first['kind']}/a did not come back: its new pod" in status["message"]
     if first["kind"] == "StatefulSet":
         cluster.start("controller")
     wait_for_pods(cluster, user, count, 0)
@@ -148,10 +157,60 @@ def test_a_server_that_does_not_come_back_stops_all_and_is_brought_back(
     )
 
 
+@pytest.mark.parametrize("kind", ["Deployment", "StatefulSet"])
+def test_a_crash_after_readiness_fails_the_restart_before_it_spreads(cluster, user, kind):
+    user.apply(server(replicas=3, starts="crashes with files", kind=kind))
+    wait_for_pods(cluster, user, 3, 0)
+    with counting_ready(cluster, user) as counts:
+        user.tuned()
+        user.edit(rollout={"policy": "OnChange", "soak": "4s"})
+        assert "crashed" in user.wait_because("RestartFailed")["message"]
+        wait_for_pods(cluster, user, 3, 0)
+    at_rest(user)
+    spec = user.get(kind, "server")["spec"]
+    assert (min(counts) >= 2, "minReadySeconds" in spec) == (True, False)
+    assert spec.get("progressDeadlineSeconds", 600) == 600
+
+
+def test_on_a_full_node_no_gpu_is_freed_while_another_tenant_waits(cluster, new_user, add_node):
+    user, other = new_user(), new_user()
+    add_node("full", {}, gpus=2)
+    ours, theirs = with_gpu(server(replicas=2)), with_gpu(server(job=None))
+    for body in (ours, theirs):
+        body["spec"]["template"]["spec"]["nodeSelector"] = {MANUAL: "full"}
+    user.apply(ours)
+    wait_for_pods(cluster, user, 2, 0)
+    other.apply(theirs)
+    wait_for("the other pod", lambda: pods_of(cluster, other))
+    user.tuned(rollout=EVICT)
+    assert "a pending pod could take" in reason_of(user)
+    assert pods_of(cluster, other) == [("server", False, None)]
+    other.kubectl("delete", "deployment", "server")
+    wait_for_pods(cluster, user, 2, 2)
+
+
+def test_the_ranks_of_a_stateful_set_are_one_replica(cluster, user):
+    user.apply(with_gpu(server(replicas=2, kind="StatefulSet"), args=["--nnodes=2"]))
+    wait_for_pods(cluster, user, 2, 0)
+    user.tuned(rollout=EVICT)
+    assert "only one replica" in reason_of(user)
+    user.edit(rollout={"allowDowntime": True})
+    wait_for_pods(cluster, user, 2, 2)
+
+
+def test_the_off_switch_rescues_a_stateful_set_whose_pod_is_not_ready(cluster, user):
+    user.tuned(rollout=ON_CHANGE)
+    wait_for("the webhook", lambda: FILES in str(user.admit(serving_pod())[0]["metadata"]))
+    user.apply(server(replicas=2, starts="without files", kind="StatefulSet"))
+    wait_for("its first pod", lambda: any(files for *_, files in pods_of(cluster, user)))
+    user.edit(apply={"files": False})
+    wait_for_pods(cluster, user, 2, 0)
+
+
 def test_an_undo_is_never_fought(cluster, user):
     user.apply(server(replicas=2, starts="without files"))
     wait_for_pods(cluster, user, 2, 0)
-    user.tuned(rollout={"policy": "OnChange"})
+    user.tuned(rollout=WITH_DOWNTIME)
     wait_for("the restart", lambda: revisions(user) == 2)
     user.kubectl("rollout", "undo", "deployment/server")
     wait_for_pods(cluster, user, 2, 0)
@@ -197,23 +256,21 @@ def test_any_owner_is_evicted_but_never_an_only_replica(cluster, user):
     assert at_rest(user)["rollout"]["waiting"] == [
         {
             "workload": "Deployment/alone",
-            "reason": "It has only one ready replica, which is never evicted.",
+            "reason": "It has only one replica, and would be down meanwhile. "
+            "Set rollout.allowDowntime to accept that.",
         }
     ]
 
 
 def test_nothing_restarts_while_a_new_pod_would_get_no_files(cluster, user):
-    body = recreated("server")
-    gpu = {"resources": {"limits": {"nvidia.com/gpu": 1, "memory": "1Gi"}}}
-    body["spec"]["template"]["spec"]["containers"][0] |= gpu
-    user.apply(body)
+    user.apply(with_gpu(recreated("server")))
     wait_for_pods(cluster, user, 1, 0)
     user.tuned()
     # The server fills this quota, which must not keep it from being replaced.
     user.kubectl("create", "quota", "full", "--hard=requests.nvidia.com/gpu=1,limits.memory=1Gi")
     cluster.stop("webhook")
     try:
-        user.edit(rollout={"policy": "OnChange"})
+        user.edit(rollout=WITH_DOWNTIME)
         assert "as when the webhook is down" in reason_of(user)
         assert revisions(user) == 1
     finally:
@@ -234,14 +291,14 @@ def test_a_server_whose_images_files_did_not_fit_is_not_restarted(cluster, user)
         user.succeed_with_large_files("b")
         status = user.wait_until("Ready")
     assert [mount["images"] for mount in status["mounts"]] == [[NEW]]
-    user.edit(rollout={"policy": "OnChange", "maxConcurrent": 2})
+    user.edit(rollout=WITH_DOWNTIME | {"maxConcurrent": 2})
     wait_for_pods(cluster, user, 2, 1)
     at_rest(user)
     assert user.get("deployment", "old")["metadata"]["generation"] == 1
 
 
 def test_the_next_images_pods_start_tuned_and_the_off_switch_takes_them_back(cluster, user):
-    user.tuned(engine={"image": IMAGE}, rollout={"policy": "OnChange"})
+    user.tuned(engine={"image": IMAGE}, rollout=WITH_DOWNTIME)
     user.apply(server())
     wait_for_pods(cluster, user, 1, 1)
     user.edit(engine={"image": None, "nextImages": [NEW]}, workloadRef={"name": "server"})

@@ -8,7 +8,7 @@ from hack.control_plane import NAMESPACE
 from hack.minio import BUCKET
 from hack.processes import wait_for
 from tests import samples
-from tests.cluster.player import TRUSTED
+from tests.cluster.player import ON_CHANGE, TRUSTED
 from tests.samples import FAST, H100_FILE, IMAGE
 
 
@@ -151,7 +151,7 @@ def test_one_namespace_cannot_plant_a_result_for_another(cluster, new_user):
     planter.wait_until("Ready")
     planter.kubectl("delete", "configmap", metadata["name"])
     planter.apply(record | {"metadata": metadata, "data": {"run.json": json.dumps(run)}})
-    planter.edit(rollout={"policy": "OnChange"})
+    planter.edit(rollout=ON_CHANGE)
     assert f"/{planter.namespace}/" in planter.wait_until("Ready")["devices"][0]["address"]
     assert cluster.minio.objects("replays/_shared/") == shared
 

@@ -65,7 +65,7 @@ def test_a_reference_alone_tunes_the_real_shape_and_each_server_gets_its_state(
     status = user.wait_until("Ready")
     assert ([each["name"] for each in status["devices"]], mounted(status)) == (["own"], [FILE])
 
-    user.edit(rollout={"policy": "OnChange"})
+    user.edit(rollout={"policy": "OnChange", "soak": "0s"})
     user.wait(lambda status: states(status) == {"server": "Mounted"})
 
     others = {

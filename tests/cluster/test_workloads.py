@@ -11,7 +11,7 @@ import yaml
 from hack.kubectl import CommandError
 from hack.kubelet import MANUAL, PULLS
 from hack.processes import wait_for
-from tests.cluster.player import manual
+from tests.cluster.player import ON_CHANGE, manual
 from tests.samples import FAST, H100_FILE, H200, IMAGE, tuning_job
 from tests.tenant import serving_pod, workload
 
@@ -50,7 +50,7 @@ def restarts(cluster, user):
 def test_an_upgrade_and_its_rollback_each_get_their_own_files_with_one_restart_each(cluster, user):
     user.apply(workload(**ON_MANUAL))
     user.apply(workload(name="bystander", job=None, **ON_MANUAL))
-    follow(user, rollout={"policy": "OnChange"})
+    follow(user, rollout=ON_CHANGE | {"allowDowntime": True})
     user.wait(lambda status: status["pods"] == {"labelled": 1, "withoutCurrentFiles": 1})
     old = user.succeed()
     assert (files_in(user, current_pod(user, IMAGE)), restarts(cluster, user)) == (old.files(), 1)
@@ -77,7 +77,7 @@ def test_only_a_change_to_its_own_files_restarts_a_workload(cluster, user, add_n
     first = user.succeed()
     assert user.wait_until("Ready")["pods"]["withoutCurrentFiles"] == 1
     assert restarts(cluster, user) == 0
-    user.edit(rollout={"policy": "OnChange"})
+    user.edit(rollout=ON_CHANGE | {"allowDowntime": True})
     current_pod(user, IMAGE)
 
     user.edit(retune="the same again")
@@ -101,7 +101,7 @@ def test_only_a_change_to_its_own_files_restarts_a_workload(cluster, user, add_n
 
 def test_a_leader_worker_set_is_followed_and_restarted(cluster, user):
     """Its definition is a stand-in, and the test makes the pod that its controller would."""
-    follow(user, "LeaderWorkerSet", rollout={"policy": "OnChange"})
+    follow(user, "LeaderWorkerSet", rollout=ON_CHANGE | {"allowDowntime": True})
     assert user.wait_until("Stalled")["message"] == "The LeaderWorkerSet server does not exist."
     cluster.kubectl.apply(yaml.safe_load(Path(__file__).with_name("lws.yaml").read_text()))
     cluster.kubectl("wait", "--for=condition=Established", "crd", "--all")
@@ -109,7 +109,9 @@ def test_a_leader_worker_set_is_followed_and_restarted(cluster, user):
     template["spec"]["containers"].insert(0, {"name": "proxy", "image": "envoy"})
     group = {"leaderWorkerTemplate": {"leaderTemplate": template, "workerTemplate": template}}
     head = {"apiVersion": "leaderworkerset.x-k8s.io/v1", "kind": "LeaderWorkerSet"}
-    user.apply(head | {"metadata": {"name": "server"}, "spec": group})
+    user.apply(
+        head | {"metadata": {"name": "server"}, "spec": group, "status": {"readyReplicas": 1}}
+    )
     pod = serving_pod()
     pod["spec"]["containers"].append(serving_pod("envoy", name="proxy")["spec"]["containers"][0])
     pod["metadata"]["labels"]["leaderworkerset.sigs.k8s.io/name"] = "server"

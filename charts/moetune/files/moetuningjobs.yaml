@@ -849,10 +849,21 @@ spec:
                     type: integer
                   deadline:
                     default: 30m
-                    description: If no further pod is ready for this long, the change is withdrawn. At
-                      most 2h counts.
+                    description: If a new pod runs this long and is not ready, the change is withdrawn.
+                      At most 2h counts.
                     pattern: ^([0-9]{1,4}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?$
                     type: string
+                  soak:
+                    default: 5m
+                    description: A new pod must stay ready this long before the next is replaced. At most
+                      2h counts.
+                    minLength: 2
+                    pattern: ^([0-9]{1,4}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?$
+                    type: string
+                  allowDowntime:
+                    default: false
+                    description: Also restart a server that then has no ready replica.
+                    type: boolean
               pin:
                 additionalProperties:
                   pattern: ^[0-9a-f]{4,12}$
@@ -1643,6 +1654,20 @@ spec:
                             type: string
                           type: object
                           description: Our annotations on those templates before the restart.
+                        mark:
+                          type: string
+                          description: What it writes on the templates. The default is a digest of files.
+                        pace:
+                          additionalProperties:
+                            type: integer
+                          type: object
+                          description: The fields of the workload's spec that it raises, so that each
+                            new pod soaks.
+                        ownPace:
+                          additionalProperties:
+                            type: integer
+                          type: object
+                          description: Their values before the restart.
                         old:
                           description: The start of the UID of each old pod that is from the second in
                             which it began.
@@ -1672,6 +1697,9 @@ spec:
                     description: By workload, a digest of the files that it was last restarted for. That
                       is not repeated.
                     type: object
+                  isOff:
+                    type: boolean
+                    description: Whether apply.files is false. A change of that clears restarted.
                   stopped:
                     type: string
                     description: Why nothing more is restarted, until apply, rollout, pin or retune changes.

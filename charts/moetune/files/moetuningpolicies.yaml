@@ -308,10 +308,21 @@ spec:
                         type: integer
                       deadline:
                         default: 30m
-                        description: If no further pod is ready for this long, the change is withdrawn.
+                        description: If a new pod runs this long and is not ready, the change is withdrawn.
                           At most 2h counts.
                         pattern: ^([0-9]{1,4}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?$
                         type: string
+                      soak:
+                        default: 5m
+                        description: A new pod must stay ready this long before the next is replaced.
+                          At most 2h counts.
+                        minLength: 2
+                        pattern: ^([0-9]{1,4}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?$
+                        type: string
+                      allowDowntime:
+                        default: false
+                        description: Also restart a server that then has no ready replica.
+                        type: boolean
                   pod:
                     description: Settings for the job's pods. The list is closed, so that none can gain
                       privileges.

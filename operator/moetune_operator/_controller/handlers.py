@@ -131,7 +131,9 @@ class _Controller:
         common = api, self._name_index, RunStore(settings), self._requests
         self._slots = RestartSlots(settings.max_restarts, wake_job)
         self._traffic = TrafficReader(self._job_queue.add)
-        self._job_reconciler = JobReconciler(*common, settings, self._slots, self._own_writes.add)
+        self._job_reconciler = JobReconciler(
+            *common, settings, self._slots, self._own_writes.add, self._servers.gpu_requests
+        )
         self._task_reconciler = TaskReconciler(*common, self._gpu_queue, settings)
 
         self._started = False  # whether the first lists have been read

@@ -9,14 +9,13 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 
-from moetune._base.cluster_names import OWNER_LABEL
 from moetune._base.errors import summary
 from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._kube.client import Api
 from moetune_operator._resource.names import Key, Manifest
+from moetune_operator._servers.gpu_room import GpuRequest
 
 logger = logging.getLogger("moetune")
-_NOT_OURS = f"!{OWNER_LABEL}"
 _RETRY_SECONDS = 2
 Changes = Mapping[Key, ServingPod | None]
 
@@ -29,13 +28,16 @@ class PodWatch:
         self._api, self._namespace, self._deliver = api, namespace, deliver
         self._version = ""
         self._kept: set[Key] = set()
+        self.gpu_requests: dict[str, GpuRequest] = {}  # of every pod, by its UID
 
     def list(self) -> None:
         pods: dict[Key, ServingPod | None] = {}
-        for page in self._api.pages("Pod", self._namespace, _NOT_OURS):
+        gpus: dict[str, GpuRequest] = {}
+        for page in self._api.pages("Pod", self._namespace, ""):
             pods |= {key: pod for key, pod in map(_read, page["items"]) if pod}
+            gpus |= {p["metadata"]["uid"]: own for p in page["items"] if (own := GpuRequest.of(p))}
             version = page["metadata"]["resourceVersion"]
-        self._version, self._kept = version, set(pods)
+        self._version, self._kept, self.gpu_requests = version, set(pods), gpus
         self._deliver(pods, self._namespace)
 
     def start(self) -> None:
@@ -50,17 +52,24 @@ class PodWatch:
                 time.sleep(_RETRY_SECONDS)
 
     def _watch(self) -> None:
-        for event in self._api.watch("Pod", self._namespace, _NOT_OURS, self._version):
+        for event in self._api.watch("Pod", self._namespace, "", self._version):
             if event["type"] == "ERROR":  # The version is too old to go on from.
                 self._version = ""
                 return
             self._version = event["object"]["metadata"]["resourceVersion"]
             if event["type"] != "BOOKMARK":
+                self._note_gpus(event["object"], is_gone=event["type"] == "DELETED")
                 key, pod = _read(event["object"])
                 pod = None if event["type"] == "DELETED" else pod
                 if pod or key in self._kept:
                     (self._kept.add if pod else self._kept.remove)(key)
                     self._deliver({key: pod}, None)
+
+    def _note_gpus(self, body: Manifest, *, is_gone: bool) -> None:
+        if not is_gone and (request := GpuRequest.of(body)):
+            self.gpu_requests[body["metadata"]["uid"]] = request
+        else:
+            self.gpu_requests.pop(body["metadata"]["uid"], None)
 
 
 def _read(body: Manifest) -> tuple[Key, ServingPod | None]:

@@ -11,6 +11,7 @@ from moetune_operator._kube.client import Api
 from moetune_operator._resource.names import Key
 from moetune_operator._resource.selector import Selector
 from moetune_operator._runtime.settings import Settings
+from moetune_operator._servers.gpu_room import GpuRequest
 
 
 def _needs_its_log(pod: ServingPod) -> bool:
@@ -20,7 +21,7 @@ def _needs_its_log(pod: ServingPod) -> bool:
 
 
 class Servers:
-    """All methods run in the event loop."""
+    """All methods but `gpu_requests` run in the event loop."""
 
     def __init__(self, api: Api, settings: Settings, wake: Callable[[set[Key]], None]) -> None:
         self._api, self._settings, self._wake = api, settings, wake
@@ -35,11 +36,17 @@ class Servers:
             loop.call_soon_threadsafe(self._update, changes, listed)
 
         namespaces = self._settings.watch_namespaces or [""]
-        watches = [PodWatch(self._api, namespace, deliver) for namespace in namespaces]
-        for watch in watches:
+        self._watches = [PodWatch(self._api, namespace, deliver) for namespace in namespaces]
+        for watch in self._watches:
             await asyncio.to_thread(watch.list)
-        for watch in watches:
+        for watch in self._watches:
             watch.start()
+
+    def gpu_requests(self) -> dict[str, GpuRequest]:
+        requests: dict[str, GpuRequest] = {}
+        for watch in self._watches:
+            requests |= watch.gpu_requests  # One step, which the watch's thread cannot disturb.
+        return requests
 
     def set_selector(self, job: Key, selector: Selector | None) -> None:
         selectors = self._selectors.setdefault(job[0], {})

@@ -11,7 +11,7 @@ import kopf
 from moetune._base.cluster_names import GROUP
 from moetune_operator._injection.inject import annotated_files, inject_first
 from moetune_operator._injection.pod_facts import PodFacts, is_ignored
-from moetune_operator._kube.workloads import group_of, owner_name, owner_of
+from moetune_operator._kube.workloads import group_of, owner_name, owner_of, spec_of
 from moetune_operator._resource.names import JOB_LABEL, PLURAL, VERSION, Manifest
 from moetune_operator._resource.selector import Selector
 from moetune_operator._resource.status import Status
@@ -92,7 +92,7 @@ async def _mutate(body: kopf.Body, patch: kopf.Patch, warnings: list[str], **kwa
     try:
         if is_ignored(body.meta.annotations):
             return
-        pod = PodFacts.of(body["spec"], body.meta.annotations)
+        pod = PodFacts.of(spec_of(dict(body)), body.meta.annotations)
         if not (jobs := _jobs_for(dict(body), pod, kwargs["statuses"])):
             return
         injection = inject_first(body["spec"], pod, jobs, group_of(body.meta.labels))

@@ -14,6 +14,8 @@ from moetune_operator._resource.job import TuningJob
 from moetune_operator._resource.names import Manifest
 from moetune_operator._runtime.actions import Action, ActionPlan, Delete
 from moetune_operator._runtime.run_store import Stored
+from moetune_operator._runtime.settings import Timers
+from moetune_operator._servers.gpu_room import GpuRequest
 from moetune_operator._tasks.state import TaskState
 
 TRIAL = "try "  # starts the key of an action that changes nothing, and may well be refused
@@ -29,6 +31,8 @@ class Observation:
     serving_pods: Sequence[ServingPod] = ()
     traffic: Reading = None
     free_restarts: int = 0  # how many more of its workloads may restart now
+    gpus: Mapping[str, GpuRequest] = field(default_factory=dict)  # of all pods, by UID
+    timers: Timers = field(default_factory=Timers)
     # These come from earlier actions of this reconcile: errors by action, and runs by request key.
     errors: Mapping[str, str] = field(default_factory=dict)
     stored: Mapping[str, Sequence[Stored]] = field(default_factory=dict)

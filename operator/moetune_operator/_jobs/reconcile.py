@@ -43,6 +43,7 @@ from moetune_operator._runtime.restart_slots import Demand, RestartSlots
 from moetune_operator._runtime.run_store import LOOKUP_SECONDS, RunStore, Stored
 from moetune_operator._runtime.settings import Settings
 from moetune_operator._runtime.work_queue import ReconcileResult
+from moetune_operator._servers.gpu_room import GpuRequest
 from moetune_operator._tasks.requests import RequestRegistry
 from moetune_operator._tasks.state import TaskState
 
@@ -90,11 +91,12 @@ class JobReconciler:
         settings: Settings,
         slots: RestartSlots,
         wrote: Callable[[Manifest], None],
+        gpu_requests: Callable[[], Mapping[str, GpuRequest]],
     ) -> None:
         """`wrote` is called with each written object whose event need not cause a reconcile."""
         self._api, self._run_store, self._requests = api, run_store, requests
         self._name_index, self._settings, self._wrote = name_index, settings, wrote
-        self._slots = slots
+        self._slots, self._gpu_requests = slots, gpu_requests
 
     def reconcile(
         self,
@@ -126,6 +128,7 @@ class JobReconciler:
             for _ in range(_PASSES):
                 states, now = self._requests.states(key), datetime.now(UTC)
                 seen = actions.Observation(job, nodes, {}, states, now, serving_pods, traffic, free)
+                seen = replace(seen, gpus=self._gpu_requests(), timers=self._settings.timers)
                 decision = decide(replace(seen, **vars(state)), self._settings)
                 if not decision.actions:
                     self._requests.set_requests(key, decision.task_requests)

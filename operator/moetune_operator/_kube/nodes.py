@@ -56,6 +56,8 @@ class Node:
     labels: Mapping[str, str]
     resource: GpuResource | None = None
     taints: tuple[Taint, ...] = ()
+    gpus: int = 0
+    is_cordoned: bool = False
 
     @classmethod
     def of(cls, body: Manifest) -> "Node":
@@ -67,7 +69,11 @@ class Node:
             and not taint["key"].startswith(_PASSING_TAINTS)
         )
         resource = next((name for name in GPU_RESOURCES if str(offers.get(name, 0)) != "0"), None)
-        return cls(dict(body["metadata"].get("labels", {})), resource, tuple(taints))
+        labels, is_cordoned = (
+            body["metadata"].get("labels", {}),
+            body.get("spec", {}).get("unschedulable", False),
+        )
+        return cls(dict(labels), resource, tuple(taints), gpu_count(offers), is_cordoned)
 
     @property
     def gpu_type(self) -> Label | None:
@@ -106,6 +112,12 @@ class Node:
             text = f"{taint.key}={taint.value}".rstrip("=")
             return f"its nodes have the taint {text}, which is not in pod.tolerations"
         return None
+
+
+def gpu_count(amounts: Manifest) -> int:
+    # Kubernetes writes a whole number of GPUs in digits alone, or 1000 as 1k.
+    texts = (str(amounts.get(name, 0)).replace("k", "000") for name in GPU_RESOURCES)
+    return sum(int(text) for text in texts if text.isdecimal())
 
 
 def sliced(label: Label) -> str:

@@ -1,5 +1,7 @@
 """Tells how far a Deployment or its like is with its own rollout."""
 
+import math
+
 from moetune_operator._resource.names import Manifest
 
 
@@ -27,15 +29,49 @@ def is_available(workload: Manifest) -> bool:
 
 def why_template_is_unused(workload: Manifest) -> str | None:
     """Return why a change of its pod template would not replace all its pods."""
-    spec = workload["spec"]
-    strategy = spec.get("updateStrategy") or spec.get("rolloutStrategy") or {}
-    rolling = strategy.get("rollingUpdate") or strategy.get("rollingUpdateConfiguration") or {}
+    strategy, rolling = _strategy(workload)
     owners = (r for r in workload["metadata"].get("ownerReferences", ()) if r.get("controller"))
     if owner := next(owners, None):
         return f"Its {owner['kind']} would undo a change of its template."
     if strategy.get("type") == "OnDelete" or rolling.get("partition"):
         return "Its update strategy does not replace all its pods."
     return None
+
+
+def may_lose_all(workload: Manifest) -> bool:
+    """Return whether its own rollout may leave it without a ready replica."""
+    (strategy, rolling), replicas = _strategy(workload), _replicas(workload)
+
+    def count(key: str, default: int | str) -> float:
+        text = str(rolling.get(key, default))
+        return int(text[:-1]) * replicas / 100 if text.endswith("%") else int(text)
+
+    defaults = ("25%", "25%") if workload["kind"] == "Deployment" else (1, 0)
+    rounded = math.ceil if workload["kind"] == "DaemonSet" else math.floor
+    down, surge = rounded(count("maxUnavailable", defaults[0])), count("maxSurge", defaults[1])
+    return strategy.get("type") == "Recreate" or max(down, 0 if surge else 1) >= replicas
+
+
+def pace_for(workload: Manifest, soak: int) -> dict[str, int] | None:
+    """Return the fields of its spec with which its controller lets each new pod soak.
+
+    Return None for a kind that has no such field.
+    """
+    spec = workload["spec"]
+    if soak <= spec.get("minReadySeconds", 0):
+        return {}
+    if workload["kind"] == "LeaderWorkerSet":
+        return None
+    # A Deployment's limit must stay above minReadySeconds, and should still cover a pod's start.
+    limits = spec.keys() & {"progressDeadlineSeconds"}
+    return {"minReadySeconds": soak} | {key: min(spec[key] + soak, 2**31 - 1) for key in limits}
+
+
+def _strategy(workload: Manifest) -> tuple[Manifest, Manifest]:
+    """Return its strategy, and that strategy's settings for a rolling update."""
+    spec = workload["spec"]
+    whole = spec.get("strategy") or spec.get("updateStrategy") or spec.get("rolloutStrategy") or {}
+    return whole, whole.get("rollingUpdate") or whole.get("rollingUpdateConfiguration") or {}
 
 
 def _replicas(workload: Manifest) -> int:

@@ -11,6 +11,7 @@ Path = tuple[str, ...]
 Workload = tuple[str, str]  # kind and name
 _LWS = "leaderworkerset.sigs.k8s.io"
 _MAX_OWNER = 320
+_CLAIM = "persistentVolumeClaim"
 _GROUP = ("spec", "leaderWorkerTemplate")
 _TEMPLATES = (("spec", "template"), (*_GROUP, "leaderTemplate"), (*_GROUP, "workerTemplate"))
 
@@ -38,14 +39,27 @@ def as_created(spec: Manifest, workload: Manifest) -> Manifest:
     """Return a pod template's spec with what the workload's controller adds to its first pod."""
     own, name = workload.get("spec") or {}, (workload.get("metadata") or {}).get("name")
     claims = (each["metadata"]["name"] for each in own.get("volumeClaimTemplates") or ())
-    volumes = [
-        {"name": claim, "persistentVolumeClaim": {"claimName": f"{claim}-{name}-0"}}
-        for claim in claims
-    ]
+    volumes = [{"name": claim, _CLAIM: {"claimName": f"{claim}-{name}-0"}} for claim in claims]
     group = own.get("leaderWorkerTemplate")
     env = [{"name": "LWS_GROUP_SIZE", "value": str(group.get("size", 1))}] if group else []
     containers = [each | {"env": [*env, *each.get("env", ())]} for each in spec["containers"]]
     return spec | {"containers": containers, "volumes": [*spec.get("volumes", ()), *volumes]}
+
+
+def spec_of(pod: Manifest) -> Manifest:
+    """Return a pod's spec. In a StatefulSet, it has the claims of the first replica.
+
+    Each replica has claims of its own from `volumeClaimTemplates`, but all are one server.
+    """
+    spec, name = dict(pod["spec"]), pod["metadata"].get("name", "")
+    if any(each["kind"] == "StatefulSet" for each in pod["metadata"].get("ownerReferences", ())):
+        spec["volumes"] = [
+            each | {_CLAIM: {"claimName": f"{each['name']}-{name.rpartition('-')[0]}-0"}}
+            if each.get(_CLAIM, {}).get("claimName") == f"{each['name']}-{name}"
+            else each
+            for each in spec.get("volumes", ())
+        ]
+    return spec
 
 
 def serving_image(workload: Manifest, name: str | None) -> str:

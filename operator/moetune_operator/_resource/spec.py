@@ -14,6 +14,7 @@ from moetune._kernel.serving import Overrides
 from moetune._kernel.setup import Routing as RoutingMode
 from moetune._records.candidate import candidate_of
 from moetune._records.options import (
+    DURATION,
     BackendName,
     Effort,
     ExpertCounts,
@@ -113,11 +114,19 @@ class Rollout(Resource):
     max_concurrent: Annotated[int, Field(ge=1, le=16)] = 1
     """How many workloads restart at once. A policy's jobs share this number."""
     deadline: Duration = "30m"
-    """If no further pod is ready for this long, the change is withdrawn. At most 2h counts."""
+    """If a new pod runs this long and is not ready, the change is withdrawn. At most 2h counts."""
+    soak: Annotated[str, Field(pattern=DURATION, min_length=2)] = "5m"
+    """A new pod must stay ready this long before the next is replaced. At most 2h counts."""
+    allow_downtime: bool = False
+    """Also restart a server that then has no ready replica."""
 
     @property
     def deadline_seconds(self) -> int:
         return min(seconds_of(self.deadline), MAX_DEADLINE_SECONDS)
+
+    @property
+    def soak_seconds(self) -> int:
+        return min(seconds_of(self.soak), MAX_DEADLINE_SECONDS) if self.soak.strip("0hms") else 0
 
 
 class Serving(Overrides):

@@ -281,6 +281,12 @@ class Restart(Resource):
     """A digest of its pod templates, without our annotations."""
     previous: dict[str, str] | None = None
     """Our annotations on those templates before the restart."""
+    mark: str | None = None
+    """What it writes on the templates. The default is a digest of files."""
+    pace: dict[str, int] | None = None
+    """The fields of the workload's spec that it raises, so that each new pod soaks."""
+    own_pace: dict[str, int] | None = None
+    """Their values before the restart."""
     old: tuple[str, ...] = ()
     """The start of the UID of each old pod that is from the second in which it began."""
     is_recovering: bool = False
@@ -297,6 +303,8 @@ class RolloutStatus(Resource):
     """Workloads that would gain from a restart, and why it has not begun. At most 32."""
     restarted: dict[str, str] = Field(default_factory=dict)
     """By workload, a digest of the files that it was last restarted for. That is not repeated."""
+    is_off: bool | None = None
+    """Whether apply.files is false. A change of that clears restarted."""
     stopped: str | None = None
     """Why nothing more is restarted, until apply, rollout, pin or retune changes."""
     withdrawn: tuple[str, ...] = ()

@@ -1,9 +1,10 @@
 """Keeps what a reconcile needs to know of a pod that may serve."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from moetune._base.cluster_names import OWNER_LABEL
 from moetune._formats.arguments import Role
 from moetune._planning.server_args import ServerArgs
 from moetune_operator._injection.inject import (
@@ -13,6 +14,7 @@ from moetune_operator._injection.inject import (
     mount_for,
 )
 from moetune_operator._injection.pod_facts import ContainerFacts, PodFacts, is_ignored
+from moetune_operator._kube.pod_health import Health
 from moetune_operator._kube.workloads import (
     Group,
     Workload,
@@ -21,6 +23,7 @@ from moetune_operator._kube.workloads import (
     is_replaced,
     owner_name,
     owner_of,
+    spec_of,
 )
 from moetune_operator._resource.images import digest_of, same_image
 from moetune_operator._resource.names import (
@@ -52,6 +55,7 @@ class ServingPod:
     is_ready: bool = False
     is_replaced: bool = False  # whether a controller would make another in its place
     address: str = ""
+    health: Health = field(default_factory=Health)
     log: LogFacts | None = None
     is_log_pending: bool = False
     leader: ContainerFacts | None = None
@@ -60,7 +64,8 @@ class ServingPod:
     def may_serve(pod: Manifest) -> bool:
         labels = pod["metadata"].get("labels", {})
         is_leader = (group := group_of(labels)) is not None and group.is_leader
-        return JOB_LABEL in labels or is_leader or any(map(has_gpu, pod["spec"]["containers"]))
+        has_gpus = any(map(has_gpu, pod["spec"]["containers"]))
+        return OWNER_LABEL not in labels and (JOB_LABEL in labels or is_leader or has_gpus)
 
     @classmethod
     def of(cls, pod: Manifest) -> "ServingPod | None":
@@ -70,7 +75,7 @@ class ServingPod:
             return None
         if is_ignored(annotations_of(pod)):
             return None
-        facts = PodFacts.of(spec, annotations_of(pod))
+        facts = PodFacts.of(spec_of(pod), annotations_of(pod))
         conditions = {each["type"]: each["status"] for each in status.get("conditions", ())}
         states = {each["name"]: each for each in status.get("containerStatuses", ())}
         own = [(each, states.get(each.name, {})) for each in facts.containers]
@@ -91,6 +96,7 @@ class ServingPod:
             conditions.get("Ready") == "True",
             is_replaced(pod),
             status.get("podIP", ""),
+            Health.of(pod, facts.serving.name),
         )
 
     @property
@@ -100,6 +106,16 @@ class ServingPod:
     @property
     def group(self) -> Group | None:
         return group_of(self.labels)
+
+    @property
+    def replica(self) -> object:
+        """Equal for pods that serve only together. Without a group, all ranks count as one."""
+        return self.group.name if self.group else self.owner if self.facts.spans_nodes else self.uid
+
+    @property
+    def parts(self) -> set[str]:
+        """The entries of its files annotation."""
+        return set(map("=".join, self.files.items()))
 
     @cached_property
     def server_id(self) -> str:

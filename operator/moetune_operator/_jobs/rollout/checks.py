@@ -1,20 +1,34 @@
 """Decides whether restarting a workload now would be safe, and would give it what it lacks."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import get_args
 
-from moetune_operator._injection.inject import Files
-from moetune_operator._jobs.actions import TRIAL, Evict, JobAction, Observation, Probe, workload_of
+from moetune_operator._injection.inject import Files, annotated_files
+from moetune_operator._jobs.actions import (
+    TRIAL,
+    DeletePod,
+    Evict,
+    JobAction,
+    Observation,
+    Probe,
+    workload_of,
+)
 from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._jobs.publish.pod_files import PodFiles
 from moetune_operator._jobs.rollout.template import is_patched_by_hand
 from moetune_operator._kube import progress
+from moetune_operator._kube.workloads import templates
 from moetune_operator._resource.names import BACKEND_KEY, Manifest, WorkloadKind, is_plugin_key
-from moetune_operator._resource.spec import Apply
+from moetune_operator._resource.spec import Spec
 from moetune_operator._runtime.actions import ActionPlan
+from moetune_operator._servers.gpu_room import Room
 
 _TRY_EVICT = "Set rollout.method to Evict."
+_ALLOW_DOWNTIME = "Set rollout.allowDowntime to accept that."
+_PATCH_AGAIN = "Its template mounts the files by itself. Run moetune-operator patch again."
+_MAX_RESCUED = 2  # pods of one workload in one reconcile
 
 
 class UndecidedError(Exception):
@@ -36,21 +50,45 @@ class Subject:
         kind, _, name = self.name.partition("/")
         return (kind, name) if kind in get_args(WorkloadKind) else None
 
+    @property
+    def replicas(self) -> int:
+        return len({pod.replica for pod in self.pods})
+
+    @property
+    def has_loose_ranks(self) -> bool:
+        """Whether its server spans several pods, which no controller restarts together."""
+        return any(pod.facts.spans_nodes and not pod.group for pod in self.pods)
+
 
 class Checks:
     def __init__(
-        self, seen: Observation, plan: ActionPlan[JobAction], files: PodFiles, apply: Apply
+        self,
+        seen: Observation,
+        plan: ActionPlan[JobAction],
+        files: PodFiles,
+        spec: Spec,
+        withdrawn: Collection[str],
     ) -> None:
-        self._seen, self._plan, self._files, self._apply = seen, plan, files, apply
+        self._seen, self._plan, self._files, self._withdrawn = seen, plan, files, withdrawn
+        self._apply, self.rollout, self.now = spec.apply, spec.rollout, seen.now
+        self._room = Room(seen.gpus, seen.nodes)
 
     def subject(self, name: str, pods: Sequence[ServingPod]) -> Subject:
         stale = [pod for pod in pods if (pod.node or pod.files) and self._is_stale(pod)]
         # A leader's restart takes its workers along.
-        stale.sort(
-            key=lambda p: (p.is_ready, not (p.group and p.group.is_leader), p.created, p.name)
-        )
+        stale.sort(key=lambda p: (not (p.group and p.group.is_leader), p.created, p.name))
         files = {k: v for pod in stale for k, v in self._files.choice(pod).files.items()}
         return Subject(name, pods, stale, files)
+
+    def age(self, time: str) -> float:
+        return (self.now - datetime.fromisoformat(time)).total_seconds()
+
+    def has_soaked(self, pod: ServingPod) -> bool:
+        soak = self.rollout.soak_seconds
+        return pod.is_ready and (not soak or self.age(pod.health.since or pod.created) >= soak)
+
+    def lacks_spare(self, subject: Subject) -> bool:
+        return not all(self._room.has_spare(p.uid, p.facts.placement) for p in subject.stale)
 
     def body(self, subject: Subject) -> Manifest | str | None:
         """Return the workload, or what is wrong with it, or None if it is of another kind."""
@@ -60,28 +98,29 @@ class Checks:
             raise UndecidedError
         return body
 
-    def do(self, action: JobAction) -> str | None:
-        """Have an action applied once in this reconcile. Return its error, if it failed."""
-        if action.key in self._seen.applied:
-            return None
-        if (error := self._plan.add(action)) is None:
+    def do(self, *actions: JobAction) -> str | None:
+        """Have actions applied once in this reconcile. Return the first error, if any failed."""
+        errors = [self._plan.add(each) for each in actions if each.key not in self._seen.applied]
+        if None in errors:
             raise UndecidedError
-        return error
+        return next(iter(errors), None)
 
     def why_never(self, subject: Subject, method: str) -> str | None:
-        """Return why this method cannot restart it, as far as its pods tell."""
+        """Return why this method cannot restart it, as far as its pods and the nodes tell."""
         if not all(pod.is_replaced for pod in subject.stale):
             return "No controller would replace its pods."
         if method == "Template" and subject.workload is None:
             return f"moetune cannot change the template of this kind. {_TRY_EVICT}"
-        replicas = {pod.group.name if pod.group else pod.name for pod in subject.pods}
-        if method == "Evict" and subject.stale[0].is_ready and len(replicas) < 2:
-            return "It has only one ready replica, which is never evicted."
-        # The off switch must also work on pods that fail because of what they were given.
-        excused = [] if subject.files else subject.stale
-        if any(not pod.is_ready and pod not in excused for pod in subject.pods):
+        goes_down = subject.has_loose_ranks or (method == "Evict" and subject.replicas < 2)
+        if goes_down and not self.rollout.allow_downtime:
+            return f"It has only one replica, and would be down meanwhile. {_ALLOW_DOWNTIME}"
+        if method == "Template" and subject.has_loose_ranks:
+            return f"Its pods are ranks of one server, and must restart together. {_TRY_EVICT}"
+        if not all(pod.is_ready for pod in subject.pods):
             return "Not all its pods are ready."
-        return None
+        if not all(self.has_soaked(pod) for pod in subject.pods if pod not in subject.stale):
+            return "A pod that has the change has not yet been ready for rollout.soak."
+        return self._why_no_room(subject, subject.stale)
 
     def why_not_now(self, subject: Subject, method: str) -> str | None:
         """Return what stands in the way. That takes API calls, which change nothing."""
@@ -93,14 +132,49 @@ class Checks:
             return why
         pod = subject.stale[0]
         if not (body and is_patched_by_hand(body)):
-            if error := self.do(Probe(f"{TRIAL}a new pod like {pod.name}", pod.name)):
-                return f"A new pod like {pod.name} would be refused: {error}"
-            wanted, real = self._files.choice(pod).files, self._seen.probes[pod.name]
-            if self._files.own(pod, real) != self._files.own(pod, wanted):
+            if isinstance(real := self._probe(pod), str):
+                return real
+            if self._files.own(pod, real) != self._files.own(pod, self._files.choice(pod).files):
                 return "A new pod would not get the current files, as when the webhook is down."
-        if method == "Evict" and pod.is_ready:
+        if method == "Evict":
             error = self.do(Evict(f"{TRIAL}to evict {pod.name}", pod.name, pod.uid, dry_run=True))
             return error and f"Its pod {pod.name} cannot be evicted: {error}"
+        return None
+
+    def rescue(self, name: str, pods: Sequence[ServingPod]) -> str | None:
+        """Delete pods that are not ready, and have something that is switched off or withdrawn.
+
+        That may be what keeps them down, and a StatefulSet would wait for them for ever. They serve
+        nobody, so this needs no turn and no disruption budget. Return what stands in the way.
+        """
+        stuck = [p for p in pods if p.is_replaced and not p.is_ready and self._is_barred(p.files)]
+        subject, why = Subject(name, pods, stuck, {}), None
+        if not stuck or isinstance(body := self.body(subject), str):
+            return None
+        if body and any(self._is_barred(annotated_files(t)) for t in templates(body).values()):
+            return _PATCH_AGAIN
+        for pod in stuck[:_MAX_RESCUED]:
+            if isinstance(real := self._why_no_room(subject, [pod]) or self._probe(pod), str):
+                why = real
+            elif not self._is_barred(real):  # Otherwise another job gives it the same again.
+                why = self.do(DeletePod(f"delete {pod.name}", pod.name, pod.uid)) or why
+        return why
+
+    def _probe(self, pod: ServingPod) -> Files | str:
+        """Return what a new pod in its place would really get, or why it would be refused."""
+        if error := self.do(Probe(f"{TRIAL}a new pod like {pod.name}", pod.name)):
+            return f"A new pod like {pod.name} would be refused: {error}"
+        return self._seen.probes[pod.name]
+
+    def _why_no_room(self, subject: Subject, pods: Sequence[ServingPod]) -> str | None:
+        """Return why the pods that replace these might find no GPUs."""
+        room, owner = self._room, (self._seen.job.namespace, subject.name)
+        for pod in pods:
+            placement = pod.facts.placement
+            if room.is_contested(pod.node, [p.uid for p in pods if p.node == pod.node], owner):
+                return f"It waits while a pending pod could take the GPUs of its pod {pod.name}."
+            if not (room.takes(pod.node, placement) or room.has_spare(pod.uid, placement)):
+                return f"The node of its pod {pod.name} takes no new one, and no other has room."
         return None
 
     def _why_not_by_spec(self, subject: Subject, body: Manifest, method: str) -> str | None:
@@ -109,20 +183,31 @@ class Checks:
         if progress.is_rolling(body):
             return "It is in a rollout of its own."
         if is_patched_by_hand(body) and not (subject.files and method == "Template"):
-            return "Its template mounts the files by itself. Run moetune-operator patch again."
-        if method == "Template":
-            return (why := progress.why_template_is_unused(body)) and f"{why} {_TRY_EVICT}"
-        is_short = subject.stale[0].is_ready and not progress.is_available(body)
-        return "Not all its replicas are available." if is_short else None
+            return _PATCH_AGAIN
+        if method == "Template" and (why := progress.why_template_is_unused(body)):
+            return f"{why} {_TRY_EVICT}"
+        if method == "Template" and not self.rollout.allow_downtime:
+            if progress.may_lose_all(body):
+                cure = _TRY_EVICT if subject.replicas > 1 else _ALLOW_DOWNTIME
+                return f"Its update strategy would take down all its replicas. {cure}"
+            if subject.replicas > 1 and progress.pace_for(body, self.rollout.soak_seconds) is None:
+                return f"Its controller cannot wait for rollout.soak. {_TRY_EVICT}"
+        return None if progress.is_available(body) else "Not all its replicas are available."
+
+    def _is_barred(self, files: Files) -> bool:
+        return self._is_off(files) or any(f"{k}={v}" in self._withdrawn for k, v in files.items())
+
+    def _is_off(self, files: Files) -> bool:
+        return (
+            (bool(files) and not self._apply.files)
+            or (BACKEND_KEY in files and not self._apply.backend)
+            or (any(map(is_plugin_key, files)) and not self._apply.plugin)
+        )
 
     def _is_stale(self, pod: ServingPod) -> bool:
         """Return whether a new pod would gain something, or lose what the job has switched off."""
-        if not self._apply.files:
-            return bool(pod.files)
-        if BACKEND_KEY in pod.files and not self._apply.backend:
+        if self._is_off(pod.files):
             return True
-        if any(map(is_plugin_key, pod.files)) and not self._apply.plugin:
-            return True
-        if not self._files.lacks_files(pod):
+        if not (self._apply.files and self._files.lacks_files(pod)):
             return False
         return bool(self._files.own(pod, self._files.choice(pod).files).items() - pod.files.items())

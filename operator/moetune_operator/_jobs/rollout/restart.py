@@ -1,15 +1,18 @@
 """Takes one workload's restart a step further. It has no side effects.
 
+A restart ends only when the workload has its replicas again, and each new pod has soaked. It fails
+only by a pod that has run: one that crashes, or is not ready within the deadline. A pod that never
+ran says nothing about its set-up.
+
 Each step follows from the status and the cluster alone, so a new controller goes on where the last
 one ended.
 """
 
 from dataclasses import dataclass
-from datetime import datetime
-from typing import Any
 
 from moetune_operator._injection.inject import files_annotation, parse_files
 from moetune_operator._jobs.actions import DeletePod, Evict, PatchTemplate
+from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._jobs.rollout import template
 from moetune_operator._jobs.rollout.checks import Checks, Subject
 from moetune_operator._kube import progress
@@ -23,136 +26,183 @@ _MAX_OLD = 256
 class Step:
     entry: Restart | None = None  # None once it is over
     is_done: bool = False  # It is not to be repeated for the same files.
-    waits_for: str | None = None  # why it was given up for now
+    needs_room: bool = False  # It is to be repeated once there is a spare GPU.
+    waits_for: str | None = None
     failure: str | None = None
+    withdraws: frozenset[str] = frozenset()
 
 
-def begin(subject: Subject, body: Manifest | None, method: Any, now: datetime) -> Restart:
-    had = set.intersection(*(set(pod.files.items()) for pod in subject.stale))
-    return Restart(
+def begin(subject: Subject, body: Manifest | None, checks: Checks) -> Restart:
+    had, now = set.intersection(*(pod.parts for pod in subject.stale)), timestamp(checks.now)
+    entry = Restart(
         workload=subject.name,
-        method=method,
-        started=timestamp(now),
-        progressed=timestamp(now),
+        method=checks.rollout.method,
+        started=now,
+        progressed=now,
         files=files_annotation(subject.files),
-        changes=tuple(sorted(map("=".join, subject.files.items() - had))),
+        changes=tuple(sorted(set(map("=".join, subject.files.items())) - had)),
         pods=len(subject.pods),
         generation=body and body["metadata"]["generation"],
         template=body and template.template_digest(body),
-        previous=(body and template.our_annotations(body)) or None,
-        old=tuple(sorted(p.uid[:8] for p in subject.pods if p.created >= timestamp(now)))[
-            :_MAX_OLD
-        ],
+        old=tuple(sorted(p.uid[:8] for p in subject.pods if p.created >= now))[:_MAX_OLD],
     )
+    if body is None or entry.method == "Evict":
+        return entry
+    pace = progress.pace_for(body, checks.rollout.soak_seconds) or {}
+    fields = {
+        "mark": f"{template.mark_of(subject.files)}.{entry.generation}",
+        "previous": template.our_annotations(body) or None,
+        "pace": pace or None,
+        "own_pace": {key: body["spec"].get(key, 0) for key in pace} or None,
+    }
+    return entry.model_copy(update=fields)
 
 
 class Progress:
-    def __init__(
-        self, entry: Restart, subject: Subject, checks: Checks, now: datetime, deadline: int
-    ) -> None:
-        self._entry, self._subject, self._checks, self._now = entry, subject, checks, now
-        self._deadline, self._files = deadline, parse_files(entry.files)
+    def __init__(self, entry: Restart, subject: Subject, checks: Checks) -> None:
+        self._entry, self._subject, self._checks = entry, subject, checks
+        self._files = parse_files(entry.files)
+        self._mark = entry.mark or template.mark_of(self._files)
         self._body: Manifest | None = None
+        # Times have whole seconds, so they alone cannot tell.
+        recent = (pod for pod in subject.pods if pod.created >= entry.started)
+        self._new = [pod for pod in recent if pod.uid[:8] not in entry.old]
+        self._old = [pod for pod in subject.stale if pod not in self._new]
 
     def step(self, *, may_act: bool) -> Step:
         """With `may_act` false, it replaces no further pod, but still watches over the new ones."""
-        entry, body = self._entry, self._checks.body(self._subject)
-        if isinstance(body, str):
-            return Step() if body == "does not exist" else Step(entry)
+        if isinstance(body := self._checks.body(self._subject), str):
+            return Step() if body == "does not exist" else Step(self._entry)
         self._body = body
+        step = self._step(may_act and self._subject.files == self._files)
+        if step.entry is None and self._own_pace() and (why := self._patch("reset the pace of")):
+            return Step(self._entry, waits_for=why)
+        return step
+
+    def _step(self, may_act: bool) -> Step:
+        entry, body = self._entry, self._body
         if body and template.template_digest(body) != entry.template:
             return Step(is_done=not entry.is_recovering)  # Its owner has taken over.
-        if entry.is_recovering:
-            return self._recover()
-        new = sum(pod.is_ready for pod in self._subject.pods if self._is_new(pod.uid, pod.created))
-        if new > entry.ready:
-            self._update(ready=new, progressed=timestamp(self._now))
-        may_act &= self._subject.files == self._files
+        if entry.is_recovering:  # `Checks.rescue` replaces the pods that are stuck.
+            self._undo()
+            return Step() if self._is_whole() else self._wait()
+        for pod in self._on_trial():
+            if failure := self._failure_of(pod):
+                self._update(is_recovering=True, progressed=timestamp(self._checks.now))
+                blamed = frozenset(pod.parts.intersection(entry.changes))
+                return Step(self._entry, is_done=not blamed, failure=failure, withdraws=blamed)
+        if (ready := sum(pod.is_ready for pod in self._new)) > entry.ready:
+            self._update(ready=ready, progressed=timestamp(self._checks.now))
         return (
             self._by_template(may_act) if entry.method == "Template" else self._by_eviction(may_act)
         )
 
+    def _on_trial(self) -> list[ServingPod]:
+        """Return the new pods that have run, as have all others of their replica."""
+        held_up = {pod.replica for pod in self._subject.pods if pod.health.since is None}
+        return [pod for pod in self._new if pod.replica not in held_up]
+
+    def _failure_of(self, pod: ServingPod) -> str | None:
+        start = f"{self._subject.name} did not come back: its new pod {pod.name}"
+        rollout, waited = self._checks.rollout, self._checks.age(pod.health.since or pod.created)
+        if pod.health.has_crashed:
+            return f"{start} crashed"
+        is_late = not pod.is_ready and waited > rollout.deadline_seconds
+        return f"{start} was not ready within {rollout.deadline}" if is_late else None
+
     def _by_template(self, may_act: bool) -> Step:
         entry, subject, body = self._entry, self._subject, self._body
         assert body is not None
-        assert subject.workload is not None
-        if template.has_mark(body, self._files):
+        if template.has_mark(body, self._mark):
             # A LeaderWorkerSet's status does not say which template it is about.
-            is_over = progress.is_available(body) and (entry.ready or not subject.pods)
-            return Step(is_done=True) if is_over else self._in_time()
+            is_over = self._new and not self._old and self._is_whole()
+            return Step(is_done=True) if is_over else self._wait()
         changes = body["metadata"]["generation"] - (entry.generation or 0)
         if changes or not (may_act and subject.stale):
             # Our patch and an undo of it make two changes.
-            return Step(is_done=changes > 1)
+            return self._given_up() if changes > 1 else Step()
         if why := self._checks.why_not_now(subject, "Template"):
             return Step(waits_for=why)
-        if (patch := template.restart_patch(body, self._files, subject.stale)) is None:
-            return Step()
-        error = self._checks.do(PatchTemplate(f"restart {subject.name}", subject.workload, patch))
-        return Step(waits_for=f"It cannot be patched: {error}")
+        patch = template.restart_patch(body, self._files, self._mark, subject.stale)
+        return Step(waits_for=self._patch("restart", patch, entry.pace)) if patch else Step()
 
     def _by_eviction(self, may_act: bool) -> Step:
-        subject = self._subject
-        self._update(pods=max(self._entry.pods, len(subject.pods)))
-        old = [pod for pod in subject.stale if not self._is_new(pod.uid, pod.created)]
-        if not self._is_whole() and not (old and not old[0].is_ready and not self._files):
-            return self._in_time()
-        if len(old) < len(subject.stale) or not old:  # Replacing them again would not help.
-            return Step(is_done=self._subject.files in ({}, self._files))
+        subject, checks = self._subject, self._checks
+        ranks = [pod for pod in subject.pods if pod not in self._new] * subject.has_loose_ranks
+        if 0 < len(ranks) < self._entry.pods and checks.rollout.allow_downtime:
+            # One rank is gone, so the server is down until the others have started anew too.
+            checks.do(*(DeletePod(f"delete {pod.name}", pod.name, pod.uid) for pod in ranks))
+        if not self._is_whole():
+            return self._wait()
+        if len(self._old) < len(subject.stale) or not self._old:  # To go on would not help.
+            return Step(is_done=subject.files in ({}, self._files))
         if not may_act:
             return Step()
-        pod = old[0]
-        if why := self._checks.why_not_now(subject, "Evict"):
+        pod = self._old[0]
+        if why := checks.why_not_now(subject, "Evict"):
             return Step(waits_for=why)
-        # A budget may refuse to evict a pod that is not ready, though it serves nobody.
-        action = Evict if pod.is_ready else DeletePod
-        if error := self._checks.do(action(f"replace {pod.name}", pod.name, pod.uid)):
+        if error := checks.do(Evict(f"replace {pod.name}", pod.name, pod.uid)):
             return Step(waits_for=f"Its pod {pod.name} cannot be evicted: {error}")
-        self._update(progressed=timestamp(self._now))
+        self._update(progressed=timestamp(checks.now), pods=len(subject.pods))
         return Step(self._entry)
 
-    def _in_time(self) -> Step:
-        if not self._is_overdue():
-            return Step(self._entry)
-        self._update(is_recovering=True, progressed=timestamp(self._now))
-        return Step(self._entry, failure=f"{self._subject.name} did not come back in time")
-
-    def _recover(self) -> Step:
-        """Put the template back, and replace the pods that are stuck with what was withdrawn."""
-        entry, subject, body = self._entry, self._subject, self._body
-        if self._is_overdue():
-            return Step(failure=f"{subject.name} has not recovered either, and needs you")
-        if (
-            body
-            and subject.workload
-            and entry.method == "Template"
-            and template.has_mark(body, self._files)
-        ):
-            patch = template.undo_patch(body, entry.previous or {})
-            self._checks.do(
-                PatchTemplate(f"undo the restart of {subject.name}", subject.workload, patch)
-            )
+    def _wait(self) -> Step:
+        """Wait for the new pods. Give up in the end, unless the workload is short of replicas."""
+        entry, rollout, pods = self._entry, self._checks.rollout, self._subject.pods
+        is_open = not all(map(self._checks.has_soaked, self._on_trial()))
+        limit = rollout.soak_seconds + rollout.deadline_seconds * (2 if is_open else 1)
+        if self._checks.age(entry.progressed) <= limit:
             return Step(entry)
-        for pod in subject.pods:
-            has_change = not set(entry.changes).isdisjoint(map("=".join, pod.files.items()))
-            is_from_restart = self._is_new(pod.uid, pod.created) and pod.created < entry.progressed
-            if not pod.is_ready and (has_change or is_from_restart):
-                self._checks.do(DeletePod(f"delete {pod.name}", pod.name, pod.uid))
-        return Step(None if self._is_whole() else entry)
+        wanted = progress.wanted_pods(self._body) if self._body else len(pods)
+        if sum(pod.is_ready for pod in pods) < min(entry.pods, wanted):
+            return Step(entry, waits_for="It has not come back from its restart, and needs you.")
+        if entry.method == "Evict" or entry.is_recovering:
+            return Step()
+        if (is_open or not entry.ready) and (why := self._undo()):
+            return Step(entry, waits_for=why)
+        return self._given_up()
+
+    def _given_up(self) -> Step:
+        """End a restart that was undone by its owner, or has run out of time."""
+        is_late = self._checks.age(self._entry.progressed) > self._checks.rollout.deadline_seconds
+        needs_room = is_late and self._checks.lacks_spare(self._subject)
+        return Step(is_done=bool(self._subject.pods), needs_room=needs_room)
+
+    def _undo(self) -> str | None:
+        """Put the template back, or return why that failed."""
+        body = self._body
+        if body is None or self._entry.method == "Evict" or not template.has_mark(body, self._mark):
+            return None
+        # A StatefulSet may replace its ready new pods at once, however many others are down.
+        is_risky = body["kind"] == "StatefulSet" and any(pod.is_ready for pod in self._new)
+        if is_risky and not template.is_patched_by_hand(body):
+            return None
+        patch = template.undo_patch(body, self._entry.previous or {})
+        return self._patch("undo the restart of", patch)
+
+    def _patch(
+        self, verb: str, patch: Manifest | None = None, pace: dict[str, int] | None = None
+    ) -> str | None:
+        """Patch the workload, with this pace or else its own again, or return why that failed."""
+        name, workload = self._subject.name, self._subject.workload
+        assert self._body is not None
+        assert workload is not None
+        patch = template.with_spec(self._body, patch, pace or self._own_pace())
+        error = self._checks.do(PatchTemplate(f"{verb} {name}", workload, patch))
+        return error and f"It cannot be patched: {error}"
+
+    def _own_pace(self) -> dict[str, int]:
+        """Return the fields to put back. If someone else has set one since, that is none."""
+        is_ours = self._body and (self._entry.pace or {}).items() <= self._body["spec"].items()
+        return (self._entry.own_pace or {}) if is_ours else {}
 
     def _is_whole(self) -> bool:
         pods, body = self._subject.pods, self._body
         wanted = min(self._entry.pods, progress.wanted_pods(body)) if body else self._entry.pods
         is_available = body is None or progress.is_available(body)
-        return is_available and len(pods) >= wanted and all(pod.is_ready for pod in pods)
-
-    def _is_new(self, uid: str, created: str) -> bool:
-        # Times have whole seconds, so they alone cannot tell.
-        return created >= self._entry.started and uid[:8] not in self._entry.old
-
-    def _is_overdue(self) -> bool:
-        since = datetime.fromisoformat(self._entry.progressed)
-        return (self._now - since).total_seconds() > self._deadline
+        has_soaked = self._entry.is_recovering or all(map(self._checks.has_soaked, self._new))
+        is_up = len(pods) >= max(wanted, 1) and all(pod.is_ready for pod in pods)
+        return is_available and is_up and has_soaked
 
     def _update(self, **fields: object) -> None:
         self._entry = self._entry.model_copy(update=fields)

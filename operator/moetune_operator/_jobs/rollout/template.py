@@ -25,9 +25,9 @@ def mark_of(files: Files) -> str:
     return digest(files, length=12)
 
 
-def has_mark(workload: Manifest, files: Files) -> bool:
+def has_mark(workload: Manifest, mark: str) -> bool:
     marks = (annotations_of(each).get(RESTART_ANNOTATION) for each in templates(workload).values())
-    return mark_of(files) in marks
+    return mark in marks
 
 
 def is_patched_by_hand(workload: Manifest) -> bool:
@@ -58,14 +58,16 @@ def our_annotations(workload: Manifest) -> dict[str, str]:
     }
 
 
-def restart_patch(workload: Manifest, files: Files, stale: Sequence[ServingPod]) -> Manifest | None:
+def restart_patch(
+    workload: Manifest, files: Files, mark: str, stale: Sequence[ServingPod]
+) -> Manifest | None:
     """Return the patch, or None if no template is that of the stale pods."""
     changes: dict[Path, Mapping[str, str | None]] = {}
     for path, template in templates(workload).items():
         images = [container.get("image", "") for container in template["spec"]["containers"]]
         label = template.get("metadata", {}).get("labels", {}).get(JOB_LABEL)
         if any(pod.job == label and all(map(pod.runs, images)) for pod in stale):
-            change = {RESTART_ANNOTATION: mark_of(files)}
+            change = {RESTART_ANNOTATION: mark}
             if annotated := annotated_files(template):  # It mounts only these keys.
                 new = {key: files.get(key, old) for key, old in annotated.items()}
                 change[FILES_ANNOTATION] = files_annotation(new)
@@ -78,6 +80,12 @@ def undo_patch(workload: Manifest, previous: Mapping[str, str]) -> Manifest:
         path: {key: previous.get(_name(path, key)) for key in _OURS} for path in templates(workload)
     }
     return _patch(workload, changes)
+
+
+def with_spec(workload: Manifest, patch: Manifest | None, fields: Mapping[str, int]) -> Manifest:
+    """Return a patch that also sets these fields of the workload's spec."""
+    patch = patch or _patch(workload, {})
+    return patch | {"spec": {**patch.get("spec", {}), **fields}}
 
 
 def _name(path: Path, key: str) -> str:
