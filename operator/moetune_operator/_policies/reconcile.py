@@ -89,8 +89,10 @@ class PolicyReconciler:
                 rows[other.name].append(passed_over)
         delays: list[float] = [self._settings.timers.namespaces] if by_labels else []
         self.departures.keep_only(unused)
+        held = {(found.namespace, found.server, found.policy.name) for found in ours}
         for (namespace, _), job in unused.items():
-            owners = [policies[name] for name in job.policies if name in policies]
+            names = (name for name in job.policies if (namespace, job.server, name) not in held)
+            owners = [policies[name] for name in names if name in policies]
             here = [p for p in owners if p.selects("namespaceSelector", labels.get(namespace, {}))]
             left = self._absent(here, namespace, job, cluster)
             if left is None or left > 0:
