@@ -19,7 +19,7 @@ import random
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from datetime import UTC, datetime
 from itertools import pairwise
 from pathlib import Path
@@ -53,51 +53,45 @@ _SAMPLES, _SEED = 16, 2  # The tuning has used the seed 0, and the backends' tim
 _Schedule = ByTokens[Candidate]
 
 
-@dataclass
-class _Watched:
-    """A refinement that notes what it has tried."""
-
-    inner: Refinement
-    tried: set[Trial]
-
-    @property
-    def steps(self) -> int:
-        return self.inner.steps
-
-    def trials(self, timings: SearchTimings, step: int) -> list[Trial]:
-        trials = self.inner.trials(timings, step)
-        self.tried |= {(config, n) for config, n in trials if config not in timings.times[n]}
-        return trials
+def _watched(
+    name: str, refinement: Refinement, timings: SearchTimings, tried: dict[str, set[Trial]]
+) -> Refinement:
+    """Note the new trials of a refinement under its name."""
+    for trials in refinement:
+        new = {(config, n) for config, n in trials if config not in timings.times[n]}
+        tried.setdefault(name, set()).update(new)
+        yield trials
 
 
-def _gains(watched: Sequence[_Watched], timings: SearchTimings) -> dict[str, float]:
-    def best_without(later: Sequence[_Watched]) -> float:
-        left_out = {trial for each in later for trial in each.tried}
+def _gains(tried: Mapping[str, set[Trial]], timings: SearchTimings) -> dict[str, float]:
+    def best_without(later: Sequence[set[Trial]]) -> float:
+        left_out = set[Trial]().union(*later)
         return geometric_mean(
             min(us for config, us in times.items() if (config, n) not in left_out)
             for n, times in timings.times.items()
             if n in TOKENS
         )
 
-    best = [best_without(watched[at:]) for at in range(len(watched) + 1)]
+    best = [best_without(list(tried.values())[at:]) for at in range(len(tried) + 1)]
     return {
-        type(each.inner).__name__: round(before / after, 3)
-        for each, (before, after) in zip(watched, pairwise(best), strict=True)
+        name: round(before / after, 3)
+        for name, (before, after) in zip(tried, pairwise(best), strict=True)
     }
 
 
 def measure(
     benchmarker: BackendBenchmarker, shape: Shape, options: Options, counts: int
 ) -> tuple[Result, dict[str, Any]]:
-    marks, searches, watched = [("load", time.monotonic())], list[SearchTimings](), list[_Watched]()
+    marks, searches = [("load", time.monotonic())], list[SearchTimings]()
+    tried: dict[str, set[Trial]] = {}
 
     def report(fraction: float, text: str) -> None:
         phase = "load" if fraction < 0.1 else "search" if fraction < 0.85 else "validation"
         marks.append((phase, time.monotonic()))
 
-    def watching(*args: Any) -> list[_Watched]:
-        watched.extend(_Watched(each, set()) for each in refinements_for(*args) if each.steps)
-        return watched
+    def watching(*args: Any) -> dict[str, Refinement]:
+        chosen, timings = refinements_for(*args), args[-1]
+        return {name: _watched(name, each, timings, tried) for name, each in chosen.items()}
 
     def save(search: str, timings: SearchTimings) -> None:
         searches.append(timings)
@@ -128,7 +122,7 @@ def measure(
     return result, audit(benchmarker, part, counts) | {
         "configs_tried": part.configs_tried,
         "seconds": {phase: round(ms / 1000, 1) for phase, ms in seconds.items()},
-        "refinements": _gains(watched, searches[-1]),
+        "refinements": _gains(tried, searches[-1]),
         "summary": headline(choose(result)),
     }
 

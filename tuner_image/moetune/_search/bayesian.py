@@ -7,7 +7,7 @@ other.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from statistics import geometric_mean
 
@@ -72,7 +72,7 @@ class Search:
             self._open &= (block_m >= bounds[:, :1]) & (block_m <= bounds[:, 1:])
 
     def run(
-        self, budget: int, refinements: Sequence[Refinement], go_on: Callable[[], bool]
+        self, budget: int, refinements: Iterable[Refinement], go_on: Callable[[], bool]
     ) -> bool:
         """Search, and then refine. Return False if `go_on` stopped that before some batch."""
         opening = opening_configs(self._configs[: self._size])
@@ -108,12 +108,11 @@ class Search:
                 break
             yield batch
 
-    def _refined(self, refinements: Sequence[Refinement]) -> Iterator[list[Trial]]:
-        for refinement in refinements:
-            for step in range(refinement.steps):
-                self._pending.drain()
-                if trials := refinement.trials(self._timings, step):
-                    yield trials
+    def _refined(self, refinements: Iterable[Refinement]) -> Iterator[list[Trial]]:
+        self._pending.drain()
+        for trials in filter(None, chain(*refinements)):
+            yield trials
+            self._pending.drain()
 
     def _next_in_order(self) -> list[Trial]:
         return self._trials(np.flatnonzero(self._open.any(axis=0))[: 4 * _BATCH].tolist())

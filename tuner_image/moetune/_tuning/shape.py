@@ -186,7 +186,8 @@ def _search(
         hooks.report(0.1, f"resuming after {len(timings.tried)} configs")
     most = min(budget, len(space))
     go_on = hooks.watch("", timings, lambda: 0.1 + 0.7 * min(len(timings.tried) / most, 1))
-    finished = search.run(budget, refinements_for(shape, options, kernel_info, space), go_on)
+    refinements = refinements_for(shape, options, kernel_info, space, timings)
+    finished = search.run(budget, refinements.values(), go_on)
     hooks.save("", timings)
     return not finished
 

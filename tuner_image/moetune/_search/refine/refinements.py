@@ -1,44 +1,60 @@
-"""Defines the interface of a refinement, and chooses the refinements of a tuning."""
+"""Chooses the refinements of a tuning, and has the two that only add keys to the best configs.
 
-from collections.abc import Sequence
-from typing import Protocol
+A refinement is a generator of batches, whose trials come on top of the search's budget. Each batch
+is in the timings before the next is asked for, and a trial that is timed already is skipped.
+"""
 
-from moetune._kernel.config import Config
+from collections.abc import Iterator, Sequence
+
+from moetune._kernel.config import Config, Extra
+from moetune._kernel.parameters import Vendor, compiler_options
 from moetune._kernel.setup import KernelInfo
 from moetune._kernel.shape import Shape
 from moetune._records.options import Effort, Options
-from moetune._search.refine.compiler_options import CompilerOptions
-from moetune._search.refine.down_projection import DownProjection
-from moetune._search.refine.optional_keys import OptionalKeys
+from moetune._search.refine.down_projection import down_projection
 from moetune._search.refine.small_tiles import SmallTiles
 from moetune._search.timings import SearchTimings, Trial
 
-
-class Refinement(Protocol):
-    """A local search from the best configs so far. Its trials come on top of the budget."""
-
-    @property
-    def steps(self) -> int: ...
-
-    def trials(self, timings: SearchTimings, step: int) -> list[Trial]:
-        """Return the trials of a step. Those that are timed already will be skipped."""
+Refinement = Iterator[list[Trial]]
 
 
 def refinements_for(
-    shape: Shape, options: Options, kernel_info: KernelInfo, space: Sequence[Config]
-) -> list[Refinement]:
-    """Return the refinements in the order in which they run."""
+    shape: Shape,
+    options: Options,
+    kernel_info: KernelInfo,
+    space: Sequence[Config],
+    timings: SearchTimings,
+) -> dict[str, Refinement]:
+    """Return the refinements by name, in the order in which they run."""
     rooflines, down = kernel_info.rooflines, kernel_info.down
     # A user's own space says nothing of smaller tiles, further keys or the down projection.
     may_leave_space = options.search_space is None
-    chosen: list[Refinement] = []
+    chosen: dict[str, Refinement] = {}
     if kernel_info.min_block_m and may_leave_space and options.effort is not Effort.QUICK:
-        chosen.append(SmallTiles(shape, space, kernel_info.min_block_m, rooflines))
+        small_tiles = SmallTiles(shape, space, kernel_info.min_block_m, rooflines)
+        chosen["SmallTiles"] = small_tiles.batches(timings)
     if down and down.toggles:
-        chosen.append(OptionalKeys(down.toggles))
+        chosen["OptionalKeys"] = _optional_keys(down.toggles, timings)
     if may_leave_space:
-        chosen.append(CompilerOptions(kernel_info.vendor))
+        chosen["CompilerOptions"] = _compiler_options(kernel_info.vendor, timings)
     # vLLM's down projection gains under 1% from a config of its own.
     if down and down.independent and may_leave_space:
-        chosen.append(DownProjection(down, shape, rooflines))
+        chosen["DownProjection"] = down_projection(down, shape, rooflines, timings)
     return chosen
+
+
+def _optional_keys(choices: Sequence[Extra], timings: SearchTimings) -> Refinement:
+    """Try the keys that are off by default, such as SGLang's USE_TMA."""
+    best = timings.best().items()
+    yield [(config.with_extra(each), n) for each in choices for n, config in best]
+
+
+def _compiler_options(vendor: Vendor, timings: SearchTimings) -> Refinement:
+    """Try the options of Triton's compiler one after another, such as AMD's waves_per_eu."""
+    for option in compiler_options(vendor):
+        yield [
+            (config.with_extra(((option.name, value),)), tokens)
+            for tokens, config in timings.best().items()
+            for value in option.values
+            if value != config.settings().get(option.name, option.default)
+        ]

@@ -4,7 +4,7 @@ Where experts get few rows, a block is mostly padding and waiting. More small bl
 the best BLOCK_SIZE_N and BLOCK_SIZE_K change too.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from moetune._kernel.config import Config
 from moetune._kernel.parameters import KEYS, MMA_ROWS
@@ -29,8 +29,6 @@ _STEPS = (
 
 
 class SmallTiles:
-    steps = 3
-
     def __init__(
         self,
         shape: Shape,
@@ -44,8 +42,11 @@ class SmallTiles:
         self._axes = {key: sorted(set(each)) for key, each in zip(KEYS, columns, strict=True)}
         self._axes["num_warps"] = sorted({1, *self._axes["num_warps"]})
 
-    def trials(self, timings: SearchTimings, step: int) -> list[Trial]:
-        """Shrink the best configs in the first step, and search around them in the later ones."""
+    def batches(self, timings: SearchTimings) -> Iterator[list[Trial]]:
+        """Shrink the best configs in the first step, and search around them in two more."""
+        return (self._trials(timings, step) for step in range(3))
+
+    def _trials(self, timings: SearchTimings, step: int) -> list[Trial]:
         rankings = {
             tokens: ranking
             for tokens in timings.times
