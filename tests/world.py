@@ -33,6 +33,7 @@ class World:
 
     def __init__(self, settings=None, nodes=None, workload=None, **spec):
         self.workload, self.logs = workload, {}  # The logs are by the pod's name.
+        self.users_config_maps = {}  # their data, by name
         self.spec, self.generation, self.status = tuning_job(**spec)["spec"], 1, Status()
         self.settings, self.now = settings or Settings(), datetime.now(UTC)
         self.nodes = {"a": Node({PRODUCT: "H100"}, NVIDIA)} if nodes is None else nodes
@@ -52,9 +53,10 @@ class World:
         job = TuningJob(self.name, "default", self.uid, self.generation, self.spec, self.status)
         servers = [
             replace(pod, log=LogFacts.of(self.logs[pod.name]) if pod.name in self.logs else None)
-            for pod in map(ServingPod.of, self.servers)
+            for pod in (ServingPod.of(each, self.users_config_maps.get) for each in self.servers)
         ]
         workloads = {("Deployment", (self.workload or SERVER)["metadata"]["name"]): self.workload}
+        workloads |= {("ConfigMap", k): {"data": v} for k, v in self.users_config_maps.items()}
         seen = actions.Observation(
             job, self.nodes, self.config_maps, self.states, self.now, servers, workloads=workloads
         )

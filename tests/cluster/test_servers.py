@@ -127,6 +127,35 @@ def test_a_selector_serves_unlabelled_gpu_pods_and_workers_follow_their_leader(
     assert cluster.plane.webhook_calls() == calls
 
 
+def test_config_maps_and_a_workloads_annotations_tell_a_server_without_a_restart(
+    user, models, plugin
+):
+    def read():
+        rows = json.loads(plugin("survey", "--json", "--no-read-models").stdout)["servers"]
+        return [(row["model"], row["tp"]) for row in rows]
+
+    def is_tuned_for(text):
+        return lambda status: text in str(status.get("tunedFor", {}).get("args"))
+
+    user.kubectl("create", "configmap", "sizes", "--from-literal=TP=2")
+    body = server("/model -tp $TP", job="qwen3")
+    body["spec"]["template"]["spec"]["containers"][0]["envFrom"] = [
+        {"configMapRef": {"name": "sizes"}}
+    ]
+    user.apply(body)
+    user.apply(tuning_job(model=None, engine=None, workloadRef={"name": "server"}))
+    user.wait(is_tuned_for("--tensor-parallel-size=2"))
+    wait_for("the pod", lambda: read() == [("/model", 2)])
+
+    user.edit(workloadRef=None, podSelector={"matchLabels": {"app": "none"}})
+    user.kubectl("annotate", "deployment/server", "moetune.dev/args=/model -tp 4")
+    user.wait(is_tuned_for("--tensor-parallel-size=4"))
+    user.kubectl("annotate", "deployment/server", "moetune.dev/args-")
+    user.wait(is_tuned_for("--tensor-parallel-size=2"))
+    user.kubectl("annotate", "deployment/server", "moetune.dev/model=acme/moe")
+    assert (read(), len(user.items("replicasets"))) == ([("acme/moe", 2)], 1)
+
+
 def test_a_label_that_names_no_job_is_said_in_an_event(user):
     user.apply(serving_pod(IMAGE, job="typo"))
     (event,) = wait_for("it", lambda: user.items("events", "--field-selector=reason=NoSuchJob"))

@@ -66,7 +66,8 @@ def register(
         "Node": controller.node_seen,
         KIND: controller.job_seen,
         "Job": controller.task_seen,
-        **dict.fromkeys(["ConfigMap", *get_args(WorkloadKind)], controller.other_seen),
+        "ConfigMap": controller.other_seen,
+        **dict.fromkeys(get_args(WorkloadKind), controller.workload_seen),
     }
     events: dict[str, Any] = {
         "Node": controller.node_changed,
@@ -193,6 +194,11 @@ class _Controller:
             self._gpu_queue.mark_unsynced(task)
         shrink(body)
 
+    async def workload_seen(self, body: kopf.Body, **_: Any) -> None:
+        key = body.meta["namespace"], f"{body['kind']}/{body.meta['name']}"
+        self._servers.set_annotations(key, body.meta.annotations)
+        shrink(body)
+
     async def other_seen(self, body: kopf.Body, **_: Any) -> None:
         shrink(body)
 
@@ -220,8 +226,10 @@ class _Controller:
         elif TASK_LABEL not in meta.labels and not self._own_writes.caused(event):
             self._wake_requester((meta["namespace"], meta.labels.get(OWNER_LABEL, "")))
 
-    async def workload_changed(self, body: kopf.Body, **_: Any) -> None:
+    async def workload_changed(self, body: kopf.Body, event: kopf.RawEvent, **_: Any) -> None:
         namespace, workload = body.meta["namespace"], (body["kind"], body.meta["name"])
+        if event["type"] == "DELETED":
+            self._servers.set_annotations((namespace, "/".join(workload)), None)
         self._policies.workload_changed(namespace, "/".join(workload))
         for key, summary in self._jobs.items() if self._slots.taken() else ():
             if key[0] == namespace and "/".join(workload) in summary.restarting:

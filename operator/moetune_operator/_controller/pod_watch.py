@@ -8,6 +8,10 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
+
+from kubernetes.dynamic.exceptions import DynamicApiError
+from urllib3.exceptions import HTTPError
 
 from moetune._base.errors import summary
 from moetune_operator._jobs.observe.serving_pods import ServingPod
@@ -32,9 +36,10 @@ class PodWatch:
 
     def list(self) -> None:
         pods: dict[Key, ServingPod | None] = {}
+        read = partial(_read, lru_cache(maxsize=16)(self._api.data_of))
         gpus: dict[str, GpuRequest] = {}
         for page in self._api.pages("Pod", self._namespace, ""):
-            pods |= {key: pod for key, pod in map(_read, page["items"]) if pod}
+            pods |= {key: pod for key, pod in map(read, page["items"]) if pod}
             gpus |= {p["metadata"]["uid"]: own for p in page["items"] if (own := GpuRequest.of(p))}
             version = page["metadata"]["resourceVersion"]
         self._version, self._kept, self.gpu_requests = version, set(pods), gpus
@@ -56,14 +61,14 @@ class PodWatch:
             if event["type"] == "ERROR":  # The version is too old to go on from.
                 self._version = ""
                 return
-            self._version = event["object"]["metadata"]["resourceVersion"]
             if event["type"] != "BOOKMARK":
                 self._note_gpus(event["object"], is_gone=event["type"] == "DELETED")
-                key, pod = _read(event["object"])
+                key, pod = _read(self._api.data_of, event["object"])
                 pod = None if event["type"] == "DELETED" else pod
                 if pod or key in self._kept:
                     (self._kept.add if pod else self._kept.remove)(key)
                     self._deliver({key: pod}, None)
+            self._version = event["object"]["metadata"]["resourceVersion"]
 
     def _note_gpus(self, body: Manifest, *, is_gone: bool) -> None:
         if not is_gone and (request := GpuRequest.of(body)):
@@ -72,10 +77,15 @@ class PodWatch:
             self.gpu_requests.pop(body["metadata"]["uid"], None)
 
 
-def _read(body: Manifest) -> tuple[Key, ServingPod | None]:
+def _read(
+    data_of: Callable[[str, str], Mapping[str, str] | None], body: Manifest
+) -> tuple[Key, ServingPod | None]:
     key = body["metadata"]["namespace"], body["metadata"]["name"]
     try:
-        return key, ServingPod.of(body) if ServingPod.may_serve(body) else None
+        config_maps = partial(data_of, key[0])
+        return key, ServingPod.of(body, config_maps) if ServingPod.may_serve(body) else None
+    except (DynamicApiError, HTTPError):
+        raise  # The watch goes on from this pod.
     except Exception:  # One tenant's pod must not hide all the others.
         logger.exception("Cannot read the pod %s/%s", *key)
         return key, None

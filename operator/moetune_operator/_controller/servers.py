@@ -1,11 +1,13 @@
 """Gives each job its pods, with what their logs and their leaders tell."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 from moetune_operator._controller.log_reader import LogReader
 from moetune_operator._controller.pod_cache import PodCache
 from moetune_operator._controller.pod_watch import Changes, PodWatch
+from moetune_operator._injection.pod_facts import describing
 from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._kube.client import Api
 from moetune_operator._resource.names import Key
@@ -16,7 +18,7 @@ from moetune_operator._servers.gpu_room import GpuRequest
 
 def _needs_its_log(pod: ServingPod) -> bool:
     """Return whether a pod is plainly a server, whose spec does not tell how it is started."""
-    own = pod.facts.serving
+    own = pod.serving
     return own.server.args is not None and own.layers_id is None
 
 
@@ -27,6 +29,7 @@ class Servers:
         self._api, self._settings, self._wake = api, settings, wake
         self._pods, self._logs = PodCache(), LogReader(api, self._log_changed)
         self._selectors: dict[str, dict[str, Selector]] = {}  # by namespace and job
+        self._annotations: dict[Key, Mapping[str, str]] = {}  # of workloads, as Kind/name
 
     async def start(self) -> None:
         """List the pods, and then watch them."""
@@ -59,6 +62,13 @@ class Servers:
         elif old != selector:
             self._wake({(job[0], name) for name, each in selectors.items() if each.rank})
 
+    def set_annotations(self, workload: Key, annotations: Mapping[str, str] | None) -> None:
+        old = self._annotations.pop(workload, {})
+        if new := describing(annotations):
+            self._annotations[workload] = new
+        if old != new:
+            self._wake(self._jobs_of(workload[0], self._pods.of_namespace(workload[0])))
+
     def of_job(self, job: Key, *, read_logs: bool = True) -> list[ServingPod]:
         selector = self._selectors.get(job[0], {}).get(job[1])
         pods = self._pods.of_job(job, selector)
@@ -86,6 +96,8 @@ class Servers:
         self, namespace: str, pods: list[ServingPod], wants_log: Callable[[ServingPod], bool]
     ) -> list[ServingPod]:
         def with_log(pod: ServingPod) -> ServingPod:
+            if notes := self._annotations.get((namespace, pod.owner)):
+                pod = replace(pod, workload_annotations=notes)
             is_read = self._settings.read_logs and wants_log(pod)
             return self._logs.with_log(namespace, pod) if is_read else pod
 

@@ -18,12 +18,13 @@ from moetune_operator._resource.model import Model
 from moetune_operator._resource.names import (
     ARGS_ANNOTATION,
     FILES_ANNOTATION,
+    GPU_RESOURCES,
     IGNORE_ANNOTATION,
     MODEL_ANNOTATION,
     Manifest,
 )
 from moetune_operator._servers.config_maps import ConfigMaps, Surroundings
-from moetune_operator._servers.container import Server, read_server
+from moetune_operator._servers.container import MAX_ANNOTATION, Server, read_server
 from moetune_operator._servers.model_source import ModelSources, stored_model
 from moetune_operator._servers.placement import Placement
 from moetune_operator._servers.shell_state import Budget
@@ -60,6 +61,7 @@ class ContainerFacts:
     why_no_flag: str | None = "its command cannot be read"
     may_load_plugin: bool = False
     mount_paths: tuple[str, ...] | None = None  # None if it has too many to keep
+    gpus: int = 0  # by its limits
 
     @property
     def identity(self) -> str:
@@ -75,12 +77,11 @@ class ContainerFacts:
             return None
         return set_up_of(model, args.words(), self.server.variables)
 
-    @property
-    def server_id(self) -> str | None:
-        if not ((args := self.server.args) and (layers := self.layers_id)):
-            return None
-        phase = filter(None, [args.phase])
-        return digest(args.engine, layers, args.token_limit, *phase, length=12)
+    def under(self, annotations: Mapping[str, str]) -> Self:
+        """Return the facts with what the annotations of a pod or its workload say of a server."""
+        given = describing(annotations)
+        name = given.get(MODEL_ANNOTATION, "")[:_MAX_TEXT] or self.hub_name
+        return replace(self, server=self.server.annotated(given), hub_name=name)
 
     @property
     def set_up(self) -> str | None:
@@ -112,15 +113,12 @@ class PodFacts:
     pull_secrets: tuple[str, ...] = ()
     runtime_class: str | None = None
 
-    in_spec: str | None = None  # a digest of its server, if the pod alone tells all of that
-    own_annotations: frozenset[str] = frozenset()  # of the two that describe a server
-
     @classmethod
     def of(
         cls,
         spec: Manifest,
         annotations: Mapping[str, str] | None = None,
-        config_maps: ConfigMaps | None = None,
+        config_maps: ConfigMaps = lambda name: None,
     ) -> Self:
         """Read a pod's spec as it was before moetune mounted anything."""
         if _is_too_large(spec):
@@ -129,10 +127,8 @@ class PodFacts:
         others = {k: v for k, v in (annotations or {}).items() if k != FILES_ANNOTATION}
         used = sum(len(f"{key}{value}".encode(errors="replace")) for key, value in others.items())
         volumes, budget = {each["name"]: each for each in spec.get("volumes") or ()}, Budget()
-        own, wanted = without_mounts(spec)["containers"], list[str]()
-        servers = [
-            read_server(c, others, budget, Surroundings(volumes, wanted.append)) for c in own
-        ]
+        own, around = without_mounts(spec)["containers"], Surroundings(volumes, _a_few(config_maps))
+        servers = [read_server(each, others, budget, around) for each in own]
         stored = stored_model(spec, others)
         containers = (
             ContainerFacts(
@@ -142,53 +138,22 @@ class PodFacts:
                 ModelSources.of(each, volumes, stored),
                 has_gpu(each),
                 each.get("imagePullPolicy"),
-                _hub_name(others),
+                describing(others).get(MODEL_ANNOTATION, "")[:_MAX_TEXT] or None,
                 why_no_flag(each, server, others, budget),
                 _may_load_plugin(each, server),
                 _mount_paths(each),
+                _gpus(each),
             )
             for each, server in zip(own, servers, strict=True)
         )
         secrets = {each.get("name", "")[:_MAX_TEXT] for each in spec.get("imagePullSecrets") or ()}
-        facts = cls(
+        return cls(
             tuple(containers),
             placement=Placement.of(spec),
             annotation_room=_MAX_ANNOTATION_BYTES - used,
             pull_secrets=tuple(sorted(secrets - {""}))[:_MAX_SECRETS],
             runtime_class=spec.get("runtimeClassName"),
-            own_annotations=frozenset(describing(others)),
         )
-        facts = replace(facts, in_spec=facts.serving.server_id)
-        if not (config_maps and wanted):
-            return facts
-        around, budget = Surroundings(volumes, _a_few(config_maps)), Budget()
-        whole = (
-            replace(
-                plain,
-                server=(server := read_server(each, others, budget, around)),
-                conflicts=_conflicts(each, server),
-                may_load_plugin=_may_load_plugin(each, server),
-            )
-            for each, plain in zip(own, facts.containers, strict=True)
-        )
-        return replace(facts, containers=tuple(whole))
-
-    def under(self, annotations: Mapping[str, str]) -> Self:
-        """Return the facts with what its workload's annotations say, where its own do not."""
-        given = {k: v for k, v in describing(annotations).items() if k not in self.own_annotations}
-        if not given or self.is_too_large:
-            return self
-        why = "its arguments come from an annotation" if ARGS_ANNOTATION in given else None
-        containers = (
-            replace(
-                each,
-                server=each.server.annotated(given),
-                hub_name=each.hub_name or _hub_name(given),
-                why_no_flag=each.why_no_flag or why,
-            )
-            for each in self.containers
-        )
-        return replace(self, containers=tuple(containers))
 
     @property
     def nodes(self) -> int | None:
@@ -214,9 +179,11 @@ class PodFacts:
         It leaves out the image, so that an upgrade keeps its job. A server that cannot be read
         from its pod alone, or that has several pods, is told apart by its owner.
         """
-        if group or self.in_spec is None:
+        own, args = self.serving, self.serving.server.args
+        if group or not (args and own.layers_id):
             return digest(group.name[:2] if group else owner, length=12)
-        return self.in_spec
+        phase = filter(None, [args.phase])
+        return digest(args.engine, own.layers_id, args.token_limit, *phase, length=12)
 
     def lands_on(self, selectors: tuple[dict[str, str], ...] | None) -> bool:
         """Return whether its node is sure to match one of the selectors. None matches any node."""
@@ -230,14 +197,11 @@ def is_ignored(annotations: Mapping[str, str]) -> bool:
     return annotations.get(IGNORE_ANNOTATION, "").strip().lower() == "true"
 
 
-def describing(annotations: Mapping[str, str]) -> dict[str, str]:
+def describing(annotations: Mapping[str, str] | None) -> dict[str, str]:
     """Return the annotations by which a user describes a server."""
     names = ARGS_ANNOTATION, MODEL_ANNOTATION
-    return {name: text for name in names if (text := annotations.get(name, "").strip())}
-
-
-def _hub_name(annotations: Mapping[str, str]) -> str | None:
-    return describing(annotations).get(MODEL_ANNOTATION, "")[:_MAX_TEXT] or None
+    given = {name: str((annotations or {}).get(name) or "").strip() for name in names}
+    return {name: text[: MAX_ANNOTATION + 1] for name, text in given.items() if text}
 
 
 def _a_few(config_maps: ConfigMaps) -> ConfigMaps:
@@ -262,6 +226,12 @@ def _may_load_plugin(container: Manifest, server: Server) -> bool:
     lists = (each for each in container.get("env", ()) if each["name"] == "VLLM_PLUGINS")
     is_listed = all("moetune" in each.get("value", "").split(",") for each in lists)
     return is_listed and not server.omits_plugin
+
+
+def _gpus(container: Manifest) -> int:
+    limits = container.get("resources", {}).get("limits") or {}
+    counts = (str(limits.get(name))[:6] for name in GPU_RESOURCES)
+    return sum(int(each) for each in counts if each.isdecimal())
 
 
 def _mount_paths(container: Manifest) -> tuple[str, ...] | None:

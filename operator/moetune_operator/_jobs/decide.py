@@ -248,16 +248,21 @@ class _Decider:
             try:
                 if not isinstance(body, dict):
                     raise MoetuneError(body)
-                return follow_workload(body, reference.container, pods, self._config_map)
+                unread: list[str] = []
+                config_maps = partial(self._config_map, unread)
+                followed = follow_workload(body, reference.container, pods, config_maps)
+                if unread:  # Going on without it would start a tuning of another server.
+                    raise MoetuneError(unread[0])
+                return followed
             except MoetuneError as error:
                 raise MoetuneError(f"The {reference.kind} {reference.name} {error}.") from None
         is_enough = spec.engine.image and (spec.model or spec.engine.args)
         return follow_pods(pods) if spec.pod_selector and (pods or not is_enough) else None
 
-    def _config_map(self, name: str) -> Mapping[str, str] | None:
+    def _config_map(self, unread: list[str], name: str) -> Mapping[str, str] | None:
         body = workload_of(self._seen, self._action_plan, ("ConfigMap", name))
-        if body is None:  # It is being fetched.
-            raise MoetuneError("is being read")
+        if ("ConfigMap", name) not in self._seen.workloads:
+            unread.append(f"has the ConfigMap {name}, which {body or 'is being read'}")
         return body.get("data", {}) if isinstance(body, dict) else None
 
     def _digests(self, image: str) -> tuple[str, ...]:

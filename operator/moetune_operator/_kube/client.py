@@ -8,7 +8,13 @@ from typing import Any
 from urllib.parse import quote
 
 from kubernetes.config import ConfigException
-from kubernetes.dynamic.exceptions import ConflictError, DynamicApiError, NotFoundError
+from kubernetes.dynamic.exceptions import (
+    BadRequestError,
+    ConflictError,
+    DynamicApiError,
+    ForbiddenError,
+    NotFoundError,
+)
 from urllib3.exceptions import HTTPError
 
 from moetune._base import kubernetes
@@ -52,6 +58,14 @@ class Api:
             return self._call("get", _path(kind, namespace, name)) if name else None
         except NotFoundError:
             return None
+
+    def data_of(self, namespace: str, name: str) -> dict[str, str] | None:
+        """Return a ConfigMap's data, or None if it is missing or forbidden."""
+        try:
+            body = self.get("ConfigMap", namespace, name)
+        except (BadRequestError, ForbiddenError):
+            return None
+        return dict(body.get("data", {})) if body else None
 
     def select(
         self, kind: str, namespace: str, labels: str, fields: str = "", *, cached: str = ""

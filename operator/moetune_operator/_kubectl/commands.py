@@ -15,11 +15,10 @@ from moetune._base.errors import MoetuneError, printable
 from moetune._base.files import read_yaml_documents
 from moetune._output.html import write_report
 from moetune_operator._jobs.observe.run_records import read_records
-from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._jobs.observe.traffic import data_ranks, traffic_of
 from moetune_operator._kube.client import Api, as_user
 from moetune_operator._kubectl.models import assessments
-from moetune_operator._kubectl.survey import Row, in_manifests, in_pods
+from moetune_operator._kubectl.survey import Row, in_cluster, in_manifests
 from moetune_operator._resource.job import TuningJob
 from moetune_operator._resource.names import DEVICE_LABEL, KIND, Manifest
 from moetune_operator._resource.spec import Spec
@@ -65,8 +64,7 @@ def survey(
         check_names(namespace)
         with as_user():
             api = Api()
-            pods = api.scan("Pod", namespace or "", f"!{OWNER_LABEL}")
-            servers = in_pods(filter(ServingPod.may_serve, pods))
+            servers = in_cluster(api, namespace or "")
             found = assessments(api, [pods for _, pods in servers]) if read_models else None
         rows = [row | (vars(found[n]) if found else {}) for n, (row, _) in enumerate(servers)]
         columns += _ASSESSED if read_models else ()
@@ -74,6 +72,8 @@ def survey(
         print(json.dumps({"servers": rows}, indent=2))
     elif rows:
         _print_table(("name", *columns), [_cells(row, columns) for row in rows])
+        for line in dict.fromkeys(f"{r['name']}: {r['advice']}" for r in rows if "advice" in r):
+            print(printable(line))
     else:
         print("No server was found.")
 

@@ -1,20 +1,26 @@
 """Lists the servers in manifests or in a cluster, with what can be told of each."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
+from kubernetes.dynamic.exceptions import ForbiddenError, NotFoundError
+
+from moetune._base.cluster_names import OWNER_LABEL
 from moetune._base.errors import MoetuneError
 from moetune._formats.arguments import Role
 from moetune._formats.engines import ENGINES
-from moetune._planning.command_line import UNKNOWN_FLAGS
+from moetune._planning.command_line import KSERVE_FOLDER, UNKNOWN_FLAGS
 from moetune._planning.server_args import ServerArgs
-from moetune_operator._injection.pod_facts import ContainerFacts, PodFacts
+from moetune_operator._injection.pod_facts import ContainerFacts, PodFacts, describing
 from moetune_operator._jobs.observe.serving_pods import ServingPod
+from moetune_operator._kube.client import Api
 from moetune_operator._kube.workloads import as_created
 from moetune_operator._resource.names import JOB_LABEL, Manifest
 from moetune_operator._servers.config_maps import ConfigMaps
+from moetune_operator._servers.model_source import HUB_ADDRESS
 
 Row = dict[str, Any]
 _NO_SERVER = ("initContainers", "ephemeralContainers", "metadata", "status")
@@ -62,21 +68,37 @@ def _data(config_maps: Sequence[Manifest], namespace: Any, name: str) -> dict[st
     return {str(key): _text(value) for key, value in found[0].items()} if is_one else None
 
 
-def in_pods(pods: Iterable[Manifest]) -> list[tuple[Row, tuple[str, ServingPod]]]:
+def in_cluster(api: Api, namespace: str) -> list[tuple[Row, tuple[str, ServingPod]]]:
     """Return a row for each distinct server of each workload, with one pod and its namespace."""
-    found = [(body["metadata"]["namespace"], ServingPod.of(body)) for body in pods]
-    serving = [(namespace, pod) for namespace, pod in found if pod]
+    data_of = lru_cache(maxsize=64)(api.data_of)
+
+    @cache
+    def annotations(kind: str) -> dict[tuple[str, str], dict[str, str]]:
+        with suppress(ForbiddenError, NotFoundError):
+            every = (each["metadata"] for each in api.scan(kind, namespace))
+            return {(m["namespace"], m["name"]): describing(m.get("annotations")) for m in every}
+        return {}
+
+    def read(space: str, body: Manifest) -> tuple[str, ServingPod | None]:
+        if (pod := ServingPod.of(body, partial(data_of, space))) and pod.workload:
+            notes = annotations(pod.workload[0]).get((space, pod.workload[1]), {})
+            pod = replace(pod, workload_annotations=notes)
+        return space, pod
+
+    pods = filter(ServingPod.may_serve, api.scan("Pod", namespace, f"!{OWNER_LABEL}"))
+    found = (read(body["metadata"]["namespace"], body) for body in pods)
+    serving = [(space, pod) for space, pod in found if pod]
     leaders = {
         (ns, pod.group.name): pod for ns, pod in serving if pod.group and pod.group.is_leader
     }
     rows: dict[str, tuple[Row, tuple[str, ServingPod]]] = {}
-    for namespace, pod in serving:
-        leader = pod.group and leaders.get((namespace, pod.group.name))
+    for space, pod in serving:
+        leader = pod.group and leaders.get((space, pod.group.name))
         whole = pod.led_by(leader) if leader else pod
         container = whole.serving
         if _may_serve(container) or (pod.job and container.server.args):
-            row = _row(pod.owner, container) | {"namespace": namespace}
-            rows.setdefault(str(row), (row | {"pods": 0}, (namespace, whole)))[0]["pods"] += 1
+            row = _row(pod.owner, container) | {"namespace": space}
+            rows.setdefault(str(row), (row | {"pods": 0}, (space, whole)))[0]["pods"] += 1
     return list(rows.values())
 
 
@@ -91,6 +113,9 @@ def _rows(name: str, body: Manifest, config_maps: ConfigMaps) -> list[Row]:
         is_labelled = JOB_LABEL in (_metadata(template).get("labels") or ())
         is_meant = not (is_whole or container.server.is_other) and _names_engine(template)
         if _may_serve(container) or is_meant or is_labelled or _role(path):
+            hub = {each[1] for each in HUB_ADDRESS.finditer("" if is_whole else str(body))}
+            if len(hub) == 1 and _row(name, container)["model"] in (None, KSERVE_FOLDER):
+                container = replace(container, hub_name=hub.pop())
             row = _row(name, container) | {"path": ".".join(path)}
             rows.append(row | ({"advice": _ASK_CLUSTER} if row["unknown"] and not is_whole else {}))
     return rows
@@ -130,14 +155,13 @@ def _serving(
     """Return the container that serves, and whether the manifest has all of it."""
     spec = {key: value for key, value in template["spec"].items() if value is not None}
     spec["containers"] = list(map(_as_valid, spec["containers"]))
-    kind, annotations = str(body.get("kind") or "Pod"), _metadata(template).get("annotations")
+    kind, notes = str(body.get("kind") or "Pod"), _metadata(template).get("annotations") or {}
+    notes = notes | describing(_metadata(body).get("annotations"))
 
     def read(**more: Any) -> ContainerFacts:
         containers = [c | {k: [*c.get(k, ()), *more[k]] for k in more} for c in spec["containers"]]
-        facts = PodFacts.of(
-            as_created(spec | {"containers": containers}, body), annotations, config_maps
-        )
-        return facts.under(_metadata(body).get("annotations") or {}).serving
+        whole = as_created(spec | {"containers": containers}, body)
+        return PodFacts.of(whole, notes, config_maps).serving
 
     own = read()
     if not (own.server.args and (template.get("isPart") or (not path and kind != "Pod"))):

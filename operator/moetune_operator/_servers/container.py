@@ -31,7 +31,7 @@ _OTHER_PROGRAM = re.compile(
     r"|benchmark_serving|guidellm"
 )
 _PROGRAM = re.compile(r"(.*/)?((python|ray|sleep)[\d.]*|(ba)?sh|.*\.(sh|py))")
-_MAX_ANNOTATION = 2**14
+MAX_ANNOTATION = 2**14
 _LISTED = [name for engine in ENGINES.values() for name in engine.arguments.variables]
 _BATCHED = re.compile("|".join(name for e in ENGINES.values() for name in e.batched_backends))
 _LORA_FLAGS = "|".join(flag.name for engine in ENGINES for flag in flags_of(engine, Role.LORA))
@@ -88,7 +88,7 @@ class Server:
         if not (text := annotations.get(ARGS_ANNOTATION, "")).strip():
             return self
         own = self.args or ServerArgs(EngineName.VLLM, variables=self.env)
-        args = _annotated(text[: _MAX_ANNOTATION + 1], own.engine).with_variables(own.variables)
+        args = _annotated(text[: MAX_ANNOTATION + 1], own.engine).with_variables(own.variables)
         names = {flag.name for role in OF_A_POD for flag in flags_of(args.engine, role)}
         values = {name: own.values[name] for name in names & own.values.keys()} | {**args.values}
         new = Server(replace(args, values=values), is_launched=True)
@@ -189,7 +189,7 @@ class _Reader:
             if text := file_at(rest[index + 1], variables, self._files):
                 own = [*rest[:index], *rest[index + 2 :]]
                 first = 0 if not own or own[0].startswith("-") else 1
-                rest = [*own[:first], *self._flags_in(text, has_model=first > 0), *own[first:]]
+                rest = [*own[:first], *self._flags_in(text), *own[first:]]
         rest = [*rest, UNKNOWN_FLAGS] if {"xargs", "parallel"} & {*words[:at]} else rest
         self._budget.spend(100 + 3 * len(rest) + sum(map(len, rest)) // 8)
         # Among the wrappers there may be `env NAME=value`.
@@ -205,21 +205,17 @@ class _Reader:
             omits_plugin="VLLM_PLUGINS" in {*named, *given} and "moetune" not in plugins.split(","),
         )
 
-    def _flags_in(self, text: str, *, has_model: bool) -> Iterator[str]:
+    def _flags_in(self, text: str) -> Iterator[str]:
         """Yield the flags that an engine makes of a --config file."""
         self._budget.spend(len(text))
         try:
             if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)):
                 raise TooComplexError  # A few of these can stand for billions of values.
             for key, value in (yaml.safe_load(text) or {}).items():
-                if value not in ([], False) or (value == 0 and value is not False):
+                if value is not False and value != []:
                     values = value if isinstance(value, list) else [] if value is True else [value]
-                    texts = (json.dumps(v) if isinstance(v, dict) else str(v) for v in values)
-                    yield from (
-                        ()
-                        if has_model and key in ("model", "model-path", "model_path")
-                        else (f"--{key}", *texts)
-                    )
+                    yield f"--{key}"
+                    yield from (json.dumps(v) if isinstance(v, dict) else str(v) for v in values)
         except Exception:  # A tag raises whatever its constructor does.
             raise TooComplexError from None
 
@@ -250,10 +246,10 @@ def _agreed(servers: Sequence[Server]) -> Server:
 @lru_cache(maxsize=4)  # Each of a pod's containers has the same.
 def _annotated(text: str, engine: str) -> ServerArgs:
     try:
-        words = split_command(text[:_MAX_ANNOTATION])
+        words = split_command(text[:MAX_ANNOTATION])
     except ValueError:
         words = []
-    if not words or len(text) > _MAX_ANNOTATION:
+    if not words or len(text) > MAX_ANNOTATION:
         return ServerArgs(engine, is_complete=False)
     return ServerArgs.of_command(words, engine)
 

@@ -1,12 +1,14 @@
 """Takes a few facts from the start of a server's log. Nothing else of the log is kept."""
 
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Self
 
-from moetune._formats.arguments import Kind, Role
+from moetune._formats.arguments import Role
 from moetune._formats.engine import Engine
 from moetune._formats.engines import ENGINES
 from moetune._planning.server_args import ServerArgs
@@ -15,6 +17,7 @@ from moetune._plugin.log_lines import ANY, SERVES, STANDS_ASIDE
 MAX_BYTES = 2**20
 _MAX_LINE, _MAX_ARGUMENTS, _MAX_FILES = 2000, 2**15, 16
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}m")
+_REPEATED = re.compile(r" \[repeated [0-9]+x across cluster\].*")  # from Ray
 _ROW = re.compile(r"\b(attention|linear|moe) +\| +[0-9]+ \| ([^|]{1,200}?) +\|")
 _PATH = re.compile(r"[-\w/.=,\[\] ]{1,300}", re.ASCII)
 _TOKEN = re.compile(r"""'[^']*'|"[^"]*"|[][(){},]|[^][(){},'"]+""")
@@ -34,7 +37,7 @@ class LogFacts:
 
     @classmethod
     def of(cls, log: str) -> Self:
-        lines = _COLOUR.sub("", log).split("\n")
+        lines = [each for line in _COLOUR.sub("", log).split("\n") for each in _messages(line)]
         started = re.compile("|".join(engine.log.started for engine in ENGINES.values()))
         start = list(takewhile(lambda line: not started.search(line[:_MAX_LINE]), lines))
         short = [line[:_MAX_LINE] for line in start]
@@ -54,7 +57,8 @@ class LogFacts:
                 missing=facts.missing or _paths(missing),
                 backends=facts.backends if facts.backends is not None else _backends(engine, short),
             )
-        return facts
+        is_cut = facts.backends == () and not facts.has_started  # The table may have more rows.
+        return replace(facts, backends=None) if is_cut else facts
 
     @property
     def wanted(self) -> list[str]:
@@ -67,6 +71,14 @@ class LogFacts:
         """Whether a longer log would tell no more."""
         is_checking = self.has_plugin and not self.plugin_serves
         return self.has_started or (bool(self.wanted) and not is_checking)
+
+
+def _messages(line: str) -> list[str]:
+    """Return the lines that a server wrote, without what JSON logging or Ray has added."""
+    if (start := line.find('{"', 0, 200)) >= 0 and '"message":' in line:
+        with suppress(ValueError, RecursionError, KeyError):
+            line = str(json.JSONDecoder().raw_decode(line, start)[0]["message"])
+    return _REPEATED.sub("", line).split("\n")
 
 
 def _captures(pattern: str, lines: list[str]) -> Iterator[str]:
@@ -92,14 +104,24 @@ def _arguments(engine: Engine, lines: list[str]) -> ServerArgs | None:
     text = line.partition(engine.log.arguments)[2]
     if len(text) > _MAX_ARGUMENTS or not (given := _fields(text)):
         return None
-    words = []
-    for flag in engine.arguments.flags:
-        outer, _, key = flag.name.replace("-", "_").partition(".")
-        value = given.get(outer, "")
-        value = (_fields(value).get(key, "") if key else value).strip("'\"")
-        if flag.role is not Role.FILE and value not in ("", "None", "False", "[]", flag.default):
-            words.append(f"--{flag.name}" + ("" if flag.kind is Kind.SWITCH else f"={value}"))
-    return ServerArgs.parse(engine.name, words)
+    listed = engine.arguments
+    names = dict.fromkeys(f.name.partition(".")[0] for f in listed.flags if f.role is not Role.FILE)
+    words = (
+        f"--{path}={value}"
+        for name in names
+        for path, value in _values(name, given.get(name.replace("-", "_"), ""), listed.json_flags)
+        if path not in listed.by_name or value != listed.by_name[path].default
+    )
+    return ServerArgs.parse(engine.name, list(words))
+
+
+def _values(path: str, text: str, nested: Container[str]) -> Iterator[tuple[str, str]]:
+    """Yield the values that are set, by their paths with dots."""
+    inner = _fields(text) if path.partition(".")[0] in nested and path.count(".") < 3 else {}
+    for key, each in inner.items():
+        yield from _values(f"{path}.{key}", each, nested)
+    if not inner and (value := text.strip("'\"")) not in ("", "None", "False", "[]", "{}"):
+        yield path, value
 
 
 def _fields(text: str) -> dict[str, str]:

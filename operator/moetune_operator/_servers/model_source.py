@@ -19,7 +19,7 @@ _MAX_MOUNTS, _MAX_TEXT = 16, 512
 # Only a scheme, host and port. Any other part of an address can hold a token.
 _ENDPOINT = re.compile(r"(https?://([-\w.]{1,253}|\[[0-9a-f:]{2,45}\])(:[0-9]{1,5})?)/*", re.I)
 _KSERVE_SOURCE = "internal.serving.kserve.io/storage-initializer-sourceuri"
-_HUB_ADDRESS = re.compile(r"hf://([-\w.]{1,96}/[-\w.]{1,96})(?::([-\w./]{1,128}))?/?")
+HUB_ADDRESS = re.compile(r"hf://([-\w.]{1,96}/[-\w.]{1,96})(?::([-\w./]{1,128}))?/?")
 
 
 class _Mount(NamedTuple):
@@ -54,6 +54,8 @@ class ModelSources:
             (s["secretRef"].get("name", ""), "HF_TOKEN") for s in secrets if "secretRef" in s
         ]
         endpoint = _ENDPOINT.fullmatch(env.get("HF_ENDPOINT", {}).get("value") or "")
+        if "HF_ENDPOINT" in env and not endpoint:  # The token is not meant for any other hub.
+            tokens = []
         mounts = (_mount(each, volumes) for each in container.get("volumeMounts") or ())
         return cls(
             tuple(islice(filter(None, mounts), _MAX_MOUNTS)),
@@ -91,7 +93,7 @@ def stored_model(spec: Manifest, annotations: Mapping[str, str]) -> tuple[str, s
     """Return the hub name and revision of the model that KServe downloads for a pod."""
     pairs = (pairwise(each.get("args") or ()) for each in spec.get("initContainers") or ())
     sources = (source for each in pairs for source, target in each if target == KSERVE_FOLDER)
-    found = _HUB_ADDRESS.fullmatch(annotations.get(_KSERVE_SOURCE) or next(sources, ""))
+    found = HUB_ADDRESS.fullmatch(annotations.get(_KSERVE_SOURCE) or next(sources, ""))
     return (found[1], found[2]) if found else None
 
 

@@ -84,6 +84,7 @@ class _Script:
         """Follow a new process."""
         self._budget.spend(2 * len(words) + len(state.values) // 8)
         wrappers, env = list(takewhile(_WRAPPER.fullmatch, words)), state.of_child()
+        wrappers = [] if words and words[0].startswith("-") else wrappers
         if {"-i", "-u", "-", "sudo"} & {*wrappers, *words[:1]} or "--unset" in " ".join(wrappers):
             env = Variables({}, is_open=True)
         for name, _, value in (each.partition("=") for each in wrappers if "=" in each):

@@ -75,6 +75,13 @@ def test_the_server_gets_its_own_arguments_and_the_flag(container, tmp_path):
         (script('RUN="vllm serve acme/moe"; $RUN'), "does not fully understand"),
         (script('eval "vllm serve acme/moe | tee log"'), "does not fully understand"),
         ({"command": ["/start.sh"]}, "cannot be read"),
+        ({"args": ["acme/moe", "--nnodes", "2", "--node-rank=0"]}, "spans several pods"),
+        ({"args": ["acme/moe", "-n", "2", "-r", "1", "--headless"]}, "spans several pods"),
+        ({"args": ["acme/moe", "-dp", "4", "-dpl", "2"]}, "spans several pods"),
+        ({"args": ["acme/moe", "-dp", "2", "--data-parallel-rank", "0"]}, "spans several pods"),
+        ({"args": ["acme/moe"], "envFrom": [{"secretRef": {"name": "a"}}]}, "further flags"),
+        ({"args": ["-tp", "2", "--", "acme/moe"]}, "does not fully understand"),
+        (script("vllm serve -tp 2 -- acme/moe"), "does not fully understand"),
     ],
 )
 def test_other_commands_are_left_alone(container, why):

@@ -10,8 +10,10 @@ import pytest
 from moetune._kernel.setup import Backend
 from moetune._records.server import unpack
 from moetune_operator._injection.inject import inject
+from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._kube.nodes import Node, Taint
 from moetune_operator._runtime.settings import Settings
+from moetune_operator._servers.log_facts import LogFacts
 from tests.samples import DENSE, FAST, H100_FILE, IMAGE, QWEN, QWEN_FP8, SHAPE, server_log
 from tests.tenant import serving_pod, workload
 from tests.world import NVIDIA, PRODUCT, World
@@ -265,3 +267,20 @@ def test_a_pod_that_runs_another_layer_under_the_same_name_gets_no_files():
     world.settle()
     assert "another MoE layer than was tuned" in start(world, "acme/wide", "c")
     assert start(world, "acme/moe-chat", "d") == ""
+
+
+def test_a_workloads_config_map_is_followed_and_a_pods_log_beats_it():
+    mounts = {"volumeMounts": [{"name": "v", "mountPath": "/etc/v"}]}
+    body = deployment("--config /etc/v/a.yaml", volumes=[{"name": "v", "configMap": {"name": "c"}}])
+    body["spec"]["template"]["spec"]["containers"][0] |= mounts
+    world = following("acme/moe")
+    world.users_config_maps["c"] = {"a.yaml": "model: acme/moe\ntensor-parallel-size: 2"}
+    world.workload = body
+    world.settle()
+    world.read_models(MODELS)
+    assert [shape.intermediate for shape in world.work.shapes] == [384]
+
+    pod = body["spec"]["template"] | {"metadata": {"creationTimestamp": ""}}
+    pod = ServingPod.of(pod, world.users_config_maps.get)
+    logged = replace(pod, log=LogFacts.of("non-default args: {'tensor_parallel_size': 4}"))
+    assert [each.serving.server.args.parallelism().tensor for each in (pod, logged)] == [2, 4]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from moetune._planning.server_args import ServerArgs
 from moetune_operator._injection.pod_facts import PodFacts
 from moetune_operator._kubectl.survey import in_manifests
 from moetune_operator._servers.shell import commands_of
@@ -14,6 +15,7 @@ from tests.samples import IMAGE
 
 CASES = json.loads((Path(__file__).parents[2] / "cases" / "servers.json").read_text())
 GPU = {"resources": {"limits": {"nvidia.com/gpu": 1}}}
+LISTED = "VLLM_USE_DEEP_GEMM"
 SECRET = {"valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}}
 
 
@@ -174,3 +176,50 @@ def test_where_the_model_is_read(model, source):
     volumes = [{"name": "w", "persistentVolumeClaim": {"claimName": "weights"}}, {"name": "s"}]
     found = PodFacts.of({"containers": [container], "volumes": volumes}).serving.model
     assert (found and found.manifest()) == source
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "kept"),
+    [
+        ("https://mirror.example:8443/", "https://mirror.example:8443"),
+        ("https://mirror.example/t/hunter2/hub", None),
+        ("https://mirror.example?token=hunter2", None),
+        ("https://hunter2@mirror.example", None),
+    ],
+)
+def test_a_hubs_address_and_its_token_are_kept_only_if_the_address_is_a_bare_host(endpoint, kept):
+    env = [{"name": "HF_ENDPOINT", "value": endpoint}, {"name": "HF_TOKEN"} | SECRET]
+    pod = PodFacts.of({"containers": [{"name": "c", "image": IMAGE, "args": ["a/b"], "env": env}]})
+    model = pod.serving.model.manifest()
+    assert (model.get("hub", {}).get("endpoint"), "tokenSecretRef" in model) == (kept, bool(kept))
+    assert "hunter2" not in repr(pod)
+
+
+@pytest.mark.parametrize(
+    ("before", "more", "is_same"),
+    [
+        ("export OTHER=1;", {"env": [{"name": "HF_TOKEN"} | SECRET]}, True),
+        (f"export {LISTED}=1;", {}, False),
+        (f"{LISTED}=1", {}, False),
+        (f"env {LISTED}=1", {}, False),
+        (f"[ -e /a ] && export {LISTED}=1;", {}, False),
+        (f"export {LISTED}=$(cat /a);", {}, False),
+        ("set -a; . /unseen;", {}, False),
+        ("", {"env": [{"name": LISTED} | SECRET]}, False),
+        ("", {"envFrom": [{"configMapRef": {"name": "unseen"}}]}, False),
+    ],
+)
+def test_any_way_of_setting_a_variable_differs_from_what_was_verified(before, more, is_same):
+    def set_up(before, **more):
+        container = {"name": "c", "command": ["sh", "-c", f"{before} vllm serve a/b"]} | more
+        return PodFacts.of({"containers": [container]}).serving.set_up
+
+    assert set_up("") is not None
+    assert (set_up(before, **more) == set_up("")) == is_same
+
+
+@pytest.mark.parametrize("line", ["$A $A $A", '"${B[@]}"', "$C"])
+def test_words_that_would_take_long_to_read_never_reach_the_parser(monkeypatch, line):
+    monkeypatch.setattr(ServerArgs, "parse", None)
+    env = {"A": "-x " * 50_000}
+    assert script(f'B=($A); C="$A"; vllm serve m {line}', env=env)["tp"] is None

@@ -1,3 +1,8 @@
+import json
+import re
+
+import pytest
+
 from moetune_operator._servers.log_facts import LogFacts
 from tests.samples import H200_FILE, server_log
 
@@ -49,3 +54,44 @@ def test_sglangs_log():
         ("--tp-size=8",),
         [name],
     )
+
+
+@pytest.mark.parametrize("prefix", ["", "(Worker_TP0 pid=7) "])
+def test_json_logging_reads_like_text(prefix):
+    text = re.sub(r"(?m)^.*?\.py:\d+\] ", "", server_log(H200_FILE))
+    messages = re.split(r"\n(?!  )", text)  # The table is one message.
+    lines = (prefix + json.dumps({"levelname": "INFO", "message": each}) for each in messages)
+    assert LogFacts.of("\n".join(lines)) == LogFacts.of(server_log(H200_FILE))
+
+
+def test_a_table_that_is_cut_off_does_not_make_a_model_dense():
+    assert LogFacts.of(server_log().partition("moe   ")[0]).backends is None
+    assert LogFacts.of(server_log(moe=None)).backends == ()
+
+
+def test_what_ray_appends_is_no_part_of_a_line():
+    line = f"Using default MoE config. Config file not found at /configs/{H200_FILE}"
+    ray = "\x1b[32m [repeated 2x across cluster] (Ray deduplicates logs, see a/b.json)\x1b[0m"
+    assert LogFacts.of(line + ray).missing == (H200_FILE,)
+
+
+def test_sglangs_fallback_to_another_tritons_file_is_not_the_tuned_file():
+    new, old = (f"/etc/moetune/sglang/configs/triton_{v}/{H200_FILE}" for v in ("3_6_0", "3_2_0"))
+    facts = LogFacts.of(
+        f"Config file not found at {new}. Fallback to triton version 3.2.0 and use MoE kernel "
+        f"config from {old}. Performance might be sub-optimal!"
+    )
+    assert (facts.loaded, facts.wanted) == ((), [H200_FILE])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "config"),
+    [
+        ("{'text_config': {'num_experts': 64}}", {"text_config.num_experts": 64}),
+        ("{'rope_scaling': {'factor': 4.0, 'rope_type': 'yarn'}}", {}),
+        ("{'llm_config': {'num_experts': 64}}", None),
+    ],
+)
+def test_nested_overrides_in_a_log(overrides, config):
+    args = LogFacts.of(f"non-default args: {{'hf_overrides': {overrides}}}").args
+    assert (None if args.unknown() else args.layer_flags.config) == config

@@ -112,8 +112,9 @@ ENGINE = Engine(
     triton_flag="--moe-runner-backend triton",
     log=LogFormat(
         arguments=r"server_args=",
-        loaded=r"(?:Using|and use) MoE kernel config from (.+?\.json)",  # or another Triton's
-        missing=r"Using default MoE kernel config\..{0,60} Config file not found at (.+?\.json)",
+        loaded=r"Using MoE kernel config from (.+?\.json)",
+        # It then takes its defaults, or the file of another version of Triton.
+        missing=r"Config file not found at (.+?\.json)",
         started=r"The server is fired up",
     ),
     tested_versions=("1.0",),

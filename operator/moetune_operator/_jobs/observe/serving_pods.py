@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from moetune._base.cluster_names import OWNER_LABEL
 from moetune._formats.arguments import Role
@@ -33,6 +33,7 @@ from moetune_operator._resource.names import (
 )
 from moetune_operator._resource.selector import Selector
 from moetune_operator._resource.status import Mount, Status
+from moetune_operator._servers.config_maps import ConfigMaps
 from moetune_operator._servers.log_facts import LogFacts
 
 _MAX_LABELS = 64
@@ -59,6 +60,9 @@ class ServingPod:
     log: LogFacts | None = None
     is_log_pending: bool = False
     leader: ContainerFacts | None = None
+    # `facts` has what the webhook sees. These two add what only the controller does.
+    configured: ContainerFacts | None = None  # the container that serves, with its ConfigMaps
+    workload_annotations: Mapping[str, str] = field(default_factory=dict)
 
     @staticmethod
     def may_serve(pod: Manifest) -> bool:
@@ -68,14 +72,15 @@ class ServingPod:
         return OWNER_LABEL not in labels and (JOB_LABEL in labels or is_leader or has_gpus)
 
     @classmethod
-    def of(cls, pod: Manifest) -> "ServingPod | None":
+    def of(cls, pod: Manifest, config_maps: ConfigMaps = lambda name: None) -> "ServingPod | None":
         """Read a pod. Return None if it has ended, is being deleted, or is to be ignored."""
         metadata, spec, status = pod["metadata"], pod["spec"], pod.get("status", {})
         if "deletionTimestamp" in metadata or status.get("phase") in ("Succeeded", "Failed"):
             return None
         if is_ignored(annotations_of(pod)):
             return None
-        facts = PodFacts.of(spec_of(pod), annotations_of(pod))
+        read, wanted = partial(PodFacts.of, spec_of(pod), annotations_of(pod)), list[str]()
+        facts = read(wanted.append)
         conditions = {each["type"]: each["status"] for each in status.get("conditions", ())}
         states = {each["name"]: each for each in status.get("containerStatuses", ())}
         own = [(each, states.get(each.name, {})) for each in facts.containers]
@@ -97,6 +102,7 @@ class ServingPod:
             is_replaced(pod),
             status.get("podIP", ""),
             Health.of(pod, facts.serving.name),
+            configured=read(config_maps).serving if wanted else None,
         )
 
     @property
@@ -136,11 +142,17 @@ class ServingPod:
 
     @cached_property
     def serving(self) -> ContainerFacts:
-        """The container that serves, with what its log and its leader add to its own spec."""
-        own = self.facts.serving
-        server = own.server.filled_from(self.logged_args)
+        """The container that serves, with what the other sources add to its own spec."""
+        own = self.configured or self.facts.serving
+        server = own.server
+        if (logged := self.logged_args) and self.configured and server.args:
+            # A ConfigMap may have changed since the server started.
+            seen = self.facts.serving.server.filled_from(logged).args or server.args
+            server = replace(server, args=replace(seen, variables=server.args.variables))
+        own = replace(own, server=server.filled_from(logged)).under(self.workload_annotations)
+        server = own.server
         if self.leader is None or (server.args and server.args.model):
-            return replace(own, server=server)
+            return own
         server = server.filled_from(self.leader.server.args)
         return replace(self.leader, name=own.name, image=own.image, server=server)
 

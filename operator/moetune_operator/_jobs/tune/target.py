@@ -16,7 +16,7 @@ from moetune._formats.engines import ENGINES
 from moetune._kernel.serving import Overrides
 from moetune._planning.server_args import ServerArgs
 from moetune_operator._injection.inject import annotations_of
-from moetune_operator._injection.pod_facts import ContainerFacts, PodFacts, set_up_of
+from moetune_operator._injection.pod_facts import ContainerFacts, PodFacts, describing, set_up_of
 from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._kube.nodes import Node
 from moetune_operator._kube.workloads import Workload, as_created, serving_image, templates
@@ -89,17 +89,18 @@ def follow_workload(
 ) -> Followed:
     """Read a workload's pod templates, the leader's first. Its `pods` add what their logs say."""
     image = serving_image(body, container)
+    notes = describing(annotations_of(body))
     facts = [
-        PodFacts.of(as_created(each["spec"], body), annotations_of(each), config_maps)
+        PodFacts.of(as_created(each["spec"], body), annotations_of(each) | notes, config_maps)
         for each in templates(body).values()
     ]
-    facts = [each.under(annotations_of(body)) for each in facts]
     named = [c for pod in facts for c in pod.containers if container in (None, c.name)]
     serving = [each for each in named if each.image == image] or [ContainerFacts("", image)]
     own = max(serving, key=lambda each: each.server.is_launched)
     workload: Workload = body["kind"], body["metadata"]["name"]
     for pod in sorted(pods, key=lambda pod: pod.created, reverse=True):
-        same = any((c.image, c.server) == (image, own.server) for c in pod.facts.containers)
+        every = filter(None, [*pod.facts.containers, pod.configured])
+        same = any((c.image, c.server) == (image, own.server) for c in every)
         if pod.workload == workload and same and (args := pod.logged_args):
             return Followed(facts, [replace(own, server=own.server.filled_from(args))])
     return Followed(facts, [own])
