@@ -14,7 +14,7 @@ from dataclasses import replace
 from moetune._base.errors import MoetuneError
 from moetune._cli.server import from_server_args, read_server_args
 from moetune._planning.source import describe
-from moetune._runner.process import START_SECONDS, EngineProcess
+from moetune._runner.process import EngineProcess
 from moetune._runner.ray_runtime import local_worker_env
 from moetune._runner.workers import WORKERS
 
@@ -29,7 +29,7 @@ def compare(engine: EngineProcess, model: str, layout: str) -> dict[str, object]
         planned = []
     try:
         files = describe(model).files
-        layers = engine.call("layers", files, args.words(), timeout_seconds=START_SECONDS)
+        layers = engine.call("layers", files, args.words())
     except MoetuneError as error:
         return {"plan": list(map(str, planned)), "error": str(error)}
     # The method's name only helps to guess the backend, which the engine tells anyway.

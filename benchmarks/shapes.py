@@ -39,7 +39,7 @@ from moetune._kernel.setup import BenchmarkSpec, Environment, Routing
 from moetune._kernel.shape import Shape
 from moetune._records.options import DEFAULT_TOKENS, Options
 from moetune._records.shape_result import ShapeResult, mean_speedup
-from moetune._runner.process import START_SECONDS, EngineProcess
+from moetune._runner.process import EngineProcess
 from moetune._runner.ray_benchmarker import open_benchmarker
 from moetune._runner.ray_runtime import local_worker_env
 from moetune._runner.workers import WORKERS
@@ -50,9 +50,7 @@ from moetune._tuning.shape import tune_shape
 def _choices(
     loader: EngineProcess, shape: Shape, folder: Path, tokens: Sequence[int]
 ) -> list[tuple[Config, ...]]:
-    return list(
-        loader.call("at", shape, tokens, str(folder.resolve()), timeout_seconds=START_SECONDS)
-    )
+    return list(loader.call("at", shape, tokens, str(folder.resolve())))
 
 
 def _write(part: ShapeResult, environment: Environment, folder: Path) -> None:

@@ -15,7 +15,7 @@ from moetune._kernel.parameters import KEYS, MMA_ROWS
 from moetune._kernel.setup import Environment
 from moetune._records.result import Result
 from moetune._records.shape_result import ShapeResult
-from moetune._runner.process import START_SECONDS, EngineProcess
+from moetune._runner.process import EngineProcess
 from moetune._runner.ray_runtime import local_worker_env
 from moetune._runner.workers import WORKERS
 
@@ -75,7 +75,7 @@ def locate(target: Target, given: Path | None) -> tuple[Path, Environment | None
     factory = WORKERS[target].probe
     assert factory is not None
     with closing(EngineProcess(local_worker_env(), factory)) as process:
-        package, installed = process.call("installation", timeout_seconds=START_SECONDS)
+        package, installed = process.call("installation")
     return package / ENGINES[target].package_folder, installed
 
 

@@ -31,11 +31,6 @@ class Timer(Protocol):
         """Check and time the configs. Raise only if this process can time no more."""
 
 
-class Compiler(Protocol):
-    def compile(self, kernel: Kernel) -> None:
-        """Compile a kernel into the cache that the timers read."""
-
-
 @dataclass(frozen=True)
 class WorkerFactory:
     """Names the function that builds a worker, since the parent process cannot import it."""

@@ -34,14 +34,14 @@ class TimingActor:
         self._process = ready or EngineProcess(self._worker_env.on_gpu(gpu), self._workers.timer)
 
     def environment(self) -> Environment:
-        environment: Environment = self._process.call("environment", timeout_seconds=START_SECONDS)
+        environment: Environment = self._process.call("environment")
         return environment
 
     def load(self, spec: BenchmarkSpec) -> KernelInfo:
         if spec != self._loaded:
             self._loaded, self._fatal = spec, {}
         self._backends = []
-        kernel_info: KernelInfo = self._process.call("load", spec, timeout_seconds=START_SECONDS)
+        kernel_info: KernelInfo = self._process.call("load", spec)
         return kernel_info
 
     def kernels(self, request: BenchmarkRequest) -> dict[Candidate, list[Kernel]]:
@@ -61,7 +61,7 @@ class TimingActor:
     def ask(self, method: str, *args: object) -> Any:
         """Call the timer with a long timeout, since another backend may build its kernels first."""
         try:
-            return self._process.call(method, *args, timeout_seconds=START_SECONDS)
+            return self._process.call(method, *args)
         except EngineError as error:
             self._restart()
             return Failure(str(error))
@@ -102,9 +102,9 @@ class TimingActor:
         assert self._loaded is not None
         self._process.close()
         self.start()
-        self._process.call("load", self._loaded, timeout_seconds=START_SECONDS)
+        self._process.call("load", self._loaded)
         for backend in self._backends:
-            self._process.call("prepare", backend, timeout_seconds=START_SECONDS)
+            self._process.call("prepare", backend)
 
 
 class CompileActor:

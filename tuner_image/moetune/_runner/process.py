@@ -94,7 +94,9 @@ class EngineProcess:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_child": None}
 
-    def call(self, method: str, *args: object, timeout_seconds: float, wait: float = 0) -> Any:
+    def call(
+        self, method: str, *args: object, timeout_seconds: float = START_SECONDS, wait: float = 0
+    ) -> Any:
         """Call a method of the worker. `wait` allows for the seconds before it begins."""
         try:
             with Client(self._address) as connection:

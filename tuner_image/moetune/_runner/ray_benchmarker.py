@@ -4,7 +4,7 @@ import secrets
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from moetune._base.errors import EngineError, MoetuneError, summary
@@ -23,15 +23,14 @@ from moetune._runner.ray_runtime import connected_ray, local_ray, local_worker_e
 def open_benchmarker(
     workers: Workers, ray_address: str | None = None
 ) -> Iterator["RayBenchmarker"]:
-    # On another machine, the engine is whatever that node's own variables say.
-    worker_env = WorkerEnv(secrets.token_hex(8)) if ray_address else local_worker_env()
     with ExitStack() as stack:
-        ready = (
-            None
-            if ray_address
-            else stack.enter_context(closing(PrestartedWorkers(worker_env, workers)))
-        )
-        ray = stack.enter_context(connected_ray(ray_address) if ray_address else local_ray())
+        if ray_address:  # On another machine, the engine is whatever that node's variables say.
+            worker_env, ready = WorkerEnv(secrets.token_hex(8)), None
+            ray = stack.enter_context(connected_ray(ray_address))
+        else:
+            worker_env = local_worker_env()
+            ready = stack.enter_context(closing(PrestartedWorkers(worker_env, workers)))
+            ray = stack.enter_context(local_ray())
         benchmarker = RayBenchmarker(ray, worker_env, workers, ready)
         stack.callback(benchmarker.stop)
         yield benchmarker
@@ -73,20 +72,16 @@ class RayBenchmarker:
         )
         self._builds: dict[tuple[str, Kernel], Any] = {}
         self._timer_for: dict[int, int] = {}
-        self._environment: Environment | None = None
 
-    @property
+    @cached_property
     def environment(self) -> Environment:
-        if self._environment is None:
-            found = self._get([timer.environment.remote() for timer in self._timers])
-            kinds = set(map(describe, found))
-            if len(kinds) > 1:
-                raise MoetuneError(
-                    f"The GPUs differ ({'; '.join(sorted(kinds))}). "
-                    "Choose one type, as with CUDA_VISIBLE_DEVICES."
-                )
-            self._environment = found[0]
-        return self._environment
+        found: list[Environment] = self._get([timer.environment.remote() for timer in self._timers])
+        if len(kinds := set(map(describe, found))) > 1:
+            raise MoetuneError(
+                f"The GPUs differ ({'; '.join(sorted(kinds))}). "
+                "Choose one type, as with CUDA_VISIBLE_DEVICES."
+            )
+        return found[0]
 
     def load(self, spec: BenchmarkSpec) -> KernelInfo:
         setups: list[KernelInfo] = self._get([timer.load.remote(spec) for timer in self._timers])

@@ -13,7 +13,7 @@ from moetune._kernel.shape import Shape
 from moetune._planning.drafts import with_local_draft, without_speculation
 from moetune._planning.server_args import ServerArgs
 from moetune._records.server import Planning, ServerWork, unpack
-from moetune._runner.process import START_SECONDS, EngineProcess
+from moetune._runner.process import EngineProcess
 from moetune._runner.ray_runtime import local_worker_env
 
 _MAX_NOTE = 250
@@ -65,7 +65,7 @@ class Question:
         return [
             layer
             for flags in dict.fromkeys(a.without(Role.STEP).words(with_step=True) for a in asked)
-            for layer in call("layers", files, flags, timeout_seconds=START_SECONDS)
+            for layer in call("layers", files, flags)
         ]
 
     def _tunable(

@@ -21,7 +21,7 @@ from moetune._kernel.protocol import WorkerFactory
 from moetune._planning.drafts import with_local_draft, without_speculation
 from moetune._planning.server_args import ServerArgs
 from moetune._records.verification import CONTEXT, DECODE_BATCHES, PREFILL_TOKENS, Scope
-from moetune._runner.process import START_SECONDS, EngineProcess
+from moetune._runner.process import EngineProcess
 from moetune._runner.ray_runtime import local_worker_env
 from moetune._tuning.fewer_layers import layer_count, layers_that_fit, with_layers
 
@@ -79,7 +79,7 @@ def plan_engine(
     if asker:
         with closing(EngineProcess(local_worker_env(), asker)) as process:
             with suppress(MoetuneError):  # The start will show what is wrong.
-                settings = _settings(process, server.files, asked)
+                settings = process.call("settings", server.files, asked.words(with_step=True))
             refusals = _refusals(process, server.files, asked, backends, settings)
             count = count or (
                 None if server.name else layers_that_fit(server.files, asked, process)
@@ -101,12 +101,6 @@ def plan_engine(
     return EnginePlan(model, arguments, sizes, scope, settings, refusals)
 
 
-def _settings(asker: EngineProcess, files: Mapping[str, Any], args: ServerArgs) -> EngineSettings:
-    words = args.words(with_step=True)
-    settings: EngineSettings = asker.call("settings", files, words, timeout_seconds=START_SECONDS)
-    return settings
-
-
 def _refusals(
     asker: EngineProcess,
     files: Mapping[str, Any],
@@ -117,8 +111,9 @@ def _refusals(
     """A pinned backend can change the all-to-all backend, whose cost one GPU cannot show."""
     refusals = {}
     for backend in backends if args.is_expert_parallel else ():
+        words = args.with_values({Role.MOE_BACKEND: backend}).words(with_step=True)
         try:
-            pinned = _settings(asker, files, args.with_values({Role.MOE_BACKEND: backend}))
+            pinned: EngineSettings = asker.call("settings", files, words)
         except MoetuneError as error:
             refusals[backend] = f"vLLM cannot tell its all-to-all backend with the flag: {error}"
             continue

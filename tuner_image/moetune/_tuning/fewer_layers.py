@@ -6,7 +6,7 @@ from typing import Any
 from moetune._base.errors import MoetuneError
 from moetune._planning.fields import CONFIG
 from moetune._planning.server_args import ServerArgs
-from moetune._runner.process import START_SECONDS, EngineProcess
+from moetune._runner.process import EngineProcess
 
 _LAYERS = "num_hidden_layers"
 _ROOM = 0.75  # of the GPU's memory. The rest is for the KV cache, graphs and repacking.
@@ -25,7 +25,7 @@ def layers_that_fit(files: Mapping[str, Any], args: ServerArgs, asker: EnginePro
         # In steps, since the first layers and the embedding may have other sizes than the rest.
         while count and count > 1:
             shorter = with_layers(files, count)
-            weights, gpu = asker.call("memory", shorter, flags, timeout_seconds=START_SECONDS)
+            weights, gpu = asker.call("memory", shorter, flags)
             if weights <= (room := _ROOM * gpu + offloaded):
                 break
             count = max(int(count * room / weights), 1)

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from moetune._base.errors import MoetuneError
 from moetune._base.plugin_folder import write_plugin
@@ -183,12 +182,12 @@ class _Trial:
         # The first start finds the batches that fit, and all others take the same.
         held = [n for start in self._times[None][:1] for phase, n in start if phase == "decode"]
         for batch in held or sizes.batches:
-            while (found := _call(engine, "decode", batch, sizes.context)) is None:
+            while (found := engine.call("decode", batch, sizes.context)) is None:
                 if batch == 1 or not is_first:
                     raise MoetuneError(f"the KV cache cannot hold {batch} x {sizes.context} tokens")
                 self._update_scope(batch_limit=(batch := batch // 2))
             times["decode", batch] = found
-        times |= {("prefill", n): _call(engine, "prefill", n) for n in sizes.prompts}
+        times |= {("prefill", n): engine.call("prefill", n) for n in sizes.prompts}
         if setup:
             _check_use(setup, engine.log())
         if not self._times[setup]:
@@ -200,20 +199,16 @@ class _Trial:
         where = str(self._outputs), sorted({size * each[phase] for phase, size in times})
         if setup is None:
             try:
-                _call(engine, "save_outputs", *where)
+                engine.call("save_outputs", *where)
                 self._has_outputs = True
             except MoetuneError as why:  # A model's own kind of layer may take other inputs.
                 self._listener(Progress(percent=0, text=f"cannot run a MoE layer alone: {why}"))
             return
-        error = _call(engine, "compare_outputs", *where) if self._has_outputs else None
+        error = engine.call("compare_outputs", *where) if self._has_outputs else None
         self._errors[setup] = error and round(min(error, _HUGE_ERROR), 4)
 
     def _update_scope(self, **fields: object) -> None:
         self._scope = self._scope.model_copy(update=fields)
-
-
-def _call(engine: EngineProcess, method: str, *args: object) -> Any:
-    return engine.call(method, *args, timeout_seconds=START_SECONDS)
 
 
 def _check_use(setup: Change, log: str) -> None:
