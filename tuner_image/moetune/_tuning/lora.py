@@ -3,20 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from moetune._kernel.benchmark import (
-    Benchmarker,
-    BenchmarkRequest,
-    Outcome,
-    ShapeBenchmarker,
-    Timing,
-)
+from moetune._kernel.benchmark import Benchmarker, BenchmarkRequest, Outcome, ShapeBenchmarker
 from moetune._kernel.config import Config, ConfigByTokens
 from moetune._kernel.lora_config import NAIVE, LoraConfig
 from moetune._kernel.setup import BenchmarkSpec, LoraKernelInfo
 from moetune._records.lora_result import LoraResult, LoraRow
 from moetune._records.options import Effort
 from moetune._search.accept.finalists import Selector
-from moetune._search.accept.paired import median_speedup
+from moetune._search.accept.paired import rough_speedups
 from moetune._search.pending import PendingBatches
 from moetune._search.refine.lora import LoraSearch
 from moetune._search.timings import SearchTimings
@@ -47,7 +41,9 @@ def tune_lora(
     selections = selector.select(benchmarker, search.timings)
     flagged = _SortBenchmarker(benchmarker, selector.apply(selections))
     flags, gains = _for_plugin(flagged, kernel_info.lora, spec.tokens, keys)
-    losses = _without_lora_files(benchmarker, baseline, kernel_info.lora.without_lora_files)
+    # The slowdown when the folder variable is set, and these kernels have no files.
+    unfiled = {n: (kernel_info.lora.without_lora_files, own) for n, own in baseline.items()}
+    losses = rough_speedups(benchmarker, unfiled, _REPETITIONS)
 
     def scaled(us: float, factor: float | None) -> float | None:
         return None if factor is None else round(us * factor, 2)
@@ -121,19 +117,3 @@ def _for_plugin(
     )
     selections = selector.select(benchmarker, timings)
     return selector.apply(selections), {s.tokens: s.after_us / s.before_us for s in selections}
-
-
-def _without_lora_files(
-    benchmarker: Benchmarker, baseline: dict[int, Config], without_lora_files: Config
-) -> dict[int, float]:
-    """Return the slowdown of the kernels when the folder variable is set and they have no files."""
-    requests = [
-        BenchmarkRequest(tuple({config: 0, without_lora_files: 0}), n, _REPETITIONS)
-        for n, config in baseline.items()
-    ]
-    losses = {}
-    for request, outcome in zip(requests, benchmarker.run(requests), strict=True):
-        old, new = outcome[request.configs[0]], outcome[without_lora_files]
-        if isinstance(old, Timing) and isinstance(new, Timing):
-            losses[request.tokens] = median_speedup(new.repetitions, old.repetitions)
-    return losses

@@ -166,8 +166,6 @@ class _TableTimer:
         """Put the schedule to the acceptance test, at each token count where it differs."""
         pairs = {count: (baseline.at(count), schedule.at(count)) for count in self._tokens}
         tests = {n: PairedTest(*pair, n, must_be_faster=True) for n, pair in pairs.items()}
-        for test in (test for test in tests.values() if test.baseline == test.candidate):
-            test.passed, test.speedups = False, [1]
         run_tests(self._benchmarker, tests.values())
         return next((test.failure for test in tests.values() if test.failure), tests)
 

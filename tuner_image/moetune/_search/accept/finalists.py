@@ -14,7 +14,7 @@ from moetune._kernel.benchmark import Benchmarker, BenchmarkRequest, Failure, Ou
 from moetune._kernel.candidate import C
 from moetune._kernel.config import ByTokens, nearest_key_range
 from moetune._search.accept.paired import MIN_SPEEDUP, NO_WORSE, speedups_by_routing, typical
-from moetune._search.accept.token_range import AcceptedRange, RangeCandidate, validate_ranges
+from moetune._search.accept.token_range import RangeCandidate, validate_ranges
 from moetune._search.timings import Timings
 
 _FINALISTS, _PASSES, _REPETITIONS = 3, 4, 5
@@ -80,10 +80,12 @@ class Selector(Generic[C]):
                 ahead = _ahead(outcome[request.configs[0]], timed, self._ordered_by)
                 candidates += [self._range_candidate(config, tokens) for config in ahead[:1]]
                 waiting[tokens] = ahead[1:] + [c for c in waiting[tokens] if c not in outcome]
-            for accepted in validate_ranges(benchmarker, self._baseline, candidates, self._steps):
-                tokens = accepted.candidate.tokens
-                selections[tokens] = self._with_winner(selections[tokens], accepted)
-                del waiting[tokens]
+            accepted = validate_ranges(benchmarker, self._baseline, candidates, self._steps)
+            for winner, ratio in accepted.items():
+                selections[winner.tokens] = self._with_winner(
+                    selections[winner.tokens], winner, ratio
+                )
+                del waiting[winner.tokens]
         return list(selections.values())
 
     def apply(self, selections: Sequence[Selection[C]]) -> ByTokens[C]:
@@ -117,12 +119,14 @@ class Selector(Generic[C]):
             self.user_time_ratios.setdefault(tokens, typical(timing) / before)
         return Selection(tokens, before, before, _noise(old))
 
-    def _with_winner(self, selection: Selection[C], accepted: AcceptedRange[C]) -> Selection[C]:
-        config, tokens, first, end = accepted.candidate
+    def _with_winner(
+        self, old: Selection[C], winner: RangeCandidate[C], time_ratio: float
+    ) -> Selection[C]:
+        config, tokens, first, end = winner
         first, last = (first, end) if self._probe_edges else nearest_key_range(tokens, self._keys)
         # Only the ratio is taken, since the held-out samples differ in their amount of work.
-        after = selection.before_us * accepted.time_ratio
-        return replace(selection, after_us=after, winner=config, first=first, last=last)
+        after = old.before_us * time_ratio
+        return replace(old, after_us=after, winner=config, first=first, last=last)
 
     def _range_candidate(self, config: C, tokens: int) -> RangeCandidate[C]:
         if not self._probe_edges:

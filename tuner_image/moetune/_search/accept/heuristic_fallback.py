@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from moetune._kernel.benchmark import Benchmarker, BenchmarkRequest
+from moetune._kernel.benchmark import Benchmarker
 from moetune._kernel.config import ConfigByTokens, nearest_key_range
-from moetune._search.accept.paired import MIN_SPEEDUP, median_speedup, paired_timing
+from moetune._search.accept.paired import MIN_SPEEDUP, rough_speedups
 from moetune._search.accept.token_range import RangeCandidate, validate_ranges
 
 _SCREENING_REPETITIONS = 3
@@ -54,22 +54,15 @@ def with_heuristic(
 ) -> tuple[ConfigByTokens, dict[int, float]]:
     """Return `tuned` with the heuristic where that is faster, and the time ratio of each win."""
     differing = [each for each in among if tuned.at(each.first) != heuristic.at(each.first)]
-    counts = [count for each in differing for count in each.probes]
-    requests = [
-        BenchmarkRequest((tuned.at(n), heuristic.at(n)), n, _SCREENING_REPETITIONS) for n in counts
-    ]
-    screened = {
-        count: median_speedup(paired[0].repetitions, paired[1].repetitions) if paired else 1
-        for count, paired in zip(counts, map(paired_timing, benchmarker.run(requests)), strict=True)
-    }
+    pairs = {n: (tuned.at(n), heuristic.at(n)) for each in differing for n in each.probes}
+    screened = dict.fromkeys(pairs, 1) | rough_speedups(benchmarker, pairs, _SCREENING_REPETITIONS)
     best = {each: max(each.probes, key=screened.__getitem__) for each in differing}
     candidates = [
         RangeCandidate(heuristic.at(count), count, *token_range)
         for token_range, count in best.items()
         if screened[count] >= MIN_SPEEDUP
     ]
-    by_tokens, time_ratios = tuned, {}
-    for (config, tokens, first, last), ratio in validate_ranges(benchmarker, tuned, candidates):
-        by_tokens = by_tokens.replace(first, last, config)
-        time_ratios[tokens] = ratio
-    return by_tokens, time_ratios
+    accepted = validate_ranges(benchmarker, tuned, candidates)
+    for each in accepted:
+        tuned = tuned.replace(each.first, each.last, each.config)
+    return tuned, {each.tokens: ratio for each, ratio in accepted.items()}

@@ -8,7 +8,7 @@ If a candidate's true median speed-up under some routing is at most `NO_WORSE`, 
 probability of at most `ERROR_RATE`. The same holds for one that must be faster, and is not.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
@@ -43,6 +43,10 @@ class PairedTest:
     failure: Failure | None = None  # of either side
     _by_routing: dict[int, list[float]] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if self.candidate == self.baseline:  # It is as fast, and needs no timing.
+            self.passed, self.speedups = not self.must_be_faster, [1]
+
     @property
     def request(self) -> BenchmarkRequest:
         """The next round. Its first sample is timed twice, to warm up."""
@@ -74,6 +78,19 @@ def run_tests(benchmarker: Benchmarker, tests: Iterable[PairedTest]) -> None:
         outcomes = benchmarker.run([test.request for test in undecided])
         for test, outcome in zip(undecided, outcomes, strict=True):
             test.add(outcome)
+
+
+def rough_speedups(
+    benchmarker: Benchmarker, pairs: Mapping[int, tuple[Candidate, Candidate]], repetitions: int
+) -> dict[int, float]:
+    """Return the second candidate's speed-up over the first, at each count where both run."""
+    requests = [BenchmarkRequest(tuple(dict.fromkeys(p)), n, repetitions) for n, p in pairs.items()]
+    speedups = {}
+    for (tokens, pair), outcome in zip(pairs.items(), benchmarker.run(requests), strict=True):
+        old, new = (outcome[each] for each in pair)
+        if isinstance(old, Timing) and isinstance(new, Timing):
+            speedups[tokens] = median_speedup(old.repetitions, new.repetitions)
+    return speedups
 
 
 def paired_timing(outcome: Outcome) -> PairedTiming | None:

@@ -25,43 +25,36 @@ class RangeCandidate(NamedTuple, Generic[C]):
     last: int
 
 
-class AcceptedRange(NamedTuple, Generic[C]):
-    candidate: RangeCandidate[C]  # narrowed to where it is no slower
-    time_ratio: float  # its time over the baseline's, at its `tokens`
-
-
 def validate_ranges(
     benchmarker: Benchmarker,
     baseline: ByTokens[C],
     candidates: Sequence[RangeCandidate[C]],
     steps: Collection[int] = (),
-) -> list[AcceptedRange[C]]:
+) -> dict[RangeCandidate[C], float]:
     """Return the candidates that are faster, each narrowed to the range where it is no slower.
 
+    Each comes with its time over the baseline's, at its `tokens`.
     `steps` are token counts at which the engine changes something that `baseline` does not show.
     """
-
-    def test(config: C, tokens: int, *, must_be_faster: bool = False) -> PairedTest:
-        is_same = baseline.at(tokens) == config
-        passed = not must_be_faster if is_same else None
-        return PairedTest(baseline.at(tokens), config, tokens, must_be_faster, passed)
-
-    own = {c: test(c.config, c.tokens, must_be_faster=True) for c in candidates}
+    own = {
+        c: PairedTest(baseline.at(c.tokens), c.config, c.tokens, must_be_faster=True)
+        for c in candidates
+    }
     run_tests(benchmarker, own.values())
     served = {candidate: [candidate.tokens] for candidate in own if own[candidate].passed}
     starts = {*baseline.starts, *steps}
     sides = [(c, _probes(c.tokens, end, starts)) for c in served for end in (c.first, c.last)]
     # One probe at a time on each side, since a loss may be a crash, and each of those is a restart.
     while sides := [(candidate, probes) for candidate, probes in sides if probes]:
-        tests = [test(candidate.config, probes[0]) for candidate, probes in sides]
+        tests = [PairedTest(baseline.at(probes[0]), c.config, probes[0]) for c, probes in sides]
         run_tests(benchmarker, tests)
         sides = [side for side, each in zip(sides, tests, strict=True) if each.passed]
         for candidate, probes in sides:
             served[candidate].append(probes.pop(0))
-    return [
-        AcceptedRange(c._replace(first=min(counts), last=max(counts)), 1 / median(own[c].speedups))
+    return {
+        c._replace(first=min(counts), last=max(counts)): 1 / median(own[c].speedups)
         for c, counts in served.items()
-    ]
+    }
 
 
 def _probes(tokens: int, end: int, starts: Iterable[int]) -> list[int]:
