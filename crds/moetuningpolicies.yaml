@@ -503,6 +503,8 @@ spec:
                       type: integer
                     pods:
                       type: integer
+                    gpus:
+                      type: integer
                     policy:
                       type: string
                       description: Set if another policy holds it.
@@ -520,6 +522,11 @@ spec:
                       type: boolean
                       description: Whether there is anything to tune. It is left out while that is not
                         known.
+                    helps:
+                      items:
+                        type: string
+                      type: array
+                      description: What could make it faster.
                     reason:
                       type: string
                       description: Why it is skipped, or why its job is not Ready.

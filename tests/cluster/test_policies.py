@@ -88,7 +88,7 @@ def test_survey_then_tune_then_serve(cluster, admin, user, new_user, tmp_path):
     user.apply(server("chat", "--api-key=hunter2"))
     user.apply(server("twin", "--port=9000", kind="ReplicaSet", replicas=2))
     user.apply(server("llama", model="dense"))
-    user.apply(server("pinned", "--moe-backend=flashinfer_cutlass"))
+    user.apply(server("pinned", "--moe-backend=marlin"))
     user.apply(server("hidden", "--config=/etc/vllm.yaml"))
     user.apply(server("private", annotations={"moetune.dev/ignore": "true"}))
     stranger = new_user()
@@ -106,6 +106,7 @@ def test_survey_then_tune_then_serve(cluster, admin, user, new_user, tmp_path):
         "layer": "E=128 N=768 hidden=2048 top-8 bfloat16",
         "likelyBackend": "FlashInfer",
         "tunable": True,
+        "helps": ["the plugin"],
     }
     assert [rows[name].get("tunable") for name in ("llama", "pinned", "hidden")] == [
         False,
@@ -134,6 +135,11 @@ def test_survey_then_tune_then_serve(cluster, admin, user, new_user, tmp_path):
     page = tmp_path / "page.html"
     plugin(cluster, user, "report", name, "--out", page)
     assert H100_FILE in page.read_text()
+    fleet = json.loads(plugin(cluster, user, "status", "--json"))["servers"]
+    assert [(each["job"], each["pods"]) for each in fleet if each["gain"]] == [(name, 3)]
+    assert len(fleet) == 4
+    plugin(cluster, user, "report", "-A", "--out", page)
+    assert f"{user.namespace}/Deployment/chat and 1 more" in page.read_text()
 
     admin.apply("Serve", **restarts)
     wait_for("the evictions", lambda: with_files(user) == ["twin", "twin"], 90)

@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 UNQUANTIZED, BY_TENSOR, BY_CHANNEL = "unquantized", "fp8 by tensor", "fp8 by channel"
+ACTIVATIONS = "silu", "gelu", "gelu_tanh"
 _BY_BLOCK = re.compile(r"fp8 by ([1-9][0-9]{0,3})x([1-9][0-9]{0,3})")
 
 
@@ -30,7 +31,7 @@ class Layer(NamedTuple):
         sizes = self.experts, self.routed_experts, self.top_k, self.hidden, self.intermediate
         if not all(type(size) is int and 0 < size < 2**17 for size in sizes):
             return f"the layer's sizes {sizes} are not all between 1 and {2**17 - 1}"
-        if self.activation not in ("silu", "gelu", "gelu_tanh"):
+        if self.activation not in ACTIVATIONS:
             return f"it takes gated SiLU and GELU, and not {self.activation}"
         if self.inputs not in ("bfloat16", "float16"):
             return f"it does not take {self.inputs} inputs"

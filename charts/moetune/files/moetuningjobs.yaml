@@ -1012,6 +1012,15 @@ spec:
                       type: string
                     reason:
                       type: string
+                    gpus:
+                      type: integer
+                      description: Of all these pods.
+                    setup:
+                      type: string
+                      description: The set-up that they were given.
+                    step:
+                      type: number
+                      description: That set-up's gain in a whole step, if it was verified.
                 type: array
                 description: The state of the job's pods, the unhealthy first. At most 32 entries.
               tunedFor:

@@ -1,92 +1,135 @@
 """The commands of `kubectl moetune`."""
 
 import json
-from collections.abc import Sequence
+import sys
+import textwrap
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
+from kubernetes.dynamic.exceptions import ForbiddenError
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from moetune._base import kubernetes
-from moetune._base.cluster_names import OWNER_LABEL, check_names
+from moetune._base.cluster_names import check_names
 from moetune._base.errors import MoetuneError, printable
 from moetune._base.files import read_yaml_documents
-from moetune._output.html import write_report
-from moetune_operator._jobs.observe.run_records import read_records
-from moetune_operator._jobs.observe.traffic import data_ranks, traffic_of
+from moetune._output.html import render_servers, write_report
+from moetune._planning.likely_backend import GPUS, gpu_label
 from moetune_operator._kube.client import Api, as_user
-from moetune_operator._kubectl.models import assessments
-from moetune_operator._kubectl.survey import Row, in_cluster, in_manifests
+from moetune_operator._kube.nodes import Node
+from moetune_operator._kubectl import fleet
+from moetune_operator._kubectl.models import add_verdicts
+from moetune_operator._kubectl.survey import in_cluster, in_manifests
+from moetune_operator._kubectl.survey_table import add_gpu_types, table_of
 from moetune_operator._resource.job import TuningJob
-from moetune_operator._resource.names import DEVICE_LABEL, KIND, Manifest
-from moetune_operator._resource.spec import Spec
+from moetune_operator._resource.names import KIND, Manifest
 
 app = typer.Typer(
-    help="Shows the MoE servers in manifests or a cluster, and a job's servers and results.",
+    help="Shows where moetune can pay, in manifests or a cluster, and what it has gained.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+_Job = Annotated[str | None, typer.Argument(help="A MoeTuningJob. Default: all servers.")]
 _Namespace = Annotated[
     str | None, typer.Option("--namespace", "-n", help="Default: the current context's.")
 ]
+_Everywhere = Annotated[bool, typer.Option("--all-namespaces", "-A", help="In all namespaces.")]
 _AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-_COLUMNS = ("engine", "model", "tp", "dp", "ep", "quantization", "moe_backend", "lora")
-_ASSESSED = ("layer", "likely_backend", "tunable", "reason")
+_WIDTH = 120
 
 
 @app.command()
 def survey(
     files: Annotated[
         list[Path] | None,
-        typer.Option("--filename", "-f", help="Manifests to read, with no cluster. - is stdin."),
+        typer.Option("--filename", "-f", help="Manifests or their folder. - is stdin."),
     ] = None,
     namespace: Annotated[
         str | None, typer.Option("--namespace", "-n", help="Default: all namespaces.")
     ] = None,
+    device_name: Annotated[
+        str | None, typer.Option(help="The GPU of servers whose type cannot be told.")
+    ] = None,
     read_models: Annotated[
-        bool, typer.Option(help="In a cluster, also read each model's config, for its MoE layer.")
+        bool, typer.Option(help="Read each model's config, which the verdict needs.")
     ] = True,
+    output: Annotated[
+        Literal["wide"] | None, typer.Option("--output", "-o", help="Show how each is started.")
+    ] = None,
     as_json: _AsJson = False,
 ) -> None:
-    """List the vLLM and SGLang servers, how each is started, and what there is to tune."""
-    columns: tuple[str, ...] = _COLUMNS
-    if files:
-        paths = (Path("/dev/stdin") if str(path) == "-" else path for path in files)
+    """List the vLLM and SGLang servers, with their GPUs and what could make each faster."""
+    if device_name and not gpu_label(device_name):
+        raise MoetuneError(f"--device-name must name one of these GPUs: {', '.join(GPUS)}.")
+    check_names(namespace)
+    with nullcontext() if files else as_user():
         try:
-            rows = in_manifests(each for path in paths for each in read_yaml_documents(path))
+            rows = in_manifests(_documents(files)) if files else in_cluster(Api(), namespace or "")
         except RecursionError:
             raise MoetuneError("A manifest is nested too deeply.") from None
-    else:
-        check_names(namespace)
-        with as_user():
-            api = Api()
-            servers = in_cluster(api, namespace or "")
-            found = assessments(api, [pods for _, pods in servers]) if read_models else None
-        rows = [row | (vars(found[n]) if found else {}) for n, (row, _) in enumerate(servers)]
-        columns += _ASSESSED if read_models else ()
+        add_gpu_types(rows, {} if files else _nodes(), device_name)
+        if read_models:
+            add_verdicts(rows)
     if as_json:
         print(json.dumps({"servers": rows}, indent=2))
     elif rows:
-        _print_table(("name", *columns), [_cells(row, columns) for row in rows])
-        for line in dict.fromkeys(f"{r['name']}: {r['advice']}" for r in rows if "advice" in r):
-            print(printable(line))
+        _print_table(*table_of(rows, wide=bool(output)), width=10_000 if output else _WIDTH)
     else:
         print("No server was found.")
 
 
+def _documents(paths: Sequence[Path]) -> Iterator[Any]:
+    for path in paths:
+        if not path.is_dir():
+            yield from read_yaml_documents(Path("/dev/stdin") if str(path) == "-" else path)
+            continue
+        for file in sorted(path.rglob("*")):
+            is_hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
+            if file.suffix.lower() in (".yaml", ".yml", ".json") and not is_hidden:
+                try:
+                    yield from read_yaml_documents(file)
+                except MoetuneError as error:  # A repository also has templates and other files.
+                    print(printable(f"Skipped: {error}"), file=sys.stderr)
+
+
+def _nodes() -> dict[str, Node]:
+    with suppress(ForbiddenError):
+        return {each["metadata"]["name"]: Node.of(each) for each in Api().scan("Node")}
+    return {}
+
+
 @app.command()
 def status(
-    job: Annotated[str, typer.Argument(help="The name of a MoeTuningJob.")],
+    job: _Job = None,
     namespace: _Namespace = None,
+    everywhere: _Everywhere = False,
     as_json: _AsJson = False,
 ) -> None:
-    """Show a job's devices, and the state of each of its servers."""
+    """Show what each server gains and still needs, or one job's devices and pods."""
     with as_user():
-        body = _read_job(job, namespace)
+        if job:
+            _print_job(_read_job(job, namespace, everywhere=everywhere), as_json=as_json)
+            return
+        servers = [each for each, _ in fleet.read_fleet(Api(), _scope(namespace, everywhere))]
+    if as_json:
+        saved = {"estimated_gpus_saved": fleet.gpus_saved(servers)}
+        print(json.dumps({"servers": list(map(vars, servers))} | saved, indent=2))
+        return
+    if servers:
+        _print_table((table := fleet.table(servers)).columns, table.rows)
+        print("", *(f"{value} {what}." for value, what in fleet.figures(servers)), sep="\n")
+        print(*textwrap.wrap(" ".join(table.lines), _WIDTH), sep="\n")
+    else:
+        print("No job or surveyed server was found.")
+
+
+def _print_job(body: Manifest, *, as_json: bool) -> None:
     found = TuningJob.of(body).status
     if as_json:
         print(json.dumps({"servers": []} | found.manifest(), indent=2))
@@ -122,50 +165,50 @@ def status(
 
 @app.command()
 def report(
-    job: Annotated[str, typer.Argument(help="The name of a MoeTuningJob.")],
+    job: _Job = None,
     namespace: _Namespace = None,
-    out: Annotated[Path | None, typer.Option(help="The page. Default: JOB.html.")] = None,
+    everywhere: _Everywhere = False,
+    out: Annotated[
+        Path | None, typer.Option(help="The page. Default: JOB.html, or moetune.html.")
+    ] = None,
 ) -> None:
-    """Write one HTML page with the run of each of a job's devices."""
+    """Write one HTML page with what each server gains. For one job, it has all timings too."""
     with as_user():
-        found = TuningJob.of(_read_job(job, namespace))
-        config_maps = Api().scan(
-            "ConfigMap", found.namespace, f"{OWNER_LABEL}={job},{DEVICE_LABEL}"
-        )
-        records = read_records(found, filter(found.owns, config_maps))
-    by_name = {saved.run.id: saved.run.result for saved in records.runs}
-    runs = dict.fromkeys(each.run for each in found.status.devices if each.run in by_name)
-    if not runs:
-        raise MoetuneError(f"The job {job} has no run yet. {found.status.message or ''}".strip())
-    ranks = data_ranks(Spec.model_validate(found.raw_spec), found.status.tuned_for)
-    traffic = traffic_of(found.status.traffic, ranks)
-    page = out or Path(f"{job}.html")
-    write_report([by_name[str(name)].under(traffic) for name in runs], page)
+        api = Api()
+        if job:
+            one = TuningJob.of(_read_job(job, namespace, everywhere=everywhere))
+            found: fleet.Fleet = [(fleet.of_job(one), one)]
+        else:
+            found = fleet.read_fleet(api, _scope(namespace, everywhere))
+        runs = [run for server, each in found if each for run in fleet.runs_of(api, server, each)]
+    if job and not runs:
+        raise MoetuneError(f"The job {job} has no run yet. {one.status.message or ''}".strip())
+    servers, page = [each for each, _ in found], out or Path(f"{job or 'moetune'}.html")
+    html = render_servers(fleet.figures(servers), fleet.table(servers), runs, details=bool(job))
+    write_report(html, page)
     print(printable(str(page)))
 
 
-def _read_job(name: str, namespace: str | None) -> Manifest:
-    check_names(name, namespace)
-    api, namespace = Api(), namespace or kubernetes.current_namespace()
-    if (body := api.get(KIND, namespace, name)) is None:
+def _scope(namespace: str | None, everywhere: bool) -> str:
+    check_names(namespace)
+    return "" if everywhere else namespace or kubernetes.current_namespace()
+
+
+def _read_job(name: str, namespace: str | None, *, everywhere: bool) -> Manifest:
+    if everywhere:
+        raise MoetuneError("A job's name is of one namespace. Leave out either it or -A.")
+    check_names(name)
+    if (body := Api().get(KIND, namespace := _scope(namespace, False), name)) is None:
         raise MoetuneError(f"There is no {KIND} {name} in the namespace {namespace}.")
     return body
 
 
-def _cells(row: Row, columns: Sequence[str]) -> list[str]:
-    def cell(field: str) -> str:
-        value = row[field]
-        if field in row["unknown"] or value is None:
-            return "?" if field in (*row["unknown"], "tunable") else "-"
-        return ("yes" if value else "no") if isinstance(value, bool) else str(value)
-
-    return ["/".join(filter(None, [row.get("namespace"), row["name"]])), *map(cell, columns)]
-
-
-def _print_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    headings = (column.upper().replace("_", "-") for column in columns)
+def _print_table(
+    columns: Sequence[str], rows: Sequence[Sequence[str]], width: int = _WIDTH
+) -> None:
+    """Print a table whose long cells go on in further lines."""
+    headings = (Column(each.upper().replace("_", "-"), overflow="fold") for each in columns)
     table = Table(*headings, box=None, pad_edge=False, header_style="")
     for row in rows:
         table.add_row(*map(printable, row))
-    # As wide as its cells, like kubectl's own tables.
-    Console(markup=False, emoji=False, highlight=False, width=10_000).print(table)
+    Console(markup=False, emoji=False, highlight=False, width=width).print(table)

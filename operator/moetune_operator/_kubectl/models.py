@@ -2,88 +2,83 @@
 
 import logging
 import tempfile
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-
-from kubernetes.dynamic.exceptions import DynamicApiError, ForbiddenError
+from typing import Any
 
 from moetune._base.errors import DenseModelError, MoetuneError, NothingToTuneError
 from moetune._formats.engines import EngineName
 from moetune._planning.fields import CONFIG, family_of
 from moetune._planning.layers import read_model
 from moetune._planning.sharding import shard
-from moetune._planning.source import Description, describe, from_hub
-from moetune_operator._jobs.observe.serving_pods import ServingPod
+from moetune._planning.source import QUANT_CONFIG, Description, check_hub, describe, from_hub
 from moetune_operator._jobs.tune.target import check_known
-from moetune_operator._kube.client import Api, refusal
-from moetune_operator._kube.nodes import Node
+from moetune_operator._kubectl.survey import Row
 from moetune_operator._policies.assessment import Assessment, assess, why_skipped
 from moetune_operator._resource.model import Model
 
 _THREADS = 16
-_Source = tuple[str, Model]  # with its namespace, if that matters
+_ON_A_CLAIM = "Its model is on a claim, which only a policy's pod can read."
 
 
-def assessments(api: Api, servers: Sequence[tuple[str, ServingPod]]) -> list[Assessment]:
-    """Each server is one of its pods, with its namespace."""
+def add_verdicts(rows: Sequence[Row]) -> None:
+    """Give each row its assessment and its verdict. It must have its `gpu_types`."""
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # It would log each retry.
-    nodes = []
-    with suppress(ForbiddenError):  # Then the backend cannot be told.
-        nodes = list(map(Node.of, api.scan("Node")))
-    sources = [_source(*each) for each in servers]
-    wanted = list(dict.fromkeys(filter(None, sources)))
+    # The pod's own endpoint is left out, since the user's token would be sent there.
+    models = (row.container.model for row in rows if not why_skipped(row.container.server))
+    names = list({(each.name, each.revision) for each in models if each and each.name})
     with ThreadPoolExecutor(_THREADS) as pool:
-        read = dict(zip(wanted, pool.map(lambda each: _read(api, *each), wanted), strict=True))
-    pods = (pod for _, pod in servers)
-    return [
-        _assess(pod, source and read[source], nodes)
-        for pod, source in zip(pods, sources, strict=True)
-    ]
+        hub: Future[Any] = pool.submit(check_hub if names else list)
+        on_hub = {each: hub if hub.exception() else pool.submit(from_hub, *each) for each in names}
+    for row in rows:
+        try:
+            found, unsure = _assess(row, on_hub)
+        except (DenseModelError, NothingToTuneError) as error:
+            found, unsure = Assessment(False, str(error)), ()
+        except MoetuneError as error:
+            found, unsure = Assessment(None, row.get("advice") or str(error)), ()
+        row.update(vars(found), unsure=unsure, verdict=_verdict(row, found, unsure))
 
 
-def _source(namespace: str, pod: ServingPod) -> _Source | None:
-    model = pod.serving.model
-    if model and model.name:
-        # The pod's own endpoint is left out, since the user's token would be sent there.
-        return "", Model(name=model.name, revision=model.revision)
-    return (namespace, model) if model else None
-
-
-def _read(api: Api, namespace: str, model: Model) -> Description | str:
-    try:
-        if model.name:
-            return from_hub(model.name, model.revision)
-        if (source := model.config_map_ref) is None:
-            return "Its model is on a claim, which only a policy's pod can read."
-        data = (api.get("ConfigMap", namespace, source.name) or {}).get("data", {})
-        if source.key not in data:
-            return f"There is no {source.key} in the ConfigMap {source.name}."
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, CONFIG).write_text(data[source.key], "utf-8")
-            return describe(folder)
-    except DynamicApiError as error:
-        return f"Its model cannot be read: {refusal(error)}"
-    except MoetuneError as error:
-        return str(error)
-
-
-def _assess(pod: ServingPod, model: Description | str | None, nodes: Sequence[Node]) -> Assessment:
-    server, args = pod.serving.server, pod.serving.server.args
+def _assess(
+    row: Row, on_hub: Mapping[tuple[str, str | None], Future[Description]]
+) -> tuple[Assessment, tuple[str, ...]]:
+    """Return the assessment, and sentences that say where it may be wrong."""
+    server, args, source = row.container.server, row.container.server.args, row.container.model
     if args is None:
-        return Assessment(None, "It does not show which engine it runs.")
+        raise MoetuneError("It does not show which engine it runs.")
     if why := why_skipped(server):
-        return Assessment(False, why)
-    try:
-        layout = args.parallelism()
-        check_known(pod.serving, has_layout=layout is not None)
-        if not (layout and isinstance(model, Description)):
-            return Assessment(None, str(model))
-        layers, _ = read_model(model, args.overrides(), str(pod.serving.model), args.layer_flags)
-        shapes = shard(layers, [layout], EngineName(args.engine), lora=server.has_lora)
-    except (DenseModelError, NothingToTuneError) as error:
-        return Assessment(False, str(error))
-    except MoetuneError as error:
-        return Assessment(None, str(error))
-    return assess(server, shapes, [pod.facts.placement], nodes, family_of(model.config))
+        return Assessment(False, why), ()
+    layout = args.parallelism()
+    check_known(row.container, has_layout=layout is not None, has_job=False)
+    assert layout is not None
+    assert source is not None
+    model = on_hub[source.name, source.revision].result() if source.name else _stored(row, source)
+    layers, doubts = read_model(model, args.overrides(), str(source), args.layer_flags)
+    shapes = shard(layers, [layout], EngineName(args.engine), lora=server.has_lora)
+    return assess(server, shapes, row["gpu_types"], family_of(model.config)), doubts
+
+
+def _stored(row: Row, model: Model) -> Description:
+    if (source := model.config_map_ref) is None:
+        raise MoetuneError(_ON_A_CLAIM)
+    data = (row.config_maps and row.config_maps(source.name)) or {}
+    if source.key not in data:
+        raise MoetuneError(f"{source.key} cannot be read from the ConfigMap {source.name}.")
+    with tempfile.TemporaryDirectory() as folder:
+        for name, key in ((CONFIG, source.key), (QUANT_CONFIG, QUANT_CONFIG)):
+            if key in data:
+                Path(folder, name).write_text(data[key], "utf-8")
+        return describe(folder)
+
+
+def _verdict(row: Row, found: Assessment, unsure: Sequence[str]) -> str:
+    if not found.tunable:
+        return f"{'Unknown' if found.tunable is None else 'No gain'}: {found.reason}"
+    if not found.helps:
+        what = "is not one that moetune knows" if row["gpu_types"] else "is not named"
+        return f"Unknown: Its GPU type {what}. Give --device-name."
+    *first, last = found.helps
+    means = f"{', '.join(first)} and {last}" if first else last
+    return " Unsure: ".join([f"Could gain from {means}.", *unsure])

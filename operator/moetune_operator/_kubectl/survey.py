@@ -21,10 +21,19 @@ from moetune_operator._kube.workloads import as_created
 from moetune_operator._resource.names import JOB_LABEL, Manifest
 from moetune_operator._servers.config_maps import ConfigMaps
 from moetune_operator._servers.model_source import HUB_ADDRESS
+from moetune_operator._servers.placement import Placement
 
-Row = dict[str, Any]
 _NO_SERVER = ("initContainers", "ephemeralContainers", "metadata", "status")
 _ASK_CLUSTER = "Its controller completes it, so survey the cluster."
+
+
+class Row(dict[str, Any]):
+    """A server's fields as `--json` prints them. Its attributes are for its assessment."""
+
+    container: ContainerFacts
+    placement: Placement = Placement()
+    config_maps: ConfigMaps | None = None
+    nodes: frozenset[str] = frozenset()  # that its pods are on
 
 
 def in_manifests(documents: Iterable[Any]) -> list[Row]:
@@ -37,7 +46,7 @@ def in_manifests(documents: Iterable[Any]) -> list[Row]:
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             errors.append(f"{name[:100]} has a pod template that is not valid: {error}.")
             if _names_engine(body):
-                rows.append(_row(name, ContainerFacts("", "")) | {"advice": errors[-1]})
+                rows.append(_row(name, ContainerFacts("", ""), advice=errors[-1], gpus=0))
     if errors and not rows:
         raise MoetuneError(errors[0])
     return rows
@@ -68,8 +77,8 @@ def _data(config_maps: Sequence[Manifest], namespace: Any, name: str) -> dict[st
     return {str(key): _text(value) for key, value in found[0].items()} if is_one else None
 
 
-def in_cluster(api: Api, namespace: str) -> list[tuple[Row, tuple[str, ServingPod]]]:
-    """Return a row for each distinct server of each workload, with one pod and its namespace."""
+def in_cluster(api: Api, namespace: str) -> list[Row]:
+    """Return a row for each distinct server of each workload."""
     data_of = lru_cache(maxsize=64)(api.data_of)
 
     @cache
@@ -91,14 +100,17 @@ def in_cluster(api: Api, namespace: str) -> list[tuple[Row, tuple[str, ServingPo
     leaders = {
         (ns, pod.group.name): pod for ns, pod in serving if pod.group and pod.group.is_leader
     }
-    rows: dict[str, tuple[Row, tuple[str, ServingPod]]] = {}
+    rows: dict[str, Row] = {}
     for space, pod in serving:
         leader = pod.group and leaders.get((space, pod.group.name))
         whole = pod.led_by(leader) if leader else pod
         container = whole.serving
         if _may_serve(container) or (pod.job and container.server.args):
-            row = _row(pod.owner, container) | {"namespace": space}
-            rows.setdefault(str(row), (row | {"pods": 0}, (space, whole)))[0]["pods"] += 1
+            row = _row(pod.owner, container, namespace=space, pods=0, gpus=0)
+            row = rows.setdefault(str(row), row)
+            row.update(pods=row["pods"] + 1, gpus=row["gpus"] + pod.facts.serving.gpus)
+            row.placement, row.config_maps = pod.facts.placement, partial(data_of, space)
+            row.nodes |= {pod.node}
     return list(rows.values())
 
 
@@ -116,9 +128,29 @@ def _rows(name: str, body: Manifest, config_maps: ConfigMaps) -> list[Row]:
             hub = {each[1] for each in HUB_ADDRESS.finditer("" if is_whole else str(body))}
             if len(hub) == 1 and _row(name, container)["model"] in (None, KSERVE_FOLDER):
                 container = replace(container, hub_name=hub.pop())
-            row = _row(name, container) | {"path": ".".join(path)}
-            rows.append(row | ({"advice": _ASK_CLUSTER} if row["unknown"] and not is_whole else {}))
+            gpus = container.gpus * _replicas(body, path)
+            rows.append(row := _row(name, container, path=".".join(path), gpus=gpus))
+            row.update({"advice": _ASK_CLUSTER} if row["unknown"] and not is_whole else {})
+            row.placement, row.config_maps = Placement.of(_valid_spec(template)), config_maps
     return rows
+
+
+def _replicas(node: Any, path: Sequence[str]) -> int:
+    """Return how many pods the template at this path gives."""
+    if not path:
+        return 1
+    if isinstance(node, list):
+        return _replicas(node[int(path[0])], path[1:])
+    count = node.get("replicas", node.get("minReplicas"))
+    if path[0] == "workerTemplate" and isinstance(node.get("size"), int):
+        count = node["size"] - ("leaderTemplate" in node)
+    inner = next(each for key, each in node.items() if str(key) == path[0])
+    return (count if isinstance(count, int) else 1) * _replicas(inner, path[1:])
+
+
+def _valid_spec(template: Manifest) -> Manifest:
+    spec = {key: value for key, value in template["spec"].items() if value is not None}
+    return spec | {"containers": list(map(_as_valid, spec["containers"]))}
 
 
 def _names_engine(part: Manifest) -> bool:
@@ -153,8 +185,7 @@ def _serving(
     path: Sequence[str], template: Manifest, body: Manifest, config_maps: ConfigMaps
 ) -> tuple[ContainerFacts, bool]:
     """Return the container that serves, and whether the manifest has all of it."""
-    spec = {key: value for key, value in template["spec"].items() if value is not None}
-    spec["containers"] = list(map(_as_valid, spec["containers"]))
+    spec = _valid_spec(template)
     kind, notes = str(body.get("kind") or "Pod"), _metadata(template).get("annotations") or {}
     notes = notes | describing(_metadata(body).get("annotations"))
 
@@ -199,7 +230,7 @@ def _role(path: Sequence[str]) -> str | None:
     return "worker" if {"workerTemplate", "workerGroupSpecs"}.intersection(path) else None
 
 
-def _row(name: str, container: ContainerFacts) -> Row:
+def _row(name: str, container: ContainerFacts, **more: Any) -> Row:
     server = container.server
     args = server.args or ServerArgs("vllm", is_complete=False)
     lora, source = args.is_on(Role.LORA), container.model
@@ -219,4 +250,6 @@ def _row(name: str, container: ContainerFacts) -> Row:
     unknown = [field for field, value in facts.items() if value is None]
     shown = {field: None if value in ("", "auto") else value for field, value in facts.items()}
     flags = {"args": list(args.words()), "variables": dict(server.variables), "unknown": unknown}
-    return {"name": name, "container": container.name, "image": container.image} | shown | flags
+    row = Row(name=name, container=container.name, image=container.image, **shown, **flags, **more)
+    row.container = container
+    return row

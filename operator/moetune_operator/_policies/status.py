@@ -42,6 +42,8 @@ def row_of(
         namespace=found.namespace,
         **_workloads(found.workloads),
         pods=len(found.pods),
+        gpus=sum(pod.facts.serving.gpus for pod in found.pods) or None,
+        helps=assessment.helps or None,
         engine=args.engine if args else None,
         tunable=assessment.tunable,
         job=job,
@@ -123,7 +125,7 @@ def policy_status(
 def _listed(rows: Sequence[Row]) -> tuple[SurveyedServer, ...]:
     def order(row: Row) -> tuple[object, ...]:
         own = row.server
-        return not row.is_stalled, own.tunable is False, own.namespace, own.workloads, own.job or ""
+        return not row.is_stalled, -(own.gpus or 0), own.namespace, own.workloads, own.job or ""
 
     servers, size = [], 0
     for row in sorted(rows, key=order)[:_MAX_SERVERS]:

@@ -11,7 +11,7 @@ from moetune_operator._jobs.tune.plans import Plans
 from moetune_operator._jobs.tune.target import follow_pods, resolve
 from moetune_operator._jobs.tune.task_requests import Requester, TaskRequests
 from moetune_operator._kube.nodes import Node
-from moetune_operator._policies.assessment import Assessment, assess, why_skipped
+from moetune_operator._policies.assessment import Assessment, assess, gpu_types, why_skipped
 from moetune_operator._policies.discovery import Found
 from moetune_operator._policies.jobs import job_spec
 from moetune_operator._resource.names import Key
@@ -57,5 +57,5 @@ def survey(
         is_settled = plan.phase == "Failed" and bool(plan.cause)
         assessment = Assessment(False if is_settled else None, plan.message)
     else:
-        assessment = assess(server, plan.shapes, target.placements, nodes, plan.family)
+        assessment = assess(server, plan.shapes, gpu_types(target.placements, nodes), plan.family)
     return SurveyResult(assessment, requests.all, requests.is_answered)

@@ -48,6 +48,7 @@ class SurveyedServer(Resource):
     """The first few."""
     more_workloads: int | None = None
     pods: int
+    gpus: int | None = None
     policy: str | None = None
     """Set if another policy holds it."""
     engine: str | None = None
@@ -58,6 +59,8 @@ class SurveyedServer(Resource):
     """On the GPU types that it can land on. Only a tuning can tell for sure."""
     tunable: bool | None = None
     """Whether there is anything to tune. It is left out while that is not known."""
+    helps: tuple[str, ...] | None = None
+    """What could make it faster."""
     reason: str | None = None
     """Why it is skipped, or why its job is not Ready."""
     job: str | None = None

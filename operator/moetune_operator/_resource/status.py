@@ -236,6 +236,12 @@ class ServerStatus(Resource):
     pods: int
     state: ServerState
     reason: str = ""
+    gpus: int | None = None
+    """Of all these pods."""
+    setup: str | None = None
+    """The set-up that they were given."""
+    step: float | None = None
+    """That set-up's gain in a whole step, if it was verified."""
 
 
 class TunedFor(Resource):

@@ -1,7 +1,9 @@
 import re
 from html.parser import HTMLParser
 
-from tests.samples import result, write_json
+from moetune._output.html import Run
+from moetune._output.text import served_by
+from tests.samples import against, result, with_plugin, write_json
 
 
 class Tags(HTMLParser):
@@ -25,8 +27,9 @@ def test_the_page_stands_alone_and_keeps_text_as_text(moetune, tmp_path):
     assert not [tag for tag, more in tags if tag == "script" or more.keys() & {"src", "href"}]
     assert "REPLAY" in page
     assert "1.250x" in page
+    times = page.partition("Microseconds")[2]
     before, after, roofline = (
-        float(re.search(f'<g class="{name}"><polyline points="[^,]+,([0-9.]+)', page)[1])
+        float(re.search(f'<g class="{name}"><polyline points="[^,]+,([0-9.]+)', times)[1])
         for name in ("before", "after", "roofline")
     )
     assert before < after < roofline  # from the top of the plot
@@ -36,3 +39,19 @@ def test_another_file_is_refused(moetune, tmp_path):
     done = moetune("report", write_json(tmp_path / "other.json", {"a": 1}))
     assert done.returncode == 2
     assert "is not a result of moetune" in done.stderr
+
+
+def test_each_range_of_tokens_is_named_with_what_serves_it():
+    def ranges(tuned):
+        (table,) = tuned.tables_of(Run.of(tuned).setup)
+        return served_by(tuned.shapes[0], table).rows
+
+    own = "VLLM_CUTLASS, the server's own"
+    assert ranges(with_plugin(against(0.5, 0.5))) == [
+        ("1 to 4", own, ""),
+        ("5 to 12", "moetune's decode kernel", "2.00x"),
+        ("13 and more", own, "1.00x"),
+    ]
+    assert ranges(against(2, 1.5)) == [
+        ("1 and more", "Triton, with the tuned files", "1.50x to 2.00x")
+    ]

@@ -109,7 +109,7 @@ def test_families_of_config(plan_of, config, expected):
         (QWEN_FP8 | {"expert_dtype": "fp4"}, {}, "mxfp4"),
         (QWEN, {"tp": 5}, "TP 5 does not divide the experts' intermediate size 768"),
         (QWEN | {"quantization_config": {"quant_method": "gguf"}}, {}, "gguf.*--quantization"),
-        (without(QWEN, "moe_intermediate_size"), {}, "moe_intermediate_size.*spec.model.shape"),
+        (without(QWEN, "moe_intermediate_size"), {}, "moe_intermediate_size.*model.shape"),
         (QWEN, {"redundant_experts": 8}, "need expert parallelism"),
         (QWEN | {"moe_intermediate_size": [768] * 513}, {}, "lists more than 512 layers"),
         (QWEN | {"block_configs": [{"block_type": "moe"}] * 513}, {}, "more than 512 layers"),

@@ -18,7 +18,7 @@ from moetune._formats.arguments import Role
 from moetune._formats.engines import EngineName
 from moetune._kernel.candidate import TRITON
 from moetune._output import console
-from moetune._output.html import write_report
+from moetune._output.html import render_report, write_report
 from moetune._planning.server_args import ServerArgs
 from moetune._planning.source import describe
 from moetune._records.result import RESULT_FILE, Result, result_path
@@ -52,7 +52,7 @@ def report(
         results, page = [Result.read(path)], out or path.parent / "report.html"
         if page.exists() and page.samefile(path):
             raise MoetuneError(f"The page would replace {page}. Give --out another name.")
-    write_report(results, page)
+    write_report(render_report(*results), page)
     print(printable(str(page)))
 
 

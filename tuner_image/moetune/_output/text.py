@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby, pairwise
 from statistics import geometric_mean
 
 from moetune._formats.engine import Feature
 from moetune._formats.engines import describe
+from moetune._kernel.candidate import TRITON
 from moetune._kernel.config import Config
 from moetune._kernel.setup import Routing
 from moetune._records import headline as words
@@ -191,6 +193,29 @@ def _plugin(result: Result, shape_result: ShapeResult, table: Table) -> Section:
     ]
     columns = ("tokens", "as it is (us)", "after (us)", "speed-up", "over roofline", "served by")
     return Section(lines, columns, rows, ends_in_text=True)
+
+
+def served_by(part: ShapeResult, table: Table) -> Section:
+    """Return the implementation that serves each range of token counts, and what it gains."""
+    ranges = table.plugin.ranges if table.plugin else ()
+    up_to = part.backend.reads_up_to if part.backend else 0
+
+    def implementation(count: int) -> str:
+        if found := next((each for each in ranges if each.first <= count <= each.last), None):
+            return f"moetune's {found.kernel} kernel"
+        if table.backend == TRITON or (not table.backend and (part.is_read or count <= up_to)):
+            return "Triton, with the tuned files" if part.won else "Triton"
+        return table.backend or f"{part.backend and part.backend.name}, the server's own"
+
+    edges = sorted({1, up_to + 1, *(n for each in ranges for n in (each.first, each.last + 1))})
+    starts = [(next(counts), name) for name, counts in groupby(edges, implementation)]
+    rows = []
+    for (first, name), (end, _) in pairwise([*starts, (0, "")]):
+        gains = sorted(s for n, s in table.speedups.items() if first <= n < (end or n + 1))
+        span = " to ".join(dict.fromkeys(f"{each:.2f}x" for each in gains[:1] + gains[-1:]))
+        last = " and more" if not end else f" to {end - 1:,}" if end - 1 > first else ""
+        rows.append((f"{first:,}{last}", name, span))
+    return Section([], ("Tokens in a step", "Served by", "Speed-up"), rows)
 
 
 def _lora(lora: LoraResult) -> Section:

@@ -73,7 +73,7 @@ class Fields:
         if found is None:
             raise UnsureError(
                 f"its config does not give {what} ({', '.join(names[:3])} or the like). "
-                "Add that field, or give a job the inline spec.model.shape"
+                "Add that field, or write a job with an inline model.shape"
             )
         name, value = found
         values = value if isinstance(value, list) and value else [value]

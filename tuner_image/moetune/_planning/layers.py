@@ -63,9 +63,9 @@ def read_model(
 ) -> tuple[list[Layer], tuple[str, ...]]:
     """Return a model's distinct MoE layers, and sentences that say where they may be wrong.
 
-    Messages call the model `name`.
+    Messages call the model `name`. They advise options only where no server's `flags` are given.
     """
-    flags = flags or LayerFlags()
+    has_server, flags = flags is not None, flags or LayerFlags()
     try:
         model_fields, found = (
             _language_model(_changed(description.config, flags.config)),
@@ -86,7 +86,8 @@ def read_model(
         problem = MoetuneError("its config is nested too deeply")
     except MoetuneError as error:
         problem = error
-    raise type(problem)(f"Cannot tune {name}: {problem}.")
+    advice = "" if has_server else "".join(getattr(problem, "__notes__", ()))
+    raise type(problem)(f"Cannot tune {name}: {problem}{advice}.")
 
 
 def _changed(config: dict[str, Any], fields: Mapping[str, int]) -> dict[str, Any]:

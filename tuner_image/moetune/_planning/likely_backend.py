@@ -35,9 +35,15 @@ _TABLE = {
 }
 
 
+def gpu_model(device_name: str) -> str | None:
+    """Return the word by which a GPU is known, such as H100."""
+    words = re.split(r"[^A-Z0-9]+", device_name.upper())
+    return next((name for names in GPUS.values() for name in names if name in words), None)
+
+
 def gpu_label(device_name: str) -> str | None:
-    words = set(re.split(r"[^A-Z0-9]+", device_name.upper()))
-    return next((label for label, names in GPUS.items() if words.intersection(names)), None)
+    model = gpu_model(device_name)
+    return next((label for label, names in GPUS.items() if model in names), None)
 
 
 def likely_backend(shape: Shape, gpu: str, args: ServerArgs, family: str = "") -> Backend:

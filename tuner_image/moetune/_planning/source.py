@@ -4,7 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import (
+    _CACHED_NO_EXIST,
+    constants,
+    errors,
+    get_session,
+    hf_hub_download,
+    try_to_load_from_cache,
+)
 
 from moetune._base.errors import MoetuneError, UnreachableError
 from moetune._base.files import read_json
@@ -56,6 +63,15 @@ def _find(folder: Path, name: str) -> Path | None:
     if (folder / name).is_file():
         return folder / name
     return next((path for path in sorted(folder.glob("*")) if path.name.lower() == name), None)
+
+
+def check_hub() -> None:
+    """Raise at once if the hub does not answer. A download would try again for half a minute."""
+    if not constants.HF_HUB_OFFLINE:  # Then only the cache is read.
+        try:
+            get_session().head(constants.ENDPOINT, timeout=5)
+        except Exception as error:
+            raise _unavailable("its model", CONFIG, error) from None
 
 
 def from_hub(model: str, revision: str | None) -> Description:

@@ -100,7 +100,8 @@ def _by_layer(fields: Fields, checkpoint: Checkpoint, *, draft: bool) -> ServedW
     if any(experts.is_certain or not is_doubtful for experts in unlisted):
         kinds, is_doubtful = [*kinds, Weights()], False
     if not kinds:
-        raise NothingToTuneError(f"{refusals[0]}{_draft_hint(fields, checkpoint)}")
+        refusals[0].add_note(_draft_hint(fields, checkpoint))
+        raise refusals[0]
     return ServedWeights(kinds, (_UNLISTED,) * is_doubtful)
 
 

@@ -142,7 +142,8 @@ def resolve(
         containers = [replace(containers[0], server=server)]
     main, layouts = containers[0], _layouts(spec, containers, before)
     if spec.model is None:
-        check_known(main, has_layout=bool(layouts) or "parallelism" in spec.model_fields_set)
+        has_layout = bool(layouts) or "parallelism" in spec.model_fields_set
+        check_known(main, has_layout=has_layout, has_job=not spec.server)
     changes = {"engine": _engine(spec, main), "model": spec.model or main.model}
     changes |= _from_layouts(spec, layouts) if layouts else {}
     changes |= {"pod": _pod(spec, followed, nodes, settings)} if followed else {}
@@ -198,9 +199,11 @@ def _layouts(
     return layouts
 
 
-def check_known(main: ContainerFacts, *, has_layout: bool) -> None:
+def check_known(main: ContainerFacts, *, has_layout: bool, has_job: bool) -> None:
+    """`has_job` says that the user has written a job, and so can set its fields."""
     args = main.server.args
-    cure = f"Give its workload the annotation {ARGS_ANNOTATION}, or set spec.engine.args."
+    cure = f"Give its workload the annotation {ARGS_ANNOTATION}"
+    cure += ", or set spec.engine.args." if has_job else "."
     if not has_layout:
         known = args is not None and main.server.is_launched and args.is_complete
         what = args.unknown()[0] if args and known and args.unknown() else "arguments"
@@ -211,7 +214,7 @@ def check_known(main: ContainerFacts, *, has_layout: bool) -> None:
         )
         raise UnknownServerError(
             f"The server's model {where}. Give its workload the annotation {MODEL_ANNOTATION} "
-            "with its hub name, or set spec.model."
+            f"with its hub name{', or set spec.model' * has_job}."
         )
 
 
