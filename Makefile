@@ -42,10 +42,12 @@ crds: $(VENV)
 images:
 	docker build -t $(REGISTRY)/moetune-operator:$(VERSION) .
 	docker build -t $(REGISTRY)/moetune-tuner:$(VERSION) -f tuner_image/Dockerfile .
+	docker build -t $(REGISTRY)/moetune-plugin:$(VERSION) -f vllm_plugin/Dockerfile .
 
 push: images
 	docker push $(REGISTRY)/moetune-operator:$(VERSION)
 	docker push $(REGISTRY)/moetune-tuner:$(VERSION)
+	docker push $(REGISTRY)/moetune-plugin:$(VERSION)
 
 # The published chart names the published images.
 publish:

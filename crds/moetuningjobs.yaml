@@ -970,6 +970,26 @@ spec:
                   type: string
                 type: array
                 description: The digests that its tag has moved to, as seen in labelled pods.
+              tags:
+                items:
+                  description: Where a moving tag was last seen to point.
+                  required:
+                  - image
+                  - digest
+                  - since
+                  type: object
+                  properties:
+                    image:
+                      type: string
+                    digest:
+                      type: string
+                    since:
+                      format: date-time
+                      type: string
+                type: array
+              pluginRefused:
+                type: string
+                description: Why a pod with the plugin is not admitted.
               configMap:
                 type: string
               filesChanged:
@@ -1051,6 +1071,12 @@ spec:
                       items:
                         type: string
                       type: array
+                    digests:
+                      items:
+                        type: string
+                      type: array
+                      description: What was tuned under those names. A container that names another digest
+                        gets nothing.
                     files:
                       items:
                         required:
@@ -1079,6 +1105,9 @@ spec:
                             description: True if it is for the Triton backend, which is not the default
                               on its GPU type.
                       type: array
+                    configMap:
+                      type: string
+                      description: The immutable ConfigMap that has those files.
                     engine:
                       enum:
                       - vllm
@@ -1427,7 +1456,7 @@ spec:
                 type: array
               nextImages:
                 items:
-                  required:
+                  required: &id012
                   - image
                   - devices
                   type: object
@@ -1609,6 +1638,189 @@ spec:
                             description: Those that spec.pin can go back to.
                       type: array
                 type: array
+              otherImages:
+                items:
+                  required: *id012
+                  type: object
+                  properties:
+                    image:
+                      type: string
+                    devices:
+                      items:
+                        required: *id001
+                        type: object
+                        properties:
+                          name:
+                            type: string
+                          phase:
+                            enum: *id002
+                            type: string
+                          reason:
+                            type: string
+                          message:
+                            type: string
+                          progress:
+                            description: Percent.
+                            type: integer
+                          job:
+                            type: string
+                            description: The Job whose log tells more.
+                          jobNamespace:
+                            type: string
+                            description: Set where that Job is shared, and so runs in the operator's namespace.
+                          deviceName:
+                            type: string
+                            description: The GPU's own name, which is part of each file's name.
+                          versions:
+                            additionalProperties:
+                              type: string
+                            type: object
+                          run:
+                            type: string
+                          replay:
+                            type: boolean
+                            description: True if the timings came from a recording.
+                          files:
+                            items:
+                              type: string
+                            type: array
+                          address:
+                            type: string
+                            description: Where the run is in the bucket.
+                          gain:
+                            description: Of the fastest set-up over the server as it is, weighted by its
+                              traffic.
+                            required: *id003
+                            type: object
+                            properties:
+                              layer:
+                                type: string
+                              step:
+                                type: string
+                                description: Of the whole engine, if that was timed.
+                              withPlugin:
+                                type: string
+                                description: The layer's gain with the plugin, whether or not pods get
+                                  it.
+                              withoutPlugin:
+                                type: string
+                              over:
+                                description: The server's own MoE backend.
+                                type: string
+                              needs:
+                                items:
+                                  type: string
+                                type: array
+                                description: The flags without which the server does not get this gain.
+                              notApplied:
+                                type: string
+                                description: Why the webhook does not give that set-up to pods.
+                              note:
+                                type: string
+                                description: Where that backend is slower, and what the whole engine's
+                                  timing left out.
+                              steps:
+                                items:
+                                  description: One step of the whole engine, as the server has it and
+                                    with the fastest set-up.
+                                  required: *id004
+                                  type: object
+                                  properties:
+                                    phase:
+                                      enum: *id005
+                                      type: string
+                                    size:
+                                      type: integer
+                                    context:
+                                      type: integer
+                                      description: The tokens that each decoding sequence already had.
+                                    clock:
+                                      enum: *id006
+                                      type: string
+                                      description: Of both times and the verdict. The GPU's leaves out
+                                        its waits for the host.
+                                    beforeMs:
+                                      type: number
+                                    afterMs:
+                                      type: number
+                                    verdict:
+                                      enum: *id007
+                                      type: string
+                                    hostMs:
+                                      type: number
+                                      description: 'Set if the host bounds the step: its time on the wall
+                                        clock, with the set-up.'
+                                type: array
+                          decodeKernel:
+                            type: string
+                            description: 'With apply.decodeKernel: the same as kernels.'
+                          kernels:
+                            type: string
+                            description: The token counts at which the plugin's kernels serve, or why
+                              they do not.
+                          setup:
+                            type: string
+                            description: The name of the set-up that pods get, if any.
+                          speedup:
+                            description: 'Of the MoE layer alone: tuned over untuned Triton.'
+                            required: *id008
+                            type: object
+                            properties:
+                              mean:
+                                description: The geometric mean over the tuned token counts.
+                                type: number
+                              best:
+                                type: number
+                          shapesFrom:
+                            enum: *id009
+                            type: string
+                            description: Who named the shapes, in a tuning that was given the server's
+                              arguments.
+                          backend:
+                            type: string
+                            description: The MoE backend that the server uses by itself.
+                          recommendedFlag:
+                            type: string
+                            description: The fastest of all backends, if they were compared.
+                          comparison:
+                            type: string
+                            description: Who leads at which token counts. The Job's log and the result
+                              have all timings.
+                          lora:
+                            items:
+                              description: Of the LoRA kernels alone, on the geometric mean, over what
+                                they take without the files.
+                              required: *id010
+                              type: object
+                              properties:
+                                maxLoras:
+                                  type: integer
+                                rank:
+                                  type: integer
+                                mean:
+                                  type: number
+                                withPlugin:
+                                  type: number
+                            type: array
+                          earlierRuns:
+                            items:
+                              required: *id011
+                              type: object
+                              properties:
+                                run:
+                                  type: string
+                                image:
+                                  type: string
+                                created:
+                                  format: date-time
+                                  type: string
+                                speedup:
+                                  type: number
+                            type: array
+                            description: Those that spec.pin can go back to.
+                      type: array
+                type: array
+                description: Those that some pods of a policy's server run.
               rollout:
                 type: object
                 properties:
@@ -1711,15 +1923,15 @@ spec:
                     description: Whether apply.files is false. A change of that clears restarted.
                   stopped:
                     type: string
-                    description: Why nothing more is restarted, until apply, rollout, pin or retune changes.
+                    description: Why a set-up was withdrawn, and nothing more is restarted for a gain.
                   withdrawn:
-                    description: The files and flags that no pod gets until then.
+                    description: Files and flags that are withdrawn, until a ConfigMap records that.
                     items:
                       type: string
                     type: array
                   settings:
                     type: string
-                    description: A digest of those fields at the time.
+                    description: No longer written.
               discovered:
                 items:
                   required:

@@ -72,8 +72,8 @@ class ControlPlane:
         self._start("kube-scheduler", common)
         wait_for("the controllers", lambda: self._answers("get", "serviceaccount", "default"))
 
-    def start_api_server(self) -> None:
-        self.api_server = self._start("kube-apiserver", *self._api_flags)
+    def start_api_server(self, *flags: str) -> None:
+        self.api_server = self._start("kube-apiserver", *self._api_flags, *flags)
         wait_for("the API server", lambda: self._answers("get", "--raw", "/readyz"))
 
     def operator_calls(self) -> list[Manifest]:

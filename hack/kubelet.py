@@ -272,15 +272,19 @@ def project(kubectl: Kubectl, namespace: str, volume: Manifest, folder: Path) ->
     if source := volume.get("configMap"):
         by_name = f"--field-selector=metadata.name={source['name']}"
         for found in kubectl.items("configmaps", "-n", namespace, by_name):
-            data = {key: text.encode() for key, text in found.get("data", {}).items()}
-            data |= {key: base64.b64decode(v) for key, v in found.get("binaryData", {}).items()}
+            data = contents(found)
             for item in source.get("items") or [{"key": key, "path": key} for key in data]:
                 if item["key"] in data:
                     (folder / item["path"]).write_bytes(data[item["key"]])
 
 
+def contents(config_map: Manifest) -> dict[str, bytes]:
+    data = {key: text.encode() for key, text in config_map.get("data", {}).items()}
+    return data | {key: base64.b64decode(v) for key, v in config_map.get("binaryData", {}).items()}
+
+
 def link_payload(folder: Path) -> Path:
-    """Build the tuner's payload from links to this checkout and this Python's packages."""
+    """Build our images' payload from links to this checkout and this Python's packages."""
     packages = folder / "python{}.{}".format(*sys.version_info[:2])
     packages.mkdir(parents=True)
     shutil.copy(ROOT / "tuner_image" / "launch.py", folder)

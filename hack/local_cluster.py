@@ -31,6 +31,8 @@ QUICK = {
     "departure": 3,
     "certificate": 2,
     "maxBackoff": 2,
+    "admission": 1,
+    "sweep": 3,
 }
 _WEBHOOK = "moetune-webhook"
 _DEPLOYMENTS = {"controller": "moetune", "webhook": _WEBHOOK}

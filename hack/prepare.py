@@ -121,6 +121,7 @@ def _product() -> None:
     _together(
         partial(sandbox.build, sandbox.OPERATOR_IMAGE, ROOT / "Dockerfile", ROOT),
         partial(sandbox.build, sandbox.TUNER_IMAGE, ROOT / "tuner_image" / "Dockerfile", ROOT),
+        partial(sandbox.build, sandbox.PLUGIN_IMAGE, ROOT / "vllm_plugin" / "Dockerfile", ROOT),
     )
 
 

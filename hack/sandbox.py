@@ -10,6 +10,7 @@ from hack.paths import CLUSTER, ROOT, SANDBOX
 
 SCRIPT = ROOT / "hack" / "sandbox.sh"
 OPERATOR_IMAGE, TUNER_IMAGE = "localhost/moetune-operator:e2e", "localhost/moetune-tuner:e2e"
+PLUGIN_IMAGE = "localhost/moetune-plugin:e2e"
 # Stand-ins for an engine's image: its Python, and whether it has old copies of our packages.
 ENGINES = {"localhost/engine:3.14": ("3.14", False), "localhost/engine:3.12-old": ("3.12", True)}
 ENV = {"SANDBOX_DIR": str(SANDBOX), "SANDBOX_PROGRAMS": str(CLUSTER / "bin")}
@@ -36,4 +37,5 @@ def call(*args: str | Path) -> None:
 
 
 def build(image: str, dockerfile: Path, context: Path) -> None:
-    call("build", image, "--quiet", "--build-arg=BASE=localhost/base:1", "-f", dockerfile, context)
+    bases = "--build-arg=BASE=localhost/base:1", "--build-arg=SMALL_BASE=localhost/busybox:1"
+    call("build", image, "--quiet", *bases, "-f", dockerfile, context)

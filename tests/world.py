@@ -39,7 +39,7 @@ class World:
         self.nodes = {"a": Node({PRODUCT: "H100"}, NVIDIA)} if nodes is None else nodes
         self.jobs, self.reports, self.config_maps = {}, {}, {}
         self.pods, self.events, self.servers = [], [], []
-        self.task_requests, self.states = [], {}
+        self.task_requests, self.states, self.tried, self.withdrawals = [], {}, set(), {}
         self.contended, self.granted, self.traffic = False, True, None
         self.settle()
 
@@ -60,10 +60,15 @@ class World:
         seen = actions.Observation(
             job, self.nodes, self.config_maps, self.states, self.now, servers, workloads=workloads
         )
-        decision = decide(replace(seen, traffic=self.traffic), self.settings)
+        known = {"traffic": self.traffic, "applied": self.tried, "withdrawals": self.withdrawals}
+        decision = decide(replace(seen, **known), self.settings)
         for action in decision.actions:
             if isinstance(action, Delete):
                 del self.config_maps[action.name]
+            elif isinstance(action, actions.TryPlugin):
+                self.tried.add(action.key)
+            elif isinstance(action, actions.Withdraw):
+                self.withdrawals[action.name] = action.withdrawal
             else:
                 bodies = (
                     [action.record] if isinstance(action, actions.SaveRun) else action.config_maps

@@ -15,8 +15,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-from moetune._base.plugin_folder import write_plugin
-
 PYTHONS = ("3.11", "3.12", "3.13", "3.14")
 PROJECT = Path(__file__).resolve().parents[1]
 UNUSED = (
@@ -58,7 +56,6 @@ def main() -> None:
             target = args.folder / f"python{python}"
             install(next(Path(dist).glob("*.whl")), target, python, args.machine)
     shutil.copy(Path(__file__).with_name("launch.py"), args.folder)
-    write_plugin(args.folder / "plugin")
     link_duplicates(args.folder)
     # The plan pod runs under this image's Python, where it cannot write bytecode.
     own = args.folder / "python{}.{}".format(*sys.version_info[:2])

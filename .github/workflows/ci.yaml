@@ -31,7 +31,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-      - name: Publish both images and the chart
+      - name: Publish the images and the chart
         env:
           HOST: ${{ vars.REGISTRY_HOST }}
           TOKEN: ${{ github.token }}

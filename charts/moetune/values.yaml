@@ -1,4 +1,4 @@
-# `make push REGISTRY=...` builds and pushes the two images.
+# `make push REGISTRY=...` builds and pushes the three images.
 operator:
   image:
     repository: moetune-operator
@@ -113,6 +113,9 @@ tuner:
     repository: moetune-tuner
     tag: ""
     pullPolicy: IfNotPresent
+  # The image that brings the plugin into servers, with the same pullPolicy and secrets. The default
+  # is moetune-plugin, in the same place and with the same tag.
+  pluginImage: ""
   # Looked up in the pod's namespace.
   imagePullSecrets: []
   # The most GPUs that tune at once, in the whole cluster.

@@ -93,6 +93,19 @@ def test_s3_settings_reach_the_controller_alone(cluster):
     assert "envFrom" not in json.dumps(objects["Deployment", "m-moetune-webhook"])
 
 
+@pytest.mark.parametrize(
+    ("tuner", "image"),
+    [
+        ({"image": {"repository": "host:1/a/t", "tag": "2@sha256:0"}}, "host:1/a/moetune-plugin:2"),
+        ({"image": {"tag": 3}}, "moetune-plugin:3"),
+        ({"pluginImage": "own@sha256:0"}, "own@sha256:0"),
+    ],
+)
+def test_the_plugins_image_lies_beside_the_tuners(cluster, tuner, image):
+    pod = render(cluster, {"tuner": tuner})["Deployment", "m-moetune"]["spec"]["template"]["spec"]
+    assert json.loads(pod["containers"][0]["env"][0]["value"])["pluginImage"] == image
+
+
 def test_the_charts_values_reach_the_pods_that_plan_and_tune(cluster):
     hub = {"endpoint": "https://mirror", "proxy": "http://proxy:1", "caBundle": "PEM"}
     tuner = {"labels": {"queue": "q"}, "priorityClass": {"create": False, "name": "mine"}}

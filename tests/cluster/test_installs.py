@@ -10,7 +10,7 @@ import yaml
 
 from hack.control_plane import NAMESPACE
 from hack.kubectl import CommandError
-from hack.kubelet import MANUAL
+from hack.kubelet import MANUAL, STARTS
 from hack.local_cluster import bare_cluster
 from hack.paths import CHART
 from hack.processes import wait_for
@@ -141,9 +141,7 @@ def test_limited_to_a_namespace_and_signed_as_cert_manager_would(cluster, tmp_pa
     cluster.kubectl("delete", "deployments", "-A", "-l", "!app.kubernetes.io/name")
 
 
-def test_a_proven_flag_and_plugin_reach_a_running_server_and_leave_it_again(cluster):
-    cluster.install({"trials": {"replayConfigMap": ""}, "allowKernels": True})
-    user = Player(cluster)
+def prove_a_flag_and_the_plugin(user, rollout, starts="at once"):
     user.add_model(QWEN)
     volumes = [{"name": "model", "configMap": {"name": "model"}}]
     where = {"nodeSelector": {MANUAL: "true"}, "tolerations": [{"operator": "Exists"}]}
@@ -152,27 +150,97 @@ def test_a_proven_flag_and_plugin_reach_a_running_server_and_leave_it_again(clus
         "command": ["sh", "-c", "exec vllm serve /model"],
         "volumeMounts": [{"name": "model", "mountPath": "/model"}],
     }
+    server["spec"]["template"]["metadata"]["annotations"] = {STARTS: starts}
     user.apply(server)
     spec = {"model": None, "engine": None, "workloadRef": {"name": "server"}}
-    spec |= {"apply": {"backend": True, "kernels": True}, "rollout": ON_CHANGE}
+    spec |= {"apply": {"backend": True, "kernels": True}, "rollout": rollout}
     user.apply_manual("gpu", **spec)
     tuned = with_plugin(against(2, 2, options=work_of(user.pod_of()).options), "triton")
     tuned = verified(tuned, "triton", plugin=True, site_packages="/opt/lib/site-packages")
     user.end(output=verified(tuned, "triton").model_dump_json())
 
-    def only_pod_with(copiers):
-        pods = [pod["spec"] for pod in user.items("pods", "-l", "app=server")]
-        return len(pods) == 1 and len(pods[0].get("initContainers", ())) == copiers and pods[0]
 
-    pod = wait_for("the plugin", lambda: only_pod_with(1))
+def only_pod_with(user, copiers, flag):
+    def found():
+        pods = [pod["spec"] for pod in user.items("pods", "-l", "app=server")]
+        is_alike = len(pods) == 1 and len(pods[0].get("initContainers", ())) == copiers
+        return is_alike and ("triton" in pods[0]["containers"][0]["command"][2]) == flag and pods[0]
+
+    return wait_for("the pod", found, 60)
+
+
+@pytest.fixture
+def always_pulling(cluster):
+    cluster.plane.api_server.stop()
+    cluster.plane.start_api_server("--enable-admission-plugins=AlwaysPullImages")
+    yield cluster
+    cluster.plane.api_server.stop()
+    cluster.plane.start_api_server()
+
+
+def allow_list(user):
+    """Refuse the plugin's image in the user's namespace."""
+    head = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": "images"}}
+    rule = {
+        "apiGroups": [""],
+        "apiVersions": ["v1"],
+        "resources": ["pods"],
+        "operations": ["CREATE"],
+    }
+    allowed = "object.spec.?initContainers.orValue([]).all(c, !c.image.contains('plugin'))"
+    validations = [{"expression": allowed, "message": "not on the allow-list"}]
+    policy = {"matchConstraints": {"resourceRules": [rule]}, "validations": validations}
+    user.apply(head | {"kind": "ValidatingAdmissionPolicy", "spec": policy})
+    binding = {"policyName": "images", "validationActions": ["Deny"]}
+    user.apply(head | {"kind": "ValidatingAdmissionPolicyBinding", "spec": binding})
+
+
+def test_the_plugin_reaches_a_server_only_while_admission_lets_it(always_pulling):
+    cluster = always_pulling
+    cluster.install({"trials": {"replayConfigMap": ""}, "allowKernels": True})
+    user = Player(cluster)
+    prove_a_flag_and_the_plugin(user, ON_CHANGE)
+    pod = only_pod_with(user, 1, flag=True)
+    assert pod["initContainers"][0]["imagePullPolicy"] == "Always"
     assert pod["containers"][0]["command"][2] == "exec vllm serve /model --moe-backend=triton"
-    assert pod["initContainers"][0]["image"] == f"moetune-tuner:{__version__}"
+    assert pod["initContainers"][0]["image"] == f"moetune-plugin:{__version__}"
     status = user.wait(lambda status: status["servers"][0]["state"] == "Mounted")
     assert (status["gain"], status["needs"]) == ("2.83x", "--moe-backend=triton")
 
-    user.edit(apply={"files": False})
-    pod = wait_for("the off switch", lambda: only_pod_with(0))
-    assert pod["containers"][0]["command"][2] == "exec vllm serve /model"
+    # The server fills this quota, which is no reason to take the plugin away.
+    user.kubectl("create", "quota", "full", "--hard=pods=1")
+    allow_list(user)
+    user.wait(lambda status: "allow-list" in status["devices"][0]["kernels"])
+    user.kubectl("delete", "pods", "-l", "app=server")
+    only_pod_with(user, 0, flag=True)
+    user.edit(rollout={"policy": "Never"})
+    user.kubectl("delete", "validatingadmissionpolicy,validatingadmissionpolicybinding", "images")
+    user.wait(lambda status: "plugin" in status["mounts"][0])
+
+    user.kubectl("delete", "quota", "full")
+    user.edit(apply={"files": False}, rollout=ON_CHANGE)
+    assert (
+        only_pod_with(user, 0, flag=False)["containers"][0]["command"][2]
+        == "exec vllm serve /model"
+    )
+    user.kubectl("delete", "deployment", "server")
+
+
+def test_a_plugin_that_cannot_be_pulled_is_withdrawn_without_the_right_to_restart(cluster):
+    values = {
+        "trials": {"replayConfigMap": ""},
+        "allowKernels": True,
+        "rollout": {"enabled": False},
+    }
+    cluster.install(values)
+    user = Player(cluster)
+    prove_a_flag_and_the_plugin(user, {}, starts="without the plugin")
+    template = user.get("deployment", "server")["spec"]["template"]
+    pod = serving_pod() | {"spec": template["spec"]}
+    wait_for("the webhook", lambda: "initContainers" in user.admit(pod)[0]["spec"])
+    user.kubectl("delete", "pods", "-l", "app=server")
+    assert "cannot pull the plugin's image" in user.wait_because("RestartFailed")["message"]
+    only_pod_with(user, 0, flag=True)
     user.kubectl("delete", "deployment", "server")
 
 

@@ -45,9 +45,9 @@ def test_the_published_chart_names_the_images_that_were_pushed(publish, tmp_path
     calls = [line.split() for line in (tmp_path / "calls").read_text().splitlines()]
     *images, (chart, where) = [words[1:] for words in calls if words[0] == "push"]
     values = yaml.safe_load(subprocess.check_output([HELM, "show", "values", tmp_path / chart]))
-    assert images == [
-        [f"{values[part]['image']['repository']}:{__version__}"] for part in ("operator", "tuner")
-    ]
+    named = [f"{values[p]['image']['repository']}:{__version__}" for p in ("operator", "tuner")]
+    rendered = subprocess.check_output([HELM, "template", tmp_path / chart], text=True)
+    assert (images[:2], images[2][0] in rendered) == ([[each] for each in named], True)
     assert where == f"oci://{REGISTRY}/charts"
 
 

@@ -1,5 +1,6 @@
 """Restarts that cannot hurt, with Kubernetes' own controllers."""
 
+import re
 from contextlib import contextmanager
 
 import pytest
@@ -155,6 +156,13 @@ def test_a_server_that_does_not_come_back_stops_all_and_is_brought_back(
     assert (
         template["metadata"]["annotations"] == first["spec"]["template"]["metadata"]["annotations"]
     )
+    if method == "Evict":  # It outlives the job and the controller, but not the user's word.
+        user.kubectl("delete", "mtj", "qwen3")
+        cluster.start("controller")
+        user.apply_manual("gpu")
+        message = user.wait_because("RestartFailed")["message"]
+        user.kubectl("delete", "configmap", *re.findall(r"moetune-withdrawn-\w+", message))
+        assert user.wait_until("Ready")["mounts"][0]["files"]
 
 
 @pytest.mark.parametrize("kind", ["Deployment", "StatefulSet"])

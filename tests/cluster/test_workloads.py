@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from hack.kubectl import CommandError
-from hack.kubelet import MANUAL, PULLS
+from hack.kubelet import MANUAL, PULLS, contents
 from hack.processes import wait_for
 from tests.cluster.player import ON_CHANGE, manual
 from tests.samples import FAST, H100_FILE, H200, IMAGE, tuning_job
@@ -24,9 +24,9 @@ def follow(user, kind="Deployment", **spec):
 
 
 def files_in(user, pod):
-    data = user.get("configmap", "qwen3-moetune")["data"]
-    volumes = (v["configMap"] for v in pod["spec"]["volumes"] if "configMap" in v)
-    return {item["path"]: data[item["key"]] for volume in volumes for item in volume["items"]}
+    (source,) = (v["configMap"] for v in pod["spec"]["volumes"] if "configMap" in v)
+    data = contents(user.get("configmap", source["name"]))
+    return {item["path"]: data[item["key"]].decode() for item in source["items"]}
 
 
 def current_pod(user, image):
@@ -129,6 +129,19 @@ def test_a_leader_worker_set_is_followed_and_restarted(cluster, user):
     assert restarts(cluster, user) == 1
 
 
+def test_a_pod_keeps_its_files_when_its_job_goes_and_they_go_after_it(user):
+    result = user.tuned()
+    wait_for("the webhook", lambda: "env" in user.admit(serving_pod())[0]["spec"]["containers"][0])
+    user.apply(serving_pod())
+    user.kubectl("delete", "mtj", "qwen3")
+    wait_for(
+        "the others to go", lambda: len(user.items("configmaps", "-l", "moetune.dev/owner")) == 1
+    )
+    assert files_in(user, user.get("pod", "server")) == result.files()
+    user.kubectl("delete", "pod", "server")
+    wait_for("the files to go", lambda: not user.items("configmaps", "-l", "moetune.dev/owner"))
+
+
 def test_a_pod_shows_that_latest_has_moved(user):
     latest = "vllm/vllm-openai:latest"
     user.apply_manual("gpu", engine={"image": latest})
@@ -169,7 +182,7 @@ def test_the_printed_patch_does_what_the_webhook_does(cluster, user):
         template["metadata"]["annotations"].items() <= admitted["metadata"]["annotations"].items()
     )
     assert template["spec"]["containers"][0]["env"] == admitted["spec"]["containers"][0]["env"]
-    assert template["spec"]["volumes"][0] in admitted["spec"]["volumes"]
+    assert files_in(user, admitted) == files_in(user, template)
     assert len(current_pod(user, IMAGE)["spec"]["containers"][0]["env"]) == 1
     assert {step["op"] for step in json.loads(command("deployment/server").stdout)} == {"test"}
 

@@ -52,7 +52,8 @@ def kubectl():
     kubectl = Kubectl(env, prefix=[sandbox.SCRIPT, "run"])
     try:
         sandbox.call("up")
-        for image in (sandbox.OPERATOR_IMAGE, sandbox.TUNER_IMAGE, *sandbox.ENGINES):
+        ours = sandbox.OPERATOR_IMAGE, sandbox.TUNER_IMAGE, sandbox.PLUGIN_IMAGE
+        for image in (*ours, *sandbox.ENGINES):
             sandbox.call("load", image)
         minio = f'setsid "$0" server "$1" --address {MINIO} >"$1.log" 2>&1 &'
         kubectl.run("sh", "-c", minio, CLUSTER / "bin" / "minio", state / "minio")
@@ -121,8 +122,7 @@ def assert_a_servers_log_confirms_its_file(user, image):
     pod = serving_pod(image, command=["sh", "-c", 'echo "$LOG"; exec sleep 600'], env=env)
     pod["metadata"]["name"], pod["spec"]["terminationGracePeriodSeconds"] = "logs", 0
     user.apply(pod)
-    confirmed = {"workload": "Pod/logs", "pods": 1, "state": "Confirmed", "reason": ""}
-    user.wait(lambda status: status.get("servers") == [confirmed])
+    user.wait(lambda status: [each["state"] for each in status.get("servers", ())] == ["Confirmed"])
 
 
 def test_an_sglang_server_sees_our_files_over_its_own(kubectl):
@@ -154,7 +154,7 @@ def test_a_servers_python_finds_the_plugin_and_keeps_its_own_path(kubectl):
     user = Tenant(kubectl, "plugin")
     user.kubectl("create", "configmap", "files", "--from-literal=a.decode.json={}")
     plugin = MountedPlugin(
-        image=sandbox.TUNER_IMAGE,
+        image=sandbox.PLUGIN_IMAGE,
         pull_policy="IfNotPresent",
         site_packages="/opt/python/lib/python3.12/site-packages",
     )

@@ -34,8 +34,8 @@ class Api:
         key, _, value = labels.partition("=")
         return [each for each in self.all(kind) if each["metadata"]["labels"].get(key) == value]
 
-    def scan(self, kind, namespace, label):
-        return [each for each in self.all(kind) if label in each["metadata"]["labels"]]
+    def scan(self, kind, namespace, label=""):
+        return [each for each in self.all(kind) if label in ("", *each["metadata"]["labels"])]
 
     def create(self, body, dry_run=""):
         body, number = copy(body), next(self._numbers)

@@ -4,19 +4,24 @@ The operator is the real one. The API server, the workloads' controllers, the sc
 and the tuner's pods are simulated.
 """
 
+from base64 import b64decode
 from datetime import UTC, datetime, timedelta
+from unittest.mock import patch
 
+from moetune._base.errors import MoetuneError
+from moetune._cli import task
+from moetune._planning.source import Description
 from moetune_operator._injection.inject import annotated_files
 from moetune_operator._kube.nodes import Node
 from moetune_operator._resource.job import TuningJob
-from moetune_operator._resource.names import DEVICE_LABEL, KIND, TASK_LABEL
+from moetune_operator._resource.names import KIND, TASK_LABEL
 from moetune_operator._resource.status import RolloutStatus, timestamp
 from moetune_operator._runtime.settings import Settings, Timers
-from tests.samples import FAST, IMAGE, result, tuning_job, work_of
-from tests.simulation.api import Api
+from tests.samples import FAST, IMAGE, QWEN, result, tuning_job, work_of
+from tests.simulation.api import Api, copy
 from tests.simulation.operator import Killed, Operator, admit
 from tests.simulation.workloads import Controller, condition_of, is_ready
-from tests.world import NVIDIA, PRODUCT
+from tests.world import NVIDIA, PRODUCT, UNMOUNTED
 
 GPU = {"limits": {NVIDIA: "1"}}
 
@@ -24,14 +29,14 @@ GPU = {"limits": {NVIDIA: "1"}}
 class Cluster:
     def __init__(self, gpus=8, **settings):
         self.settings = Settings(timers=Timers(webhook_lag=0), **settings)
-        # A result is dated by the real clock, and only a later pod shows that a tag has moved.
-        self.now = datetime.now(UTC).replace(microsecond=0) + timedelta(hours=1)
+        self.now = datetime.now(UTC).replace(microsecond=0) - timedelta(hours=12)
         self.api = Api(lambda: self.now, self._admit)
         self.nodes = {"a": Node({PRODUCT: "H100"}, NVIDIA, gpus=gpus)}
         self.digest = "sha256:1"  # of what any tag points to
         self.fault = lambda pod: None  # or: "crashes" once ready, "hangs", or "cannot pull"
         self.tune = lambda work: result(work.shapes, options=work.options, winner=self.winner)
         self.winner, self.check_admitted = FAST, lambda pod: None
+        self.refusal = lambda pod: None  # of the cluster's own admission rules
         self.writes_to_live = 0  # of the controller, if it is to be killed
         self.rolled_by_moetune, self.outages, self.replaced = set(), [], []
         self._operator = Operator(self)
@@ -94,11 +99,24 @@ class Cluster:
         pods = self.pods(name)
         return sum(map(is_ready, pods)), sum(bool(annotated_files(pod)) for pod in pods)
 
+    def new_pod(self, name="a", **container):
+        """The pod that its controller would get now."""
+        pod = copy(self.workload(name)["spec"]["template"]) | {"kind": "Pod"}
+        pod["spec"]["containers"][0] |= container
+        return self.api.create(pod, dry_run="All")
+
+    def names(self, part):
+        """Those of the ConfigMaps that contain this."""
+        return [name for kind, name in self.api.objects if kind == "ConfigMap" and part in name]
+
     def files_in(self, pod):
         """What a container that starts now would read."""
         files = {}
         for source in (v["configMap"] for v in pod["spec"].get("volumes", ()) if "configMap" in v):
-            data = self.api.objects.get(("ConfigMap", source["name"]), {}).get("data", {})
+            body = self.api.objects.get(("ConfigMap", source["name"]), {})
+            data = {
+                key: b64decode(text).decode() for key, text in body.get("binaryData", {}).items()
+            }
             files |= {each["path"]: data.get(each["key"]) for each in source.get("items", ())}
         return files
 
@@ -133,6 +151,8 @@ class Cluster:
         if "app" in pod["metadata"]["labels"]:
             admit(self.api, pod)
             self.check_admitted(pod)
+        if why := self.refusal(pod):
+            raise MoetuneError(why)
 
     def _run_kubernetes(self):
         self.api.collect_garbage()
@@ -144,9 +164,19 @@ class Cluster:
             elif "app" in pod["metadata"]["labels"]:
                 self._run_pod(pod)
         for job in self.api.all("Job"):
-            is_due = "status" not in job and DEVICE_LABEL in job["metadata"]["labels"]
-            if is_due and (done := self.tune(work_of(job["spec"]["template"]))):
-                self._end(job, done)
+            if "status" not in job and (report := self._report(work_of(job["spec"]["template"]))):
+                self._end(job, report)
+
+    def _report(self, work):
+        """`tune` returns a result, or why it failed, or None while it goes on."""
+        if work.kind == "plan":
+            with patch.object(task, "describe", lambda *_: Description(QWEN)):
+                return task._plan(work.model_copy(update=UNMOUNTED))
+        if not (done := self.tune(work)) or isinstance(done, str):
+            return done and {"error": done}
+        self.now += timedelta(seconds=1)
+        update = {"created": self.now, "options": work.options}
+        return {"output": done.model_copy(update=update).model_dump_json()}
 
     def schedule(self, pod):
         def gpus(each):
@@ -191,16 +221,15 @@ class Cluster:
         status = {"phase": "Running", "containerStatuses": [container], "conditions": [now]}
         self.api.write_status(pod, status)
 
-    def _end(self, job, done):
-        """End a tuning's Job with a result, or with a text that says why it failed."""
-        meta, is_failure = job["metadata"], isinstance(done, str)
-        report = {"error": done} if is_failure else {"output": done.model_dump_json()}
+    def _end(self, job, report):
+        meta, is_failure = job["metadata"], "error" in report
         self.api.patch("ConfigMap", "", meta["name"], {"data": report})
         labels = {TASK_LABEL: meta["labels"][TASK_LABEL], "job-name": meta["name"]}
         metadata = {"name": meta["name"], "labels": labels, "ownerReferences": [meta]}
         container = {"name": "tune", "resources": {"limits": {NVIDIA: 0}}}
         status = {"phase": "Succeeded", "containerStatuses": [{"imageID": f"image@{self.digest}"}]}
         pod = {"metadata": metadata, "spec": {"containers": [container]}, "status": status}
-        self.api.create(pod | {"kind": "Pod"})
+        with patch.object(self, "refusal", lambda pod: None):
+            self.api.create(pod | {"kind": "Pod"})
         ended = {"type": "Failed" if is_failure else "Complete", "status": "True"}
         self.api.write_status(job, {"conditions": [ended | {"reason": "PodFailurePolicy"}]})

@@ -4,7 +4,7 @@ from datetime import datetime
 from unittest.mock import Mock, patch
 
 from moetune_operator._injection.inject import annotations_of, inject_first
-from moetune_operator._injection.pod_facts import PodFacts
+from moetune_operator._injection.pod_facts import PodFacts, is_ignored
 from moetune_operator._jobs import reconcile as jobs
 from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._kube.name_index import NameIndex
@@ -30,7 +30,7 @@ def admit(api, pod):
         for job in api.all(KIND)
         if Selector.of(job["spec"]).matches(labels, workload)
     ]
-    if selecting:
+    if selecting and not is_ignored(annotations_of(pod)):
         facts = PodFacts.of(spec_of(pod), annotations_of(pod))
         inject_first(pod["spec"], facts, sorted(selecting)).apply_to(pod)
 

@@ -1,7 +1,9 @@
 """The controllers of Deployments and StatefulSets, as far as their rollouts go."""
 
 import math
+from contextlib import suppress
 
+from moetune._base.errors import MoetuneError
 from moetune._base.schema import digest
 from tests.simulation.api import copy
 
@@ -27,7 +29,8 @@ class Controller:
         self._revision = digest(self._spec["template"], length=6)
 
     def run(self):
-        self._deployment() if self._body["kind"] == "Deployment" else self._stateful_set()
+        with suppress(MoetuneError):  # A pod was refused.
+            self._deployment() if self._body["kind"] == "Deployment" else self._stateful_set()
         status = {
             "observedGeneration": self._body["metadata"]["generation"],
             "replicas": len(self._pods),

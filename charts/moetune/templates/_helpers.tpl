@@ -20,6 +20,12 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{ (last .).repository }}:{{ (last .).tag | default (first .).Chart.AppVersion }}
 {{- end -}}
 
+{{/* Unless it is set, it lies beside the tuner's image, under the same tag. */}}
+{{- define "moetune.pluginImage" -}}
+{{- $tuner := include "moetune.image" (list . .Values.tuner.image) | splitList "@" | first -}}
+{{ .Values.tuner.pluginImage | default (regexReplaceAll "[^/:]+(:[^/:]+)$" $tuner "moetune-plugin${1}") }}
+{{- end -}}
+
 {{- define "moetune.priorityClass" -}}
 {{- $class := .Values.tuner.priorityClass -}}
 {{- $class.name | default (ternary (printf "%s-tuner" (include "moetune.name" .)) "" $class.create) -}}
@@ -96,6 +102,7 @@ subjects:
   "tunerLabels" ($tuner.labels | default dict)
   "tunerTolerations" ($tuner.tolerations | default list)
   "tunerImage" (include "moetune.image" (list . $tuner.image))
+  "pluginImage" (include "moetune.pluginImage" .)
   "tunerPullPolicy" $tuner.image.pullPolicy
   "tunerPullSecrets" $tuner.imagePullSecrets
   "tunerResources" ($tuner.resources | default dict)

@@ -22,11 +22,13 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
-  {{- if .Values.rollout.enabled }}
-  # Pods are created only as a dry run, and deleted only if they are not ready.
+  {{- if or .Values.rollout.enabled .Values.allowKernels .Values.allowDecodeKernel }}
+  # Pods are created only as a dry run, and deleted only if they serve nobody.
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, create, delete]
+  {{- end }}
+  {{- if .Values.rollout.enabled }}
   - apiGroups: [""]
     resources: [pods/eviction]
     verbs: [create]

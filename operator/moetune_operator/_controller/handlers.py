@@ -23,6 +23,7 @@ from moetune_operator._controller.policies import Policies
 from moetune_operator._controller.servers import Servers
 from moetune_operator._controller.traffic_reader import TrafficReader
 from moetune_operator._injection import certificate
+from moetune_operator._jobs.publish.sweep import sweep
 from moetune_operator._jobs.reconcile import JobReconciler, demand_of
 from moetune_operator._kube.client import API_VERSIONS, Api, NotLeaderError, plural
 from moetune_operator._kube.name_index import NameIndex
@@ -35,6 +36,7 @@ from moetune_operator._resource.names import (
     KIND,
     POLICY_KIND,
     TASK_LABEL,
+    WITHDRAWALS,
     Key,
     WorkloadKind,
 )
@@ -141,6 +143,7 @@ class _Controller:
         self._jobs: dict[Key, StatusSummary] = {}
         self._followed: dict[Key, tuple[str, str]] = {}  # by job: its workload's kind and name
 
+        self._unused: set[Key] = set()  # ConfigMaps of files, at the last sweep
         self._observing: set[Key] = set()  # the jobs whose traffic is read
         policies = PolicyReconciler(api, self._requests, settings, self._own_writes.add)
         caches = self._servers, self._nodes, self._jobs
@@ -163,6 +166,7 @@ class _Controller:
             probes.server_close()
         self._policies.read_again()
         WorkQueue("resync", self._resync).add(("", ""), after=self._timers.resync)
+        WorkQueue("sweep", self._sweep).add(("", ""), after=self._timers.sweep)
         if webhook := self._settings.certificate_for:
             WorkQueue("certificate", self._renew).add((self._settings.namespace, webhook))
 
@@ -260,6 +264,8 @@ class _Controller:
     def _wake_requester(self, key: Key) -> None:
         if key[1].startswith(REQUESTER_PREFIX):
             self._policies.wake()
+        elif key[1] == WITHDRAWALS:
+            self._wake_jobs({job for job in self._jobs if job[0] == key[0]})
         else:
             self._job_queue.add(key, after=0 if self._started else self._timers.missing_job)
 
@@ -295,6 +301,11 @@ class _Controller:
     async def _renew(self, key: Key) -> ReconcileResult:
         await asyncio.to_thread(certificate.keep_current, self._api, *key)
         return ReconcileResult(again_in=self._timers.certificate)
+
+    async def _sweep(self, key: Key) -> ReconcileResult:
+        scopes = self._settings.watch_namespaces or [""]
+        self._unused = await asyncio.to_thread(sweep, self._api, scopes, self._unused)
+        return ReconcileResult(again_in=self._timers.sweep)
 
     async def _resync(self, key: Key) -> ReconcileResult:
         known, nodes = set(self._nodes.nodes), self._api.scan("Node")

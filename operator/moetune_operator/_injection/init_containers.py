@@ -2,7 +2,7 @@
 
 from moetune_operator._resource.names import Manifest
 
-PAYLOAD = "/opt/moetune"  # in the tuner's image
+PAYLOAD = "/opt/moetune"  # in the tuner's image, and in the plugin's
 LOCKED_DOWN = {
     "allowPrivilegeEscalation": False,
     "capabilities": {"drop": ["ALL"]},

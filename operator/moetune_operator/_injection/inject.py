@@ -11,11 +11,11 @@ from moetune._formats.engines import ENGINES
 from moetune._kernel.candidate import TRITON
 from moetune_operator._injection.backend_flag import with_flag
 from moetune_operator._injection.layouts import lora_server, mismatch
-from moetune_operator._injection.mounts import add_mount, without_mounts
+from moetune_operator._injection.mounts import add_mount, additions, without_mounts
 from moetune_operator._injection.plugin import plugin_paths
 from moetune_operator._injection.pod_facts import TOO_LARGE, ContainerFacts, PodFacts
 from moetune_operator._kube.workloads import Group
-from moetune_operator._resource.images import same_image
+from moetune_operator._resource.images import named_digest, same_image
 from moetune_operator._resource.names import BACKEND_KEY, FILES_ANNOTATION, Manifest, is_plugin_key
 from moetune_operator._resource.status import Mount, MountedFile, Status
 from moetune_operator._servers.shell_state import Budget
@@ -78,7 +78,12 @@ def files_of(mounts: Iterable[Mount]) -> Files:
 
 
 def mount_for(image: str, status: Status) -> Mount | None:
-    return next((m for m in status.mounts if any(same_image(image, i) for i in m.images)), None)
+    named = named_digest(image)  # The runtime ignores the tag beside it.
+    for mount in status.mounts:
+        is_other = named and mount.digests and named not in mount.digests
+        if not is_other and any(same_image(image, each) for each in mount.images):
+            return mount
+    return None
 
 
 def inject(
@@ -87,10 +92,11 @@ def inject(
     """Return the spec with the job's files mounted, and a warning for each container without.
 
     `status` is None if there is no such job. The function is idempotent. It adds no flag and no
-    plugin, since in a pod template those would outlive the image for which they were proven.
+    plugin, since in a pod template those would outlive the image for which they were proven. It
+    mounts the job's current files, since no rollout or withdrawal could change immutable ones.
     """
     if status:
-        plain = {"backends": None, "plugin": None}
+        plain = {"backends": None, "plugin": None, "config_map": None}
         mounts = tuple(each.model_copy(update=plain) for each in status.mounts)
         status = status.model_copy(update={"mounts": mounts})
     return inject_first(spec, PodFacts.of(spec, annotations), [(job, status)])
@@ -113,8 +119,10 @@ def inject_first(
         new["containers"][index] = with_flag(container, server, backend, {}, Budget()) or container
     for index, mount in choice.mounts.items():
         assert status is not None
-        add_mount(new, new["containers"][index], mount, str(status.config_map))
-    return Injection(new, choice.warnings, choice.files)
+        add_mount(new, new["containers"][index], mount, mount.config_map or str(status.config_map))
+    # On a second call, what other admission steps have made of our additions must stay.
+    is_given = not pod.is_too_large and additions(new) == additions(spec)
+    return Injection(spec if is_given else new, choice.warnings, choice.files)
 
 
 def group_identity(group: Group) -> str:
@@ -193,7 +201,7 @@ def why_no_plugin(pod: PodFacts, container: ContainerFacts, mount: Mount) -> str
     if not container.may_load_plugin:
         return "its VLLM_PLUGINS does not name moetune"
     if plugin.pull_secrets and not set(plugin.pull_secrets) & set(pod.pull_secrets):
-        return f"it lacks the pull secret {plugin.pull_secrets[0]}, for the tuner's image"
+        return f"it lacks the pull secret {plugin.pull_secrets[0]}, for the plugin's image"
     if container.mount_paths is None:
         return "it has too many mounts"
     # Its vLLM is then not the image's, and a mount inside a read-only one would fail.
@@ -231,7 +239,10 @@ def _pod_skip_reason(pod: PodFacts, job: str, status: Status) -> str | None:
     if any(container.server.is_batched for container in pod.containers):
         return "the pod would apply them to vLLM's batched kernel, which was not timed."
     if not any(mount_for(container.image, status) for container in pod.containers):
-        images = ", ".join(mount.images[0] for mount in status.mounts)
+        images = ", ".join(
+            "@".join([mount.images[0].partition("@")[0], *(mount.digests or ())[:1]])
+            for mount in status.mounts
+        )
         return f"no container has an image that {job} tuned ({images})."
     return None
 

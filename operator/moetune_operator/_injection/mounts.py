@@ -6,7 +6,7 @@ from itertools import product
 
 from moetune._base.schema import digest
 from moetune._formats.engines import ENGINES, EngineName
-from moetune_operator._injection.backend_flag import remove_flag
+from moetune_operator._injection.backend_flag import added_flag, remove_flag
 from moetune_operator._injection.plugin import add_plugin, remove_plugin
 from moetune_operator._injection.sglang_merge import build_merger, merged_volume
 from moetune_operator._resource.names import Manifest, is_plugin_key, variable_map_name
@@ -50,6 +50,19 @@ def _volume_mount(volume: str, engine: EngineName) -> Manifest:
 
 def _variable_source(config_map: str) -> Manifest:
     return {"configMapRef": {"name": variable_map_name(config_map), "optional": True}}
+
+
+def additions(spec: Manifest) -> object:
+    """Return a value that is equal for two specs to which moetune has added the same."""
+
+    def ours(body: Manifest, key: str) -> list[Manifest]:
+        return [each for each in body.get(key) or () if each["name"].startswith("moetune-")]
+
+    return (
+        {each["name"]: each.get("configMap") for each in ours(spec, "volumes")},
+        {each["name"] for each in ours(spec, "initContainers")},
+        [(added_flag(c), {m["name"] for m in ours(c, "volumeMounts")}) for c in spec["containers"]],
+    )
 
 
 def without_mounts(spec: Manifest) -> Manifest:

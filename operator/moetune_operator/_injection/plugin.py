@@ -1,4 +1,4 @@
-"""Brings vLLM's plugin from the tuner's image into a container, and removes it again.
+"""Brings vLLM's plugin from its image into a container, and removes it again.
 
 The package is mounted beside vLLM's own, as if it were installed. A variable such as PYTHONPATH
 would replace the image's value, which the webhook cannot see.
@@ -8,19 +8,19 @@ from pathlib import PurePosixPath
 
 from moetune._base.plugin_folder import METADATA, PACKAGE
 from moetune_operator._injection.init_containers import LOCKED_DOWN, PAYLOAD, resources_like
+from moetune_operator._resource.names import PLUGIN_CONTAINER as _NAME
 from moetune_operator._resource.names import Manifest
 from moetune_operator._resource.status import MountedPlugin
 
-_NAME = "moetune-plugin"  # of the volume and the init container
 _TARGET = "/mnt/plugin"
 _IDENTITY = ("runAsNonRoot", "runAsUser", "runAsGroup", "seccompProfile", "seLinuxOptions")
 
 
 def add_plugin(spec: Manifest, container: Manifest, plugin: MountedPlugin) -> None:
-    if all(each["name"] != _NAME for each in spec["volumes"]):
-        spec["volumes"].append({"name": _NAME, "emptyDir": {}})
+    if all(each["name"] != _NAME for each in spec.get("volumes", ())):
+        spec.setdefault("volumes", []).append({"name": _NAME, "emptyDir": {}})
         spec.setdefault("initContainers", []).append(_copier(container, plugin))
-    container["volumeMounts"] += [
+    container["volumeMounts"] = container.get("volumeMounts", []) + [
         {"name": _NAME, "mountPath": str(path), "subPath": path.name, "readOnly": True}
         for path in plugin_paths(plugin)
     ]
@@ -43,11 +43,13 @@ def remove_plugin(spec: Manifest) -> None:
 
 def _copier(server: Manifest, plugin: MountedPlugin) -> Manifest:
     security = server.get("securityContext") or {}
+    # AlwaysPullImages sets that before any webhook, and refuses the pod if one adds another policy.
+    is_pulled = server.get("imagePullPolicy") == "Always" and plugin.pull_policy != "Never"
     return {
         "name": _NAME,
         "image": plugin.image,
-        "imagePullPolicy": plugin.pull_policy,
-        "command": ["cp", "-RT", f"{PAYLOAD}/plugin", _TARGET],
+        "imagePullPolicy": "Always" if is_pulled else plugin.pull_policy,
+        "command": ["cp", "-R", f"{PAYLOAD}/plugin/.", _TARGET],
         "resources": resources_like(server),
         "securityContext": {key: security[key] for key in _IDENTITY if key in security}
         | LOCKED_DOWN,

@@ -8,10 +8,12 @@ from moetune_operator._injection.inject import Files
 from moetune_operator._jobs.observe.run_records import Run
 from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._jobs.observe.traffic import Reading
+from moetune_operator._jobs.observe.withdrawals import Withdrawal
 from moetune_operator._kube.nodes import Node
 from moetune_operator._kube.workloads import Workload
 from moetune_operator._resource.job import TuningJob
 from moetune_operator._resource.names import Manifest
+from moetune_operator._resource.status import MountedPlugin
 from moetune_operator._runtime.actions import Action, ActionPlan, Delete
 from moetune_operator._runtime.run_store import Stored
 from moetune_operator._runtime.settings import Timers
@@ -33,6 +35,7 @@ class Observation:
     free_restarts: int = 0  # how many more of its workloads may restart now
     gpus: Mapping[str, GpuRequest] = field(default_factory=dict)  # of all pods, by UID
     timers: Timers = field(default_factory=Timers)
+    withdrawals: Mapping[str, Withdrawal] = field(default_factory=dict)  # by ConfigMap name
     # These come from earlier actions of this reconcile: errors by action, and runs by request key.
     errors: Mapping[str, str] = field(default_factory=dict)
     stored: Mapping[str, Sequence[Stored]] = field(default_factory=dict)
@@ -73,6 +76,21 @@ class Publish(Action):
 
 
 @dataclass(frozen=True)
+class Withdraw(Action):
+    name: str
+    withdrawal: Withdrawal
+
+
+@dataclass(frozen=True)
+class TryPlugin(Action):
+    """Create a pod like this one with the plugin, as a dry run."""
+
+    pod: str
+    stand_in: Manifest  # in case there is no such pod
+    plugin: MountedPlugin
+
+
+@dataclass(frozen=True)
 class Probe(Action):
     """Find out what a new pod like this one would get."""
 
@@ -105,8 +123,8 @@ class DeletePod(Action):
     uid: str
 
 
-RolloutAction = Probe | Claim | PatchTemplate | Evict | DeletePod
-JobAction = Fetch | LookUp | SaveRun | Upload | Publish | Delete | RolloutAction
+RolloutAction = Probe | TryPlugin | Claim | PatchTemplate | Evict | DeletePod
+JobAction = Fetch | LookUp | SaveRun | Upload | Publish | Withdraw | Delete | RolloutAction
 
 
 def workload_of(

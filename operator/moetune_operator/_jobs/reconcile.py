@@ -15,6 +15,7 @@ from moetune_operator._jobs import actions
 from moetune_operator._jobs.decide import Decision, decide
 from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._jobs.observe.traffic import Reading
+from moetune_operator._jobs.observe.withdrawals import Withdrawal, read_withdrawals
 from moetune_operator._jobs.publish.config_maps import is_as_wanted
 from moetune_operator._jobs.report.events import (
     build_events,
@@ -23,7 +24,7 @@ from moetune_operator._jobs.report.events import (
 )
 from moetune_operator._jobs.report.status import summarise
 from moetune_operator._jobs.rollout.decide import ITS_TURN
-from moetune_operator._jobs.rollout.probe import files_of_a_new_pod
+from moetune_operator._jobs.rollout.probe import files_of_a_new_pod, try_plugin
 from moetune_operator._kube.client import Api, TooLargeError
 from moetune_operator._kube.name_index import NameIndex
 from moetune_operator._kube.nodes import Node
@@ -31,8 +32,10 @@ from moetune_operator._kube.workloads import Workload
 from moetune_operator._resource.job import TuningJob
 from moetune_operator._resource.names import (
     ADDRESS_ANNOTATION,
+    FILES_SUFFIX,
     KIND,
     TASK_LABEL,
+    WITHDRAWALS,
     Key,
     Manifest,
 )
@@ -48,12 +51,13 @@ from moetune_operator._tasks.requests import RequestRegistry
 from moetune_operator._tasks.state import TaskState
 
 _MAX_MISSING_EVENTS = 8
-_PASSES = 16  # Fetching, looking up, saving, uploading, publishing and restarting take twelve.
+_PASSES = 20  # Fetching, looking up, saving, uploading, publishing and restarting take 15.
 
 
 @dataclass
 class _ReconcileState:
     config_maps: dict[str, Manifest]
+    withdrawals: dict[str, Withdrawal]
     errors: dict[str, str] = field(default_factory=dict)
     stored: dict[str, list[Stored]] = field(default_factory=dict)
     workloads: dict[Workload, Manifest | None] = field(default_factory=dict)
@@ -97,6 +101,7 @@ class JobReconciler:
         self._api, self._run_store, self._requests = api, run_store, requests
         self._name_index, self._settings, self._wrote = name_index, settings, wrote
         self._slots, self._gpu_requests = slots, gpu_requests
+        self.pod_setups: dict[Key, Mapping[str, str]] = {}  # by job and pod: its set-up's name
 
     def reconcile(
         self,
@@ -111,17 +116,20 @@ class JobReconciler:
             self._requests.set_requests(key, [])
             self._name_index.forget(key)
             self._slots.set(key, None)
+            self.pod_setups.pop(key, None)
             self._report_missing(key, serving_pods)
             return None
         job = TuningJob.of(body)
         try:
-            config_maps = self._name_index.of_job(key)
+            config_maps = {c["metadata"]["name"]: c for c in self._name_index.of_job(key)}
+            withdrawals = read_withdrawals(self._name_index.of_job((job.namespace, WITHDRAWALS)))
         except TooLargeError as error:
             blocker, now = TaskState("Blocked", "TooManyObjects", str(error)), datetime.now(UTC)
             self._requests.mark_synced(key)
             self._write_status(body, job, summarise(job, blocker, [], now), now)
             return ReconcileResult(done=False)
-        state = _ReconcileState({c["metadata"]["name"]: c for c in config_maps if job.owns(c)})
+        own = {n: c for n, c in config_maps.items() if job.owns(c) or n.endswith(FILES_SUFFIX)}
+        state = _ReconcileState(own, dict(withdrawals))
         demand, status = demand_of(job), job.status
         free = self._slots.free(demand.group, demand.limit)
         try:
@@ -132,6 +140,8 @@ class JobReconciler:
                 decision = decide(replace(seen, **vars(state)), self._settings)
                 if not decision.actions:
                     self._requests.set_requests(key, decision.task_requests)
+                    if decision.status:
+                        self.pod_setups[key] = decision.pod_setups
                     new = decision.status or status
                     written = self._write_status(body, job, new, now)
                     status = new if written else status
@@ -161,6 +171,12 @@ class JobReconciler:
             case actions.Publish(config_maps=config_maps):
                 for each in config_maps:
                     state.config_maps[each["metadata"]["name"]] = self._create_or_restore(job, each)
+            case actions.Withdraw(name=name, withdrawal=withdrawal):
+                body = withdrawal.manifest(job.namespace, name)
+                self._name_index.add(body)
+                if self._api.create(body) is None:
+                    raise MoetuneError(f"the ConfigMap {name} exists and is no withdrawal.")
+                state.withdrawals[name] = withdrawal
             case actions.Upload(run=run, address=address):
                 # A tenant can write records, so they never go where other namespaces look.
                 scope = job.namespace
@@ -181,6 +197,8 @@ class JobReconciler:
         match action:
             case actions.Probe(pod=pod):
                 state.probes[pod] = files_of_a_new_pod(self._api, job.namespace, pod)
+            case actions.TryPlugin():
+                try_plugin(self._api, job.namespace, action)
             case actions.Claim(workload=workload):
                 demand = demand_of(job)
                 if not self._slots.claim(job.key, demand.group, demand.limit, workload):
@@ -205,7 +223,8 @@ class JobReconciler:
         theirs = present["metadata"]
         labels = theirs.get("labels", {})
         # An edit or a restore from a backup may have stripped it of its owner.
-        was_published = job.status.config_map in (name, name.rpartition(".")[0])
+        published = job.status.config_map, *(each.config_map for each in job.status.mounts)
+        was_published = name.removesuffix(".env") in published
         if not (job.owns(present) or labels.get(OWNER_LABEL) == job.name or was_published):
             raise MoetuneError(f"the ConfigMap {name} exists and is not this job's.")
         if present.get("immutable") and not is_as_wanted(present, wanted):

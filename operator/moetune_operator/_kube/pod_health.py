@@ -33,5 +33,5 @@ class Health:
         running = [each["state"]["running"] for each in own if "running" in each.get("state", ())]
         times += [each.get("startedAt") for each in running]
         waiting = inits.get(PLUGIN_CONTAINER, {}).get("state", {}).get("waiting", {})
-        since = max(filter(None, times)) if running or has_crashed else None
+        since = max(filter(None, times), default=None) if running or has_crashed else None
         return cls(since, has_crashed, waiting.get("reason") in _CANNOT_PULL)

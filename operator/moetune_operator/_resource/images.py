@@ -25,6 +25,10 @@ def same_repository(first: str, second: str) -> bool:
     return _parse(first).repository == _parse(second).repository
 
 
+def named_digest(image: str) -> str:
+    return _parse(image).digest
+
+
 def may_move(image: str) -> bool:
     """Return whether a tag may point to another image later. A full version number may not."""
     reference = _parse(image)

@@ -14,6 +14,9 @@ JOB_LABEL = f"{GROUP}/job"  # users set it, on pods that want a job's files
 DEVICE_LABEL = f"{GROUP}/device"
 TASK_LABEL = f"{GROUP}/task"
 OUR_LABELS = (DEVICE_LABEL, TASK_LABEL, OWNER_LABEL)
+FILES_LABEL = f"{GROUP}/files"  # on the ConfigMaps that pods mount
+FILES_SUFFIX = ".files"  # of their names
+WITHDRAWALS = "Withdrawals"  # the owner label of those. With its capital, it is no job's name.
 ADDRESS_ANNOTATION = f"{GROUP}/address"
 FILES_ANNOTATION = f"{GROUP}/files"  # on a serving pod: the files that it mounts
 BACKEND_KEY = "backend"  # in that annotation: the MoE backend whose flag it was given
@@ -49,5 +52,6 @@ def published_name(job: str) -> str:
     return job + PUBLISHED_SUFFIX
 
 
-def variable_map_name(published: str) -> str:
-    return f"{published}.env"
+def variable_map_name(files: str) -> str:
+    """Return the name of the ConfigMap with the folder variable, given that of the files."""
+    return files if files.endswith(FILES_SUFFIX) else f"{files}.env"

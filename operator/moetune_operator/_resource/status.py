@@ -256,7 +256,11 @@ class Mount(Resource):
     """The files that the webhook gives to containers of these images."""
 
     images: tuple[str, ...]
+    digests: tuple[str, ...] | None = None
+    """What was tuned under those names. A container that names another digest gets nothing."""
     files: tuple[MountedFile, ...]
+    config_map: str | None = None
+    """The immutable ConfigMap that has those files."""
     engine: EngineName = EngineName.VLLM
     lora: MountedLora | None = None
     layouts: tuple[Layout, ...] = ()
@@ -265,6 +269,14 @@ class Mount(Resource):
     plugin: MountedPlugin | None = None
     why_none: str | None = None
     """Why there are no files."""
+
+
+class Tag(Resource):
+    """Where a moving tag was last seen to point."""
+
+    image: str
+    digest: str
+    since: Time
 
 
 class Restart(Resource):
@@ -312,11 +324,11 @@ class RolloutStatus(Resource):
     is_off: bool | None = None
     """Whether apply.files is false. A change of that clears restarted."""
     stopped: str | None = None
-    """Why nothing more is restarted, until apply, rollout, pin or retune changes."""
+    """Why a set-up was withdrawn, and nothing more is restarted for a gain."""
     withdrawn: tuple[str, ...] = ()
-    """The files and flags that no pod gets until then."""
+    """Files and flags that are withdrawn, until a ConfigMap records that."""
     settings: str | None = None
-    """A digest of those fields at the time."""
+    """No longer written."""
 
 
 class Status(Resource):
@@ -337,6 +349,9 @@ class Status(Resource):
     """The engine's image that this status is about."""
     moved_to: tuple[str, ...] | None = None
     """The digests that its tag has moved to, as seen in labelled pods."""
+    tags: tuple[Tag, ...] | None = None
+    plugin_refused: str | None = None
+    """Why a pod with the plugin is not admitted."""
     config_map: str | None = None
     files_changed: Time | None = None
     pods: Pods | None = None
@@ -348,6 +363,8 @@ class Status(Resource):
     """Digests of the servers that run another layer under a file's name, and so get no files."""
     devices: tuple[DeviceStatus, ...] = ()
     next_images: tuple[NextImage, ...] | None = None
+    other_images: tuple[NextImage, ...] | None = None
+    """Those that some pods of a policy's server run."""
     rollout: RolloutStatus | None = None
     discovered: tuple[Device, ...] | None = None
     """The GPU types found, remembered so that a pool may scale to zero."""

@@ -37,6 +37,8 @@ class Timers(Resource):
     departure: float = 20  # for a workload that is deleted and applied again
     certificate: float = 10
     max_backoff: float = 30  # between tries of a reconcile that fails
+    admission: float = 60  # between dry runs of a pod with the plugin
+    sweep: float = 600  # between looks for files that no pod mounts any more
     resync: float = 600
 
 
@@ -55,6 +57,7 @@ class Settings(Resource):
     allow_decode_kernel: bool = False  # that kernel alone
 
     tuner_image: str = f"moetune-tuner:{VERSION}"
+    plugin_image: str = f"moetune-plugin:{VERSION}"
     tuner_pull_policy: str = "IfNotPresent"
     tuner_pull_secrets: tuple[dict[str, str], ...] = ()
     tuner_resources: dict[str, dict[str, Any]] = Field(default_factory=dict)

@@ -47,7 +47,7 @@ def test_a_proven_plugin_is_mounted_beside_vllm_and_its_log_confirms_it():
     )
     pod, _, files = admit(world)
     (server,), (copier,) = pod["spec"]["containers"], pod["spec"]["initContainers"]
-    assert (files, copier["image"]) == ([H100_FILE, FILE], ALLOWED.tuner_image)
+    assert (files, copier["image"]) == ([H100_FILE, FILE], ALLOWED.plugin_image)
     assert [each["mountPath"] for each in server["volumeMounts"][1:]] == [
         f"{SITE}/moetune_vllm_plugin",
         f"{SITE}/moetune_vllm_plugin-0.dist-info",
@@ -213,3 +213,15 @@ def test_a_run_is_judged_once_in_a_decision(monkeypatch):
     monkeypatch.setattr(setups, "choose", lambda *args: calls.append(1) or verdict.choose(*args))
     world._step_job()
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("policy", ["Always", "IfNotPresent"])
+def test_a_second_call_keeps_what_other_admission_steps_made_of_the_plugin(policy):
+    world = tuned()
+    spec = admitted(world, imagePullPolicy=policy)["spec"]
+    assert spec["initContainers"][0]["imagePullPolicy"] == policy
+    spec["initContainers"][0] |= {"image": "mirror/plugin", "imagePullPolicy": "Always"}
+    spec["containers"][0]["env"].append({"name": "LATER", "value": "1"})
+    assert (
+        inject_first(copy.deepcopy(spec), PodFacts.of(spec), [("qwen3", world.status)]).spec == spec
+    )

@@ -235,7 +235,7 @@ def test_the_state_of_a_server(line, more, state, why):
     start(world, line, **more)
     (server,) = world.status.servers
     assert (server.workload, server.state, why in server.reason) == ("Pod/a", state, True), server
-    assert world.condition("Effective")[0] == str(state not in ("Differs", "Ignored"))
+    assert world.condition("Effective")[0] == str(state not in ("Differs", "Ignored", "Stale"))
 
 
 def test_a_server_differs_from_the_files_of_its_last_model_until_its_own_are_tuned():

@@ -155,11 +155,16 @@ def tuned_job(edit=None):
 
 def test_a_tuned_job_stays_as_it_is():
     world, before = tuned_job()
+    mounted = world.config_maps.pop(name := world.status.mounts[0].config_map)
+    assert mounted["binaryData"].keys() == before["qwen3-moetune"]["data"].keys()
     assert (world.config_maps, world.jobs) == (before, {})
     status, stored = world.status.manifest(), load("tuned-job-1.json")["status"]
     assert status["mounts"][0].pop("layouts")[0]["gpus"] == 1
     assert (status.pop("gain"), status["devices"][0].pop("gain")["over"]) == ("1.25x", "TRITON")
-    assert status["devices"][0].pop("setup")
+    assert (status["mounts"][0].pop("configMap"), bool(status["devices"][0].pop("setup"))) == (
+        name,
+        True,
+    )
     assert status | {"filesChanged": stored["filesChanged"]} == stored
 
 

@@ -28,6 +28,7 @@ from moetune_operator._kube.workloads import (
 from moetune_operator._resource.images import digest_of, same_image
 from moetune_operator._resource.names import (
     BACKEND_KEY,
+    FILES_SUFFIX,
     JOB_LABEL,
     Manifest,
 )
@@ -57,6 +58,7 @@ class ServingPod:
     is_replaced: bool = False  # whether a controller would make another in its place
     address: str = ""
     health: Health = field(default_factory=Health)
+    given_by: str | None = None  # the job whose files it mounts
     log: LogFacts | None = None
     is_log_pending: bool = False
     leader: ContainerFacts | None = None
@@ -86,6 +88,7 @@ class ServingPod:
         own = [(each, states.get(each.name, {})) for each in facts.containers]
         labels, workload = metadata.get("labels", {}), owner_of(pod)
         kept = sorted(labels, key=lambda key: key != JOB_LABEL)[:_MAX_LABELS]
+        sources = (each.get("configMap", {}).get("name", "") for each in spec.get("volumes", ()))
         return cls(
             facts,
             annotated_files(pod),
@@ -102,6 +105,7 @@ class ServingPod:
             is_replaced(pod),
             status.get("podIP", ""),
             Health.of(pod, facts.serving.name),
+            next((n.rpartition("-")[0] for n in sources if n.endswith(FILES_SUFFIX)), None),
             configured=read(config_maps).serving if wanted else None,
         )
 

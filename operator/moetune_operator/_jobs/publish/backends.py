@@ -60,7 +60,7 @@ def mounted_plugin(runs: Iterable[Run], setups: Setups) -> MountedPlugin | None:
         return None
     settings = setups.settings
     return MountedPlugin(
-        image=settings.tuner_image,
+        image=settings.plugin_image,
         pull_policy=settings.tuner_pull_policy,
         pull_secrets=tuple(each["name"] for each in settings.tuner_pull_secrets),
         site_packages=plugin_setups(setups.of(own[0]))[0].verifications[0].site_packages,

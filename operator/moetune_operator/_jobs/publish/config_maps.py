@@ -1,11 +1,17 @@
-"""Chooses the runs that are served, and builds the ConfigMaps that hold their files."""
+"""Chooses the runs that are served, and builds the ConfigMaps that hold their files.
 
+A container reads its volume anew when it restarts, but keeps its flag. So pods mount an immutable
+ConfigMap that is named by its content, and that has no owner to take it away from under them.
+"""
+
+from base64 import b64encode
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from moetune._base.cluster_names import OWNER_LABEL
 from moetune._base.errors import MoetuneError
 from moetune._base.schema import digest
-from moetune._records.verdict import WITHDRAWN, Verdict
+from moetune._records.verdict import Verdict
 from moetune_operator._injection.layouts import layouts_of
 from moetune_operator._injection.mounts import variable_of
 from moetune_operator._jobs.observe.run_records import Run
@@ -16,8 +22,11 @@ from moetune_operator._jobs.publish.backends import (
     plugin_setups,
 )
 from moetune_operator._jobs.publish.setups import Setups, key_of
+from moetune_operator._resource.images import named_digest
 from moetune_operator._resource.job import TuningJob
 from moetune_operator._resource.names import (
+    FILES_LABEL,
+    FILES_SUFFIX,
     Manifest,
     published_name,
     slug,
@@ -28,6 +37,7 @@ from moetune_operator._resource.status import LoraServer, Mount, MountedFile, Mo
 
 KEPT_IMAGES = 3  # Pods of an earlier image go on starting during an upgrade or a rollback.
 _MAX_BYTES = 2**20  # of a ConfigMap
+_UNUSED = "unused."  # starts the key of a file that is only there for `moetune export`
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,7 @@ class Publication:
 
 
 def publication(
+    job: str,
     runs: Iterable[Run],
     images: Sequence[str],
     spec: Spec,
@@ -46,15 +57,15 @@ def publication(
 ) -> Publication:
     """Choose the first of `runs` for each image and device.
 
-    A run with withdrawn files is chosen last, and gives none. If the files do not fit a ConfigMap,
+    An unusable run is chosen last, and gives none. If the files do not fit a ConfigMap,
     the last of `images` are dropped until they do.
     """
     chosen: dict[tuple[str, str], Run] = {}
-    for run in sorted(runs, key=lambda run: _is_withdrawn(run, setups)):
+    for run in sorted(runs, key=lambda run: bool(setups.why_unusable(run))):
         chosen.setdefault((run.images[0], run.device), run)
     for count in range(len(images), 0, -1):
         served = [run for image in images[:count] for key, run in chosen.items() if key[0] == image]
-        whole = _publication(served, spec, cluster, setups)
+        whole = _publication(job, served, spec, cluster, setups)
         size = sum(len(key) + len(text.encode()) for key, text in whole.data.items())
         if size <= _MAX_BYTES:
             return whole
@@ -64,14 +75,16 @@ def publication(
     )
 
 
-def _publication(runs: Sequence[Run], spec: Spec, cluster: Cluster, setups: Setups) -> Publication:
+def _publication(
+    job: str, runs: Sequence[Run], spec: Spec, cluster: Cluster, setups: Setups
+) -> Publication:
     data: dict[str, str] = {}
     mounts = []
     for image in dict.fromkeys(run.images[0] for run in runs):
         own = [run for run in runs if run.images[0] == image]
         # If the job's engine was corrected, the other's files are of no use to this image.
         own = [run for run in own if run.result.options.engine is own[0].result.options.engine]
-        usable = [run for run in own if not _is_withdrawn(run, setups)]
+        usable = [run for run in own if not setups.why_unusable(run)]
         verdicts = list(map(setups.of, usable))
         reasons = [why for each in verdicts for why in each.why_no_files]
         with_lora = None in reasons or any(not each.files_alone.obstacle for each in verdicts)
@@ -82,14 +95,22 @@ def _publication(runs: Sequence[Run], spec: Spec, cluster: Cluster, setups: Setu
         ]
         # If its device is gone, nothing could keep such a file from the other GPU type.
         files = [file for file in files if file.node_selectors != ()]
+        content = digest({file.key: data[file.key] for file in files}, length=12)
+        digests = {run.image_digest for run in usable} - {None}
         mount = Mount(
+            config_map=f"{job}-{content}{FILES_SUFFIX}" if files else None,
+            digests=tuple(sorted(filter(None, {*digests, named_digest(image)})))
+            if digests
+            else None,
             images=(image, *spec.engine.aliases) if image == spec.engine.image else own[-1].images,
             files=tuple(sorted(files, key=lambda file: file.name)),
             engine=own[0].result.options.engine,
             lora=_lora(usable, cluster),
             backends=mounted_backends(usable, setups, cluster),
             plugin=mounted_plugin(usable, setups),
-            why_none=None if files else next(filter(None, reasons), None if usable else WITHDRAWN),
+            why_none=None
+            if files
+            else next(filter(None, reasons), None if usable else setups.why_unusable(own[0])),
             layouts=layouts_of(part.shape for run in own for part in run.result.shapes),
         )
         mounts.append(mount)
@@ -112,18 +133,13 @@ def _add(
     others = run.files.keys() - {name for names, *_ in groups for name in names}
     for names, wanted, needs_triton in [*groups, (sorted(others), with_lora, False)]:
         keys = {name: key_of(run, name) for name in names}
-        if data.keys() & keys.values():  # Two node pools may have the same GPU.
-            continue
+        if any(key in data or _UNUSED + key in data for key in keys.values()):
+            continue  # Two node pools may have the same GPU.
         for name, key in keys.items():
-            data[key] = run.files[name]
+            data[key if wanted else _UNUSED + key] = run.files[name]
             if wanted:
                 content, needs = digest(data[key], length=8), needs_triton or None
                 yield MountedFile(name=name, key=key, digest=content, needs_triton=needs)
-
-
-def _is_withdrawn(run: Run, setups: Setups) -> bool:
-    """Return whether a file of the engine's is withdrawn. A flag or the plugin goes alone."""
-    return setups.is_withdrawn(run, run.result.setups[0])
 
 
 def _selectors(
@@ -181,17 +197,32 @@ def _lora_servers(run: Run) -> list[LoraServer]:
 
 
 def build_published(job: TuningJob, published: Publication) -> list[Manifest]:
-    """Return the ConfigMap of the files, and the one that sets the folder variable by `envFrom`."""
-    name = published_name(job.name)
-    variables = {v["name"]: v["value"] for v in (variable_of(m.engine) for m in published.mounts)}
-    contents = {name: published.data, variable_map_name(name): variables}
-    return [
-        {"apiVersion": "v1", "kind": "ConfigMap", "metadata": job.child(name), "data": data}
-        for name, data in contents.items()
+    """Return the job's current files and variables, and what the pods of each image mount."""
+    name, head = published_name(job.name), {"apiVersion": "v1", "kind": "ConfigMap"}
+    contents = {name: published.data, variable_map_name(name): _variables(published.mounts)}
+    bodies = [head | {"metadata": job.child(n), "data": data} for n, data in contents.items()]
+    labels = {OWNER_LABEL: job.name, FILES_LABEL: "true"}
+    return bodies + [
+        {
+            **head,
+            "metadata": {"name": mount.config_map, "namespace": job.namespace, "labels": labels},
+            "immutable": True,
+            "data": _variables([mount]),  # `envFrom` takes only these, and not the files.
+            "binaryData": {
+                f.key: b64encode(published.data[f.key].encode()).decode() for f in mount.files
+            },
+        }
+        for mount in published.mounts
+        if mount.config_map
     ]
 
 
+def _variables(mounts: Iterable[Mount]) -> dict[str, str]:
+    return {v["name"]: v["value"] for v in (variable_of(mount.engine) for mount in mounts)}
+
+
 def is_as_wanted(present: Manifest | None, wanted: Manifest) -> bool:
-    if present is None or present.get("immutable") or present.get("binaryData"):
-        return False
-    return bool(present.get("data", {}) == wanted["data"])
+    fields = "data", "binaryData", "immutable"
+    return present is not None and all(
+        (present.get(f) or None) == (wanted.get(f) or None) for f in fields
+    )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from moetune._kernel.candidate import TRITON
+from moetune._records.verdict import Gain
 from moetune_operator._injection.inject import (
     Choice,
     Files,
@@ -15,10 +16,15 @@ from moetune_operator._injection.inject import (
 from moetune_operator._jobs.actions import Observation
 from moetune_operator._jobs.observe.run_records import Run, SavedRun
 from moetune_operator._jobs.observe.serving_pods import ServingPod
-from moetune_operator._jobs.publish.setups import Setups, gpu_prefix
+from moetune_operator._jobs.publish.setups import Setups, entries_of, gpu_prefix
 from moetune_operator._resource.names import BACKEND_KEY, is_plugin_key
 from moetune_operator._resource.spec import Device
 from moetune_operator._resource.status import Pods, Status
+from moetune_operator._runtime.actions import one_line
+
+_SHARED_NAME = (
+    "Several GPU types read {}, so only a pod with the nodeSelector of one device gets that file."
+)
 
 
 class PodFiles:
@@ -34,6 +40,27 @@ class PodFiles:
         self._published, self._setups = published, setups
         self._seen, self.status, self._devices, self._runs = seen, status, devices, runs
         self.pods = [pod for pod in seen.serving_pods if pod.node]
+        self._gains: dict[object, Gain | None] = {}
+
+    def gain_of(self, pod: ServingPod) -> Gain | None:
+        """Return the set-up that a pod was given for its node's GPU type, of whichever run."""
+        own = self.own(pod, pod.files)
+        if own and (key := (*own.items(), *self.devices_of(pod))) not in self._gains:
+            kind = own.get(BACKEND_KEY), any(map(is_plugin_key, own))
+            runs = (saved.run for saved in self._runs if saved.run.device in self.devices_of(pod))
+            found = (
+                gain
+                for run in runs
+                if any(map(pod.runs, run.images))
+                for gain in self._setups.of(run).gains
+                if (gain.setup.backend, bool(gain.setup.kernels)) == kind
+                and entries_of(run, gain.setup).issuperset(map("=".join, own.items()))
+            )
+            self._gains[key] = next(found, None)
+        return self._gains[key] if own else None
+
+    def gpus_of(self, pod: ServingPod) -> int:
+        return request.gpus if (request := self._seen.gpus.get(pod.uid)) else 0
 
     def count(self) -> Pods:
         lacking = sum(map(self.lacks_files, self.pods))
@@ -44,6 +71,8 @@ class PodFiles:
 
         Files count neither way unless it is known to gain from them.
         """
+        if not self.status.mounts:
+            return bool(pod.files)
         wanted: Files = {}
         for container in pod.facts.containers:
             if mount := mount_for(container.image, self.status):
@@ -85,7 +114,22 @@ class PodFiles:
         runs = (run for run in self._published if run.images[0] in images)
         return sorted(runs, key=lambda run: run.device not in devices)
 
-    def withheld_file(self) -> str | None:
+    def why_no_gain(self) -> tuple[str, str] | None:
+        """Return a reason and a message, if pods do not get what was found for them."""
+        if name := self._withheld_file():
+            return "SharedFileName", _SHARED_NAME.format(name)
+        givers = {pod.given_by if self.lacks_files(pod) else None for pod in self.pods}
+        if givers and not givers & {None, self._seen.job.name}:
+            return "NotApplied", f"Its pods have the files of the job {min(map(str, givers))}."
+        choices = [(pod, self.choice(pod)) for pod in self.pods]
+        if not choices or any(self.own(pod, choice.files) for pod, choice in choices):
+            return None
+        why = next(
+            (w.partition(": ")[2] for _, c in choices for w in c.warnings), "none is for its GPU."
+        )
+        return "NotApplied", one_line(f"No pod gets the files: {why}")
+
+    def _withheld_file(self) -> str | None:
         """Return the name of a file that pods do not get, because GPU types share that name."""
         pods, mounts = self.pods, self.status.mounts[:1]
         if not pods:

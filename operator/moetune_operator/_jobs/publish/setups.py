@@ -1,6 +1,6 @@
 """Gives the verdict on each of a job's runs, under what the job and the chart allow."""
 
-from collections.abc import Collection
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from moetune._base.schema import digest
@@ -8,13 +8,14 @@ from moetune._plugin.table import is_table
 from moetune._records.options import DECODE
 from moetune._records.result import Setup
 from moetune._records.traffic import Traffic
-from moetune._records.verdict import Allowed, Verdict, choose
+from moetune._records.verdict import WITHDRAWN, Allowed, Verdict, choose
 from moetune_operator._jobs.observe.run_records import Run, plugins
+from moetune_operator._jobs.observe.withdrawals import Withdrawal
 from moetune_operator._resource.names import BACKEND_KEY, PLUGIN_SUFFIX, slug
 from moetune_operator._resource.spec import Apply
+from moetune_operator._resource.status import Tag
 from moetune_operator._runtime.settings import Settings
 
-OFF = "apply.files is false"
 NO_FLAG = "apply.backend is false"
 NO_PLUGIN = "apply.kernels is false"
 
@@ -23,8 +24,11 @@ NO_PLUGIN = "apply.kernels is false"
 class Setups:
     apply: Apply = field(default_factory=Apply)
     traffic: Traffic = field(default_factory=Traffic)
-    withdrawn: Collection[str] = ()  # entries of the files annotation
     settings: Settings = field(default_factory=Settings)
+    withdrawals: Mapping[str, Withdrawal] = field(default_factory=dict)
+    tags: Sequence[Tag] = ()
+    why_off: str = ""
+    plugin_refused: str | None = None
     _verdicts: dict[tuple[str, str, int, str], Verdict] = field(default_factory=dict, init=False)
 
     def of(self, run: Run) -> Verdict:
@@ -32,9 +36,22 @@ class Setups:
             self._verdicts[key] = choose(run.result, self.traffic, self._allowed(run))
         return self._verdicts[key]
 
-    def is_withdrawn(self, run: Run, setup: Setup) -> bool:
-        """Return whether any part of it is. Otherwise a server could get that part once more."""
-        return bool(self.withdrawn) and any(e in self.withdrawn for e in entries_of(run, setup))
+    def withdrawn(self, run: Run, setup: Setup) -> dict[str, set[str]]:
+        """Return a set-up's withdrawn parts, by withdrawal. One is enough to bar all of it."""
+        parts = entries_of(run, setup) if self.withdrawals else ()
+        return {n: own for n, each in self.withdrawals.items() if (own := each.among(run, parts))}
+
+    def why_unusable(self, run: Run) -> str | None:
+        """Return why pods get nothing of a run. A withdrawn flag or plugin goes alone."""
+        return self._why_outdated(run) or (
+            WITHDRAWN if self.withdrawn(run, run.result.setups[0]) else None
+        )
+
+    def _why_outdated(self, run: Run) -> str:
+        moved = (t for t in self.tags if t.image == run.images[0] and t.digest != run.image_digest)
+        return next(
+            (f"{t.image} has moved to {t.digest[:19]}" for t in moved if run.image_digest), ""
+        )
 
     def _allowed(self, run: Run) -> Allowed:
         apply, is_pinned = (
@@ -44,14 +61,14 @@ class Setups:
         value = "allowKernels" if self.apply.kernels else "allowDecodeKernel"
         why_no_plugin = f"the chart's {value} is false" if self.apply.plugin else NO_PLUGIN
         return Allowed(
-            why_nothing="" if apply.files else OFF,
+            why_nothing=self.why_off or self._why_outdated(run),
             why_no_flag="the server sets its own backend"
             if is_pinned
             else NO_FLAG * (not apply.backend),
-            why_no_plugin="" if apply.plugin else why_no_plugin,
+            why_no_plugin=self.plugin_refused or "" if apply.plugin else why_no_plugin,
             kernels=None if apply.kernels else (DECODE,),
             plugins=plugins(),
-            withdrawn=[each.name for each in run.result.setups if self.is_withdrawn(run, each)],
+            withdrawn=[each.name for each in run.result.setups if self.withdrawn(run, each)],
             min_speedup=apply.min_speedup,
             needs_proof=True,
         )

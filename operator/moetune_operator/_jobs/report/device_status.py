@@ -24,14 +24,11 @@ from moetune_operator._resource.status import (
 from moetune_operator._runtime.actions import one_line
 
 
-def next_images(
-    by_image: Mapping[str, Sequence[DeviceOutcome]], setups: Setups
-) -> tuple[NextImage, ...] | None:
-    images = (
+def next_images(by_image: Mapping[str, Sequence[DeviceOutcome]], setups: Setups) -> list[NextImage]:
+    return [
         NextImage(image=image, devices=tuple(device_status(each, setups) for each in outcomes))
         for image, outcomes in by_image.items()
-    )
-    return tuple(images) or None
+    ]
 
 
 def device_status(outcome: DeviceOutcome, setups: Setups) -> DeviceStatus:
@@ -69,7 +66,7 @@ def device_status(outcome: DeviceOutcome, setups: Setups) -> DeviceStatus:
     origin = "Taken from an earlier run." if outcome.saved.run.reused else ""
     facts = {
         "message": joined(
-            state.message or headline(alone, effective(alone, (), apply), apply, origin),
+            state.message or headline(alone, effective(alone, (), setups.why_off), apply, origin),
             state.note,
         ),
         "device_name": env.device_name,

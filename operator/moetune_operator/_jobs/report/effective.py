@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from moetune._records import headline as words
 from moetune._records.result import untested_version
 from moetune._records.verdict import Verdict
-from moetune_operator._jobs.publish.setups import NO_FLAG, NO_PLUGIN, OFF
+from moetune_operator._jobs.publish.setups import NO_FLAG, NO_PLUGIN
 from moetune_operator._resource.spec import Apply
 from moetune_operator._resource.status import ServerStatus, Truth
 from moetune_operator._runtime.actions import MAX_LINE, one_line
@@ -20,16 +20,18 @@ _CURES = {
 
 
 def effective(
-    verdicts: Mapping[str, Verdict], servers: Sequence[ServerStatus], apply: Apply
+    verdicts: Mapping[str, Verdict], servers: Sequence[ServerStatus], why_off: str
 ) -> Finding:
     """`verdicts` are by device, and `servers` have the worst first."""
     for server in servers[:1]:
         if reason := _BAD_STATES.get(server.state):
             return "False", reason, one_line(f"{server.workload}: {server.reason}")
     if not verdicts:
-        return "Unknown", "NotTuned", "No device is tuned yet."
-    if not apply.files:
-        return "False", "NotApplied", f"No pod is changed, since {OFF}."
+        earlier = sum(each.pods for each in servers if each.setup)
+        kept = f"The new tuning has no result yet. Pods with an earlier set-up: {earlier}."
+        return "Unknown", "NotTuned", kept if earlier else "No device is tuned yet."
+    if why_off:
+        return "False", "NotApplied", f"No pod is changed, since {why_off}."
     if any(each.result.replay for each in verdicts.values()):
         return "Unknown", "Replay", "Replayed from a recording, not measured."
     # Servers that pin the Triton backend read the files, whatever the default is.

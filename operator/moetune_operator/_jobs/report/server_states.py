@@ -61,14 +61,27 @@ class ServerStates:
             if pod.is_log_pending
             and counts[pod.owner] == sum(each.pods for each in before if each.workload == pod.owner)
         }
-        states = [(pod.owner, *self._state(pod)) for pod in pods]
+        alike: dict[ServerStatus, list[int]] = {}
+        for pod in pods:
+            (state, reason), gain = self._state(pod), self._files.gain_of(pod)
+            entry = ServerStatus(
+                workload=pod.owner,
+                pods=0,
+                state=state,
+                reason=one_line(reason),
+                setup=gain.setup.name if gain else None,
+                step=round(gain.step, 3) if gain and gain.step else None,
+            )
+            alike.setdefault(entry, []).append(self._files.gpus_of(pod))
         entries = [each for each in before if each.workload in held] + [
-            ServerStatus(workload=owner, pods=count, state=state, reason=one_line(reason))
-            for (owner, state, reason), count in Counter(states).items()
-            if owner not in held
+            entry.model_copy(update={"pods": len(gpus), "gpus": sum(gpus) or None})
+            for entry, gpus in alike.items()
+            if entry.workload not in held
         ]
         order = get_args(ServerState)
-        entries.sort(key=lambda each: (order.index(each.state), each.workload, each.reason))
+        entries.sort(
+            key=lambda each: (order.index(each.state), each.workload, each.reason, str(each.setup))
+        )
         return tuple(entries[:_MAX_ENTRIES]) or None
 
     def _state(self, pod: ServingPod) -> tuple[ServerState, str]:
@@ -105,7 +118,7 @@ class ServerStates:
         if not added and (why := _unknown(container, model, results, was_asked)):
             return "Unknown", why
         if not pod.files:
-            why = (mount and mount.why_none) or "none is for its GPU"
+            why = (mount.why_none or "none is for its GPU") if mount else "it is not tuned yet"
             return "Stock", unplugged or f"It gets no files, since {why}."
         return "Mounted", f"It gets no flag, since {why_no_flag}." if why_no_flag else unplugged
 

@@ -17,10 +17,6 @@ from moetune_operator._resource.status import (
 )
 from moetune_operator._tasks.state import NOTHING_TO_TUNE, TaskState
 
-_SHARED_NAME = (
-    "Several GPU types read {}, so only a pod with the nodeSelector of one device gets that file."
-)
-
 
 def summarise(
     job: TuningJob,
@@ -28,7 +24,7 @@ def summarise(
     outcomes: Sequence[DeviceOutcome],
     now: datetime,
     remark: str = "",
-    withheld_file: str | None = None,
+    why_no_gain: tuple[str, str] | None = None,
     setups: Setups | None = None,
 ) -> Status:
     """Return the job's new status. `blocker` is what holds up the whole job, if anything does."""
@@ -38,12 +34,14 @@ def summarise(
     verdicts = {each.name: setups.of(each.saved.run) for each in outcomes if each.saved}
     results = [each.result for each in verdicts.values()]
     servers = job.status.servers or ()
-    ready, effective = _ready(blocker, outcomes), find_effective(verdicts, servers, setups.apply)
+    ready, effective = _ready(blocker, outcomes), find_effective(verdicts, servers, setups.why_off)
     skipped = [outcome for outcome in outcomes if outcome.state.reason == NOTHING_TO_TUNE]
     if skipped and len(skipped) == len(outcomes):
         effective = "False", NOTHING_TO_TUNE, "There is nothing to tune on any device."
-    elif withheld_file and effective[0] != "False":
-        effective = "False", "SharedFileName", _SHARED_NAME.format(withheld_file)
+    elif why_no_gain and (
+        effective[0] == "True" or (effective[0] == "Unknown" and why_no_gain[0] != "NotApplied")
+    ):
+        effective = "False", *why_no_gain
     at_rest = ready[0] == "True" or ready[1] == "Suspended"
     findings: dict[str, Finding] = {
         "Ready": ready,
@@ -78,7 +76,7 @@ def with_effective(job: TuningJob, runs: dict[str, Run], now: datetime, setups: 
     """Return the job's status with only the condition Effective, and its message, found anew."""
     if not (verdicts := {device: setups.of(run) for device, run in runs.items()}):
         return job.status
-    finding = find_effective(verdicts, job.status.servers or (), setups.apply)
+    finding = find_effective(verdicts, job.status.servers or (), setups.why_off)
     new = _condition(job, "Effective", finding, now)
     conditions = tuple(new if each.type == new.type else each for each in job.status.conditions)
     update = {"conditions": conditions, "message": headline(verdicts, finding, setups.apply)}
@@ -113,7 +111,7 @@ def _progress_notes(status: Status) -> Iterator[str]:
             yield f"{'Bringing back' if each.is_recovering else 'Restarting'} {each.workload}."
         for first in rollout.waiting[:1]:
             yield f"{len(rollout.waiting)} not restarted, such as {first.workload}: {first.reason}"
-    for image in status.next_images or ():
+    for image in (*(status.next_images or ()), *(status.other_images or ())):
         for device in image.devices:
             if device.phase in ("Blocked", "Failed"):
                 yield f"{image.image} on {device.name}: {device.message}"

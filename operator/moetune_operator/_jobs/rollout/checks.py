@@ -1,6 +1,6 @@
 """Decides whether restarting a workload now would be safe, and would give it what it lacks."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import get_args
@@ -11,18 +11,17 @@ from moetune_operator._jobs.actions import (
     DeletePod,
     Evict,
     JobAction,
-    Observation,
     Probe,
     workload_of,
 )
+from moetune_operator._jobs.draft import Draft
 from moetune_operator._jobs.observe.serving_pods import ServingPod
+from moetune_operator._jobs.observe.withdrawals import Withdrawal
 from moetune_operator._jobs.publish.pod_files import PodFiles
 from moetune_operator._jobs.rollout.template import is_patched_by_hand
 from moetune_operator._kube import progress
 from moetune_operator._kube.workloads import templates
 from moetune_operator._resource.names import BACKEND_KEY, Manifest, WorkloadKind, is_plugin_key
-from moetune_operator._resource.spec import Spec
-from moetune_operator._runtime.actions import ActionPlan
 from moetune_operator._servers.gpu_room import Room
 
 _TRY_EVICT = "Set rollout.method to Evict."
@@ -61,16 +60,11 @@ class Subject:
 
 
 class Checks:
-    def __init__(
-        self,
-        seen: Observation,
-        plan: ActionPlan[JobAction],
-        files: PodFiles,
-        spec: Spec,
-        withdrawn: Collection[str],
-    ) -> None:
-        self._seen, self._plan, self._files, self._withdrawn = seen, plan, files, withdrawn
-        self._apply, self.rollout, self.now = spec.apply, spec.rollout, seen.now
+    def __init__(self, draft: Draft, files: PodFiles, withdrawals: Iterable[Withdrawal]) -> None:
+        seen, self._plan, self._files = draft.seen, draft.plan, files
+        self._seen, self.rollout, self.now = seen, draft.spec.rollout, seen.now
+        self._apply = draft.settings.consented(draft.spec.apply)
+        self._withdrawn = {part for each in withdrawals for part in each.parts}
         self._room = Room(seen.gpus, seen.nodes)
 
     def subject(self, name: str, pods: Sequence[ServingPod]) -> Subject:
@@ -142,23 +136,35 @@ class Checks:
         return None
 
     def rescue(self, name: str, pods: Sequence[ServingPod]) -> str | None:
-        """Delete pods that are not ready, and have something that is switched off or withdrawn.
+        """Delete pods that may be kept down by something that a new pod would not get.
 
-        That may be what keeps them down, and a StatefulSet would wait for them for ever. They serve
-        nobody, so this needs no turn and no disruption budget. Return what stands in the way.
+        A StatefulSet would wait for them for ever. They serve nobody, so this needs no turn and no
+        disruption budget. Return what stands in the way.
         """
-        stuck = [p for p in pods if p.is_replaced and not p.is_ready and self._is_barred(p.files)]
-        subject, why = Subject(name, pods, stuck, {}), None
+        stuck = [(pod, own) for pod in pods if pod.is_replaced and (own := self._suspects(pod))]
+        subject, why = Subject(name, pods, (), {}), None
         if not stuck or isinstance(body := self.body(subject), str):
             return None
-        if body and any(self._is_barred(annotated_files(t)) for t in templates(body).values()):
+        patched = (annotated_files(each).items() for each in templates(body or {}).values())
+        if any(own.items() & each for each in patched for _, own in stuck):
             return _PATCH_AGAIN
-        for pod in stuck[:_MAX_RESCUED]:
+        for pod, own in stuck[:_MAX_RESCUED]:
             if isinstance(real := self._why_no_room(subject, [pod]) or self._probe(pod), str):
                 why = real
-            elif not self._is_barred(real):  # Otherwise another job gives it the same again.
+            elif own.items() - real.items():  # Otherwise another job gives it the same again.
                 why = self.do(DeletePod(f"delete {pod.name}", pod.name, pod.uid)) or why
         return why
+
+    def _suspects(self, pod: ServingPod) -> Files:
+        """Return what a pod that is not ready has to lose. One that is only starting keeps most."""
+        if pod.is_ready or not pod.files:
+            return {}
+        is_down = pod.health.has_crashed or pod.health.lacks_plugin
+        return {
+            key: value
+            for key, value in pod.files.items() - self._files.choice(pod).files.items()
+            if is_down or self.is_off({key: value}) or f"{key}={value}" in self._withdrawn
+        }
 
     def _probe(self, pod: ServingPod) -> Files | str:
         """Return what a new pod in its place would really get, or why it would be refused."""
@@ -194,10 +200,7 @@ class Checks:
                 return f"Its controller cannot wait for rollout.soak. {_TRY_EVICT}"
         return None if progress.is_available(body) else "Not all its replicas are available."
 
-    def _is_barred(self, files: Files) -> bool:
-        return self._is_off(files) or any(f"{k}={v}" in self._withdrawn for k, v in files.items())
-
-    def _is_off(self, files: Files) -> bool:
+    def is_off(self, files: Files) -> bool:
         return (
             (bool(files) and not self._apply.files)
             or (BACKEND_KEY in files and not self._apply.backend)
@@ -206,7 +209,7 @@ class Checks:
 
     def _is_stale(self, pod: ServingPod) -> bool:
         """Return whether a new pod would gain something, or lose what the job has switched off."""
-        if self._is_off(pod.files):
+        if self.is_off(pod.files):
             return True
         if not (self._apply.files and self._files.lacks_files(pod)):
             return False

@@ -5,8 +5,16 @@ from kubernetes.dynamic.exceptions import ForbiddenError
 from moetune._base.errors import MoetuneError
 from moetune_operator._injection.inject import Files, annotated_files, annotations_of
 from moetune_operator._injection.mounts import without_mounts
-from moetune_operator._kube.client import Api
-from moetune_operator._resource.names import FILES_ANNOTATION, GPU_RESOURCES, Manifest
+from moetune_operator._injection.plugin import add_plugin
+from moetune_operator._jobs.actions import TryPlugin
+from moetune_operator._kube.client import Api, refusal
+from moetune_operator._kube.workloads import has_gpu
+from moetune_operator._resource.names import (
+    FILES_ANNOTATION,
+    GPU_RESOURCES,
+    IGNORE_ANNOTATION,
+    Manifest,
+)
 
 # The scheduler, a debugger or admission has put these into the running pod.
 _NOT_OF_A_NEW_POD = ("nodeName", "ephemeralContainers", "priority", "preemptionPolicy", "overhead")
@@ -23,17 +31,32 @@ def files_of_a_new_pod(api: Api, namespace: str, name: str) -> Files:
     return annotated_files(admitted or {})
 
 
+def try_plugin(api: Api, namespace: str, trial: TryPlugin) -> None:
+    """Raise unless a pod with the plugin is admitted."""
+    pod = _like(api.get("Pod", namespace, trial.pod) or trial.stand_in, free=())
+    # Otherwise the webhook would take out a plugin that is not yet offered.
+    pod["metadata"]["annotations"][IGNORE_ANNOTATION] = "true"
+    pod["metadata"]["namespace"] = namespace
+    add_plugin(pod["spec"], max(pod["spec"]["containers"], key=has_gpu), trial.plugin)
+    try:
+        api.create(pod, dry_run="All")
+    except ForbiddenError as error:
+        # Quotas are checked last, and a replacement has the share of the pod before it.
+        if "exceeded quota" not in refusal(error):
+            raise
+
+
 def _like(pod: Manifest, free: tuple[str, ...] | None) -> Manifest:
     """Return a new pod like this one. It asks for none of the `free` resources, or of any."""
-    spec, theirs = without_mounts(pod["spec"]), pod["metadata"]
+    spec, theirs = without_mounts(pod["spec"]), pod.get("metadata", {})
     for container in (*spec["containers"], *spec.get("initContainers", ())):
         for kind in ("requests", "limits"):
             amounts = container.get("resources", {}).get(kind, {})
             amounts |= {key: "0" for key in amounts if free is None or key in free}
     owners = theirs.get("ownerReferences", ())
     metadata = {
-        "generateName": "moetune-dry-run-",
-        "namespace": theirs["namespace"],
+        "name": "moetune-dry-run",  # A random one would be in each refusal, and change the status.
+        "namespace": theirs.get("namespace"),
         "labels": theirs.get("labels", {}),
         "annotations": {k: v for k, v in annotations_of(pod).items() if k != FILES_ANNOTATION},
         "ownerReferences": [each | {"blockOwnerDeletion": False} for each in owners],

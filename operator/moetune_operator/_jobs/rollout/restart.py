@@ -28,7 +28,7 @@ class Step:
     is_done: bool = False  # It is not to be repeated for the same files.
     needs_room: bool = False  # It is to be repeated once there is a spare GPU.
     waits_for: str | None = None
-    failure: str | None = None
+    failure: str = ""
     withdraws: frozenset[str] = frozenset()
 
 
