@@ -20,12 +20,12 @@ from moetune._plugin import source_digest
 from moetune._plugin.layer import Layer
 from moetune._records.backend_comparison import BackendComparison, DefaultBackend
 from moetune._records.lora_result import LoraResult, LoraRow
+from moetune._records.metrics_page import METRIC
 from moetune._records.options import Options
 from moetune._records.result import Result
 from moetune._records.shape_result import Row, ShapeResult
 from moetune._records.table import PluginTable, Range, Table
 from moetune._records.task import Task
-from moetune._records.traffic import METRIC
 from moetune._records.verification import Step, Verification
 
 QWEN = {

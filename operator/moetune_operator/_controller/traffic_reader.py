@@ -9,7 +9,8 @@ import aiohttp
 
 from moetune._base.errors import summary
 from moetune._formats.arguments import Role
-from moetune._records.traffic import MAX_BUCKETS, steps_in
+from moetune._formats.engines import EngineName
+from moetune._planning.server_args import ServerArgs
 from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._jobs.observe.traffic import Reading
 from moetune_operator._resource.names import Key
@@ -67,7 +68,8 @@ async def read_steps(pods: Sequence[ServingPod]) -> dict[int, float] | str:
     async with aiohttp.ClientSession(timeout=timeout, auto_decompress=False) as session:
         for pod in pods:
             try:
-                total.update(steps_in(await _page(session, pod)))
+                args = pod.serving.server.args or ServerArgs(EngineName.VLLM, is_complete=False)
+                total.update(args.steps_in(await _page(session, pod, args)))
                 why = f"they have run fewer than {_MIN_STEPS:,} steps"
             except (aiohttp.ClientError, TimeoutError) as error:
                 # Only the kind of error, since its text may quote the server's answer.
@@ -75,13 +77,11 @@ async def read_steps(pods: Sequence[ServingPod]) -> dict[int, float] | str:
                 why = f"the /metrics page of {pod.name} cannot be reached ({kind})"
             except ValueError as error:
                 why = f"the /metrics page of {pod.name} is of no use, as {error}"
-    is_usable = total.total() >= _MIN_STEPS and len(total) <= MAX_BUCKETS
-    return dict(sorted(total.items())) if is_usable else why
+    return dict(sorted(total.items())) if total.total() >= _MIN_STEPS else why
 
 
-async def _page(session: aiohttp.ClientSession, pod: ServingPod) -> str:
-    args = pod.serving.server.args
-    port = args and args.number(Role.PORT, 0)
+async def _page(session: aiohttp.ClientSession, pod: ServingPod, args: ServerArgs) -> str:
+    port = args.number(Role.PORT, 0)
     if not (port and port < 2**16):
         raise ValueError("its --port cannot be told")
     host = f"[{pod.address}]" if ":" in pod.address else pod.address

@@ -74,7 +74,7 @@ def test_a_saved_metrics_page_gives_the_traffic(tmp_path, form):
     buckets = "".join(line for line in page.splitlines(keepends=True) if "_bucket" in line)
     (path := tmp_path / "metrics").write_bytes(form(buckets).encode())
     traffic = read_traffic(str(path), 2)
-    assert ({n: c for n, c in traffic.steps.items() if c}, traffic.ranks) == ({1: 3, 128: 2}, 2)
+    assert ({n: c for n, c in traffic.steps.items() if c}, traffic.ranks) == ({1: 3, 107: 2}, 2)
     assert read_traffic("Decode", 1).kind == "decode"
 
 

@@ -10,6 +10,7 @@ import pytest
 from moetune._kernel.setup import Backend
 from moetune._records.server import unpack
 from moetune_operator._injection.inject import inject
+from moetune_operator._injection.pod_facts import PodFacts
 from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._kube.nodes import Node, Taint
 from moetune_operator._runtime.settings import Settings
@@ -284,3 +285,12 @@ def test_a_workloads_config_map_is_followed_and_a_pods_log_beats_it():
     pod = ServingPod.of(pod, world.users_config_maps.get)
     logged = replace(pod, log=LogFacts.of("non-default args: {'tensor_parallel_size': 4}"))
     assert [each.serving.server.args.parallelism().tensor for each in (pod, logged)] == [2, 4]
+
+
+def test_prefill_and_decode_pods_are_separate_servers_with_their_own_traffic():
+    found = {}
+    for role in ("kv_producer", "kv_consumer", "kv_both"):
+        world = following(f'acme/moe --kv-transfer-config \'{{"kv_role": "{role}"}}\'')
+        pod = PodFacts.of(world.workload["spec"]["template"]["spec"])
+        found[pod.server_id("", None)] = world.status.traffic and world.status.traffic.kind
+    assert list(found.values()) == ["prefill", "decode", None]

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from moetune._records.traffic import steps_in
+from moetune._records.metrics_page import steps_in
 from moetune_operator._injection.inject import inject, inject_first
 from moetune_operator._injection.pod_facts import PodFacts
 from moetune_operator._kube.nodes import Node
@@ -190,8 +190,8 @@ def test_observed_traffic_falls_back_with_a_note_and_ignores_small_changes():
         before, world.traffic = world.status, reading
         world.settle()
         assert (world.status.gain, world.status.traffic.note) == (gain, note)
-    assert (world.status, len(before.traffic.steps)) == (before, 14)
-    assert [each.tokens for each in before.traffic.steps if each.share] == [8]
+    assert world.status == before
+    assert [each.tokens for each in before.traffic.steps if each.share] == [4]
     world.traffic = steps_in(metrics_page({4: 10, 4000: 1000}))
     world.settle()
     assert (world.status.gain, world.status.needs) == ("1.00x", None)

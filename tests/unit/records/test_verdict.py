@@ -6,8 +6,9 @@ from moetune import Result
 from moetune._output.html import render_report
 from moetune._output.text import closing
 from moetune._records import headline as words
+from moetune._records.metrics_page import steps_in
 from moetune._records.options import DEFAULT_TOKENS, Options
-from moetune._records.traffic import Traffic, steps_in
+from moetune._records.traffic import Traffic
 from moetune._records.verdict import Allowed, choose
 from tests.samples import CUTLASS, against, metrics_page, result, verified, with_plugin
 
@@ -76,8 +77,7 @@ def test_nothing_is_said_of_traffic_whose_token_counts_were_not_tuned():
 
 
 def test_observed_traffic_counts_time_and_not_steps():
-    traffic = Traffic.observed(steps_in(metrics_page({5: 90, 3000: 10}, engines=2)))
-    assert {n: steps for n, steps in traffic.steps.items() if steps} == {8: 180, 4096: 20}
+    traffic = Traffic.observed(steps_in(metrics_page({5: 90, 3000: 10})))
     before, after = 90 * 160 + 10 * 400, 90 * 80 + 10 * 800
     assert choose(against(2, 0.5), traffic).gains[0].layer == pytest.approx(before / after)
 

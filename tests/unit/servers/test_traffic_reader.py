@@ -46,7 +46,7 @@ def test_the_pods_that_answer_are_added_up_and_their_job_is_woken():
         return reader.of_job(await asyncio.wait_for(woken.get(), 30), pods)
 
     steps = with_server(work, text=metrics_page({1: 400, 2000: 100}))
-    assert {tokens: count for tokens, count in steps.items() if count} == {1: 800, 2048: 200}
+    assert {n: round(count) for n, count in steps.items() if count} == {1: 800, 1722: 200}
 
 
 @pytest.mark.parametrize(

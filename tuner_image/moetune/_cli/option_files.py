@@ -8,11 +8,13 @@ from pydantic import ValidationError
 from moetune._base.errors import MoetuneError
 from moetune._base.files import read_bytes, read_json_or_yaml
 from moetune._base.schema import explain
+from moetune._formats.arguments import Role
+from moetune._formats.engines import EngineName
 from moetune._kernel.config import Settings
 from moetune._planning.server_args import ServerArgs
 from moetune._records.candidate import candidate_of
 from moetune._records.search_space import SearchSpace
-from moetune._records.traffic import PRESETS, Traffic, steps_in
+from moetune._records.traffic import PRESETS, Traffic
 
 
 def read_search_space(path: Path) -> SearchSpace:
@@ -40,13 +42,14 @@ def read_candidate(path: Path) -> dict[int, Settings]:
 
 def read_traffic(text: str | None, data_ranks: int, args: ServerArgs | None = None) -> Traffic:
     """Read --traffic, which is a kind of traffic or the path of a server's saved /metrics page."""
-    text = text or (args and args.phase) or "mixed"
+    args = (args or ServerArgs(EngineName.VLLM)).with_values({Role.DATA: data_ranks})
+    text = text or args.phase or "mixed"
     if kind := next((each for each in PRESETS if each == text.strip().lower()), None):
         return Traffic(kind=kind, ranks=data_ranks)
     if not Path(text).exists():
         raise MoetuneError(f"--traffic takes {', '.join(PRESETS)} or a file, not {text[:200]!r}.")
     try:
-        steps = steps_in(read_bytes(Path(text)).decode("utf-8-sig", errors="replace"))
+        steps = args.steps_in(read_bytes(Path(text)).decode("utf-8-sig", errors="replace"))
     except ValueError as error:
         raise MoetuneError(f"{text} is no /metrics page of vLLM in UTF-8: {error}.") from None
     if not any(steps.values()):

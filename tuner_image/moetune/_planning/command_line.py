@@ -61,7 +61,8 @@ def find_launch(words: Sequence[str]) -> tuple[str, int, Sequence[str]] | None:
             if following in engine.arguments.modules:
                 has_verb = "serve" in rest[:1]
                 if has_verb or not following.endswith(".cli.main"):
-                    return name, at, rest[has_verb:]
+                    single = ["--api-server-count=1"] * (name == "vllm")  # as only `serve` has more
+                    return name, at, rest[1:] if has_verb else [*single, *rest]
     return None
 
 

@@ -17,6 +17,7 @@ from moetune._kernel.layer import Parallelism
 from moetune._kernel.serving import Overrides, Quantization, ServedDtype
 from moetune._planning.command_line import END, find_launch
 from moetune._planning.flag_parser import FlagParser, flags_of
+from moetune._records.metrics_page import steps_in
 from moetune._records.server import LayerFlags
 from moetune._records.traffic import TrafficKind
 
@@ -170,6 +171,12 @@ class ServerArgs:
         """The most tokens that a MoE layer gets at once, if a flag limits that."""
         limit, ranks = self.number(Role.TOKEN_LIMIT, 0), self.number(Role.DATA)
         return limit * ranks if limit and ranks else None
+
+    def steps_in(self, page: str) -> dict[int, float]:
+        """Return the sizes of the server's steps, by its /metrics page."""
+        ranks, limit = self.number(Role.DATA) or 1, self.number(Role.TOKEN_LIMIT, 0)
+        api_servers = self.number(Role.API_SERVERS, 0)
+        return steps_in(page, ranks=ranks, token_limit=limit, api_servers=api_servers)
 
     def unknown(self, *roles: Role) -> list[str]:
         """Return the flags of these roles whose values cannot be told, or of all that matter."""

@@ -1,8 +1,5 @@
 """Says how much each token count matters to a server, and weighs timings by that."""
 
-import math
-import re
-from collections import Counter
 from collections.abc import Collection, Mapping
 from statistics import geometric_mean
 from typing import Annotated, Literal, Self
@@ -13,12 +10,10 @@ from moetune._base.schema import Record
 from moetune._records.config_checks import Count
 from moetune._records.options import MAX_TOKENS
 
-METRIC = "vllm:iteration_tokens_total"
 MAX_BUCKETS = 64
 TrafficKind = Literal["mixed", "decode", "prefill", "observed"]
 PRESETS: tuple[TrafficKind, ...] = ("mixed", "decode", "prefill")
-_LARGEST_DECODE = 256  # tokens in one step
-_BOUND = re.compile(r'[{,]le="([^"]{1,32})"')
+LARGEST_DECODE = 256  # tokens in one step
 
 
 class Traffic(Record):
@@ -50,6 +45,8 @@ class Traffic(Record):
         weights: dict[int, float] = {}
         for (low, high), steps in self._ranges().items():
             low, high = low * self.ranks, high * self.ranks
+            if self.steps:  # A rank without work runs one token.
+                low = max(low, self.ranks - 1)
             inside = [count for count in counts if low < count <= high]
             inside = inside or [min(counts, key=lambda n: max((low + 1) / n, n / high))]
             for count in inside:
@@ -61,32 +58,5 @@ class Traffic(Record):
             bounds = sorted(self.steps)
             ranges = zip([0, *bounds], bounds, strict=False)
             return {each: self.steps[each[1]] for each in ranges if self.steps[each[1]]}
-        ends = {"decode": (0, _LARGEST_DECODE), "prefill": (_LARGEST_DECODE, MAX_TOKENS)}
+        ends = {"decode": (0, LARGEST_DECODE), "prefill": (LARGEST_DECODE, MAX_TOKENS)}
         return {ends.get(self.kind, (0, MAX_TOKENS)): 1}
-
-
-def steps_in(page: str) -> dict[int, float]:
-    """Return the steps in each bucket of a /metrics page, over all its engines.
-
-    Raise a ValueError that says what is wrong if the page has no usable histogram.
-    """
-    totals = Counter[int]()
-    for line in re.findall(rf"^{METRIC}_bucket{{.*", page, re.MULTILINE):
-        labels, _, sample = line.rpartition("}")
-        try:
-            limit, count = float(_BOUND.findall(labels)[-1]), float(sample.split()[0])
-        except (ValueError, IndexError):
-            limit = count = math.nan
-        if not (limit >= 0 and 0 <= count < 2**63):
-            raise ValueError(f"its {METRIC} has a bucket that is no number")
-        if limit >= 1 and (limit < MAX_TOKENS or math.isinf(limit)):
-            totals[int(min(limit, MAX_TOKENS))] += int(count)
-        if len(totals) > MAX_BUCKETS:
-            raise ValueError(f"its {METRIC} has over {MAX_BUCKETS} buckets")
-    if not totals:
-        raise ValueError(f"it has no {METRIC}")
-    bounds = sorted(totals)
-    return {
-        bound: max(totals[bound] - totals[below], 0)
-        for below, bound in zip([0, *bounds], bounds, strict=False)
-    }

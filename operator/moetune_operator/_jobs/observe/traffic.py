@@ -1,7 +1,9 @@
 """Chooses the traffic that a job's gains are weighted by. It has no side effects."""
 
+import math
 import shlex
 from collections.abc import Mapping
+from itertools import pairwise
 
 from moetune._planning.server_args import ServerArgs, largest_data_size
 from moetune._records.traffic import Traffic
@@ -10,9 +12,9 @@ from moetune_operator._resource.status import Bucket, TrafficStatus, TunedFor
 
 # The steps of the job's servers by bucket, or why they are not known. None before the first try.
 Reading = Mapping[int, float] | str | None
-# The share of all tokens that must have moved to other buckets, before a new reading counts.
+# The octaves by which a token's step must have grown or shrunk, before a new reading counts.
 # Otherwise each reading would rewrite the status, and could switch a server's backend.
-_MIN_SHIFT = 0.2
+_MIN_SHIFT = 0.6
 
 
 def traffic_status(
@@ -53,9 +55,12 @@ def traffic_of(status: TrafficStatus | None, data_ranks: int) -> Traffic:
 
 
 def _shift(old: TrafficStatus, new: TrafficStatus) -> float:
-    def tokens(status: TrafficStatus) -> dict[int, float]:
+    def share_up_to(status: TrafficStatus, bound: int) -> float:
         counts = {each.tokens: each.tokens * each.share for each in status.steps or ()}
-        return {bound: count / (sum(counts.values()) or 1) for bound, count in counts.items()}
+        return sum(n for size, n in counts.items() if size <= bound) / (sum(counts.values()) or 1)
 
-    before, after = tokens(old), tokens(new)
-    return sum(abs(before.get(n, 0) - after.get(n, 0)) for n in {*before, *after}) / 2
+    bounds = sorted({each.tokens for status in (old, new) for each in status.steps or ()})
+    return sum(
+        abs(share_up_to(old, low) - share_up_to(new, low)) * math.log2(high / low)
+        for low, high in pairwise(bounds)
+    )
