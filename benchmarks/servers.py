@@ -1,11 +1,12 @@
-"""Tunes seven servers, and prints each one's gain over its default backend. Needs a GPU.
+"""Tunes nine servers, and prints each one's gain over its default backend. Needs a GPU.
 
-    python -m benchmarks.servers OUT [--only NAME ...] [--decode-kernel] [--all-backends]
+    python -m benchmarks.servers OUT [--only NAME ...] [--decode-kernel] [--beside [NAME ...]]
         [--counts 100] [--engine sglang]
 
 OUT gets each result. A line of JSON is printed for each server, and tables at the end. --only also
-takes the suite's other shapes. For SGLang it tunes four shapes. With --all-backends, the other
-backends' gains are listed too, as the tuning timed them.
+takes the suite's other shapes. For SGLang it tunes four shapes. The roofline and the backends of
+--beside, by default DeepGEMM, are listed for each server that they take. The mean leaves out
+Mixtral and the expert-parallel layer, on which the kernels were not developed.
 
 The gains are of the files alone, and of the plugin with no flag. They are timed again on routings
 that the tuning did not see, and are geometric means over `TOKENS`. The worst is the plugin's lowest
@@ -50,6 +51,7 @@ from moetune._tuning.tables import with_tables
 
 TOKENS = (1, 2, 4, 8, 16, 32, 64, 256, 1024, 4096, 8192)
 _SAMPLES, _SEED = 16, 2  # The tuning has used the seed 0, and the backends' timing 1.
+_HELD_OUT = ("mixtral-tp2", "qwen3-ep4")
 _Schedule = ByTokens[Candidate]
 
 
@@ -80,7 +82,11 @@ def _gains(tried: Mapping[str, set[Trial]], timings: SearchTimings) -> dict[str,
 
 
 def measure(
-    benchmarker: BackendBenchmarker, shape: Shape, options: Options, counts: int
+    benchmarker: BackendBenchmarker,
+    shape: Shape,
+    options: Options,
+    counts: int,
+    beside: Sequence[str] = (),
 ) -> tuple[Result, dict[str, Any]]:
     marks, searches = [("load", time.monotonic())], list[SearchTimings]()
     tried: dict[str, set[Trial]] = {}
@@ -119,7 +125,7 @@ def measure(
         configs_tried=part.configs_tried,
         shapes=(part,),
     )
-    return result, audit(benchmarker, part, counts) | {
+    return result, audit(benchmarker, part, counts, beside) | {
         "configs_tried": part.configs_tried,
         "seconds": {phase: round(ms / 1000, 1) for phase, ms in seconds.items()},
         "refinements": _gains(tried, searches[-1]),
@@ -127,7 +133,9 @@ def measure(
     }
 
 
-def audit(benchmarker: BackendBenchmarker, part: ShapeResult, counts: int) -> dict[str, Any]:
+def audit(
+    benchmarker: BackendBenchmarker, part: ShapeResult, counts: int, beside: Sequence[str]
+) -> dict[str, Any]:
     """Time a tuning's files and its plugin again, each beside the server's default."""
     spec, rng = BenchmarkSpec(part.shape, DEFAULT_TOKENS, seed=_SEED), random.Random(1)
     untuned, tuned = (
@@ -148,6 +156,10 @@ def audit(benchmarker: BackendBenchmarker, part: ShapeResult, counts: int) -> di
     worst = min(speedups, key=speedups.__getitem__)
     floors = {row.tokens: row.floor_us for row in part.rows if row.floor_us and part.stock_us}
     others = {t.backend: t.speedups for t in part.tables if t.backend and not t.plugin}
+    for name in (name for name in beside if name != own):
+        if not isinstance(benchmarker.prepare(name), Failure):
+            others[name] = _speedups(benchmarker, stock, _Schedule(((1, OnBackend(name)),)), TOKENS)
+            benchmarker.release(name)
     return {
         "default": part.backend and part.backend.name,
         "tuned_over_untuned": _mean(_speedups(benchmarker, untuned, tuned, TOKENS)),
@@ -183,7 +195,7 @@ def _mean(speedups: Mapping[int, float]) -> float:
 
 def _print_tables(lines: Sequence[dict[str, Any]]) -> None:
     columns = ("server", "default", "tuned_over_untuned", "files", "plugin")
-    known = [line for line in lines if line["plugin"]]
+    known = [line for line in lines if line["plugin"] and line["server"] not in _HELD_OUT]
     means = {c: f"{geometric_mean(line[c] for line in known):.3f}" for c in columns[2:] if known}
     for row in [dict(zip(columns, columns, strict=True)), *lines, {"server": "mean"} | means]:
         print(*(f"{row.get(column, '')!s:22}" for column in columns))
@@ -201,18 +213,18 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=shapes)
     parser.add_argument("--engine", type=EngineName, choices=EngineName, default=EngineName.VLLM)
     parser.add_argument("--decode-kernel", action="store_true", help="leave out the other kernels")
-    parser.add_argument("--all-backends", action="store_true")
+    parser.add_argument("--beside", nargs="*", default=["deep_gemm"], metavar="BACKEND")
     parser.add_argument("--counts", type=int, default=100)
     args = parser.parse_args()
-    options = Options(
-        engine=args.engine, compare_backends=args.all_backends, decode_kernel=args.decode_kernel
-    )
-    lines = []
-    names = args.only or (SERVERS if args.engine is EngineName.VLLM else SGLANG_SHAPES)
+    options = Options(engine=args.engine, decode_kernel=args.decode_kernel)
+    lines, is_vllm = [], args.engine is EngineName.VLLM
+    names = args.only or ([*SERVERS, *_HELD_OUT] if is_vllm else SGLANG_SHAPES)
     with open_benchmarker(WORKERS[options.engine]) as benchmarker:
         print(json.dumps(asdict(benchmarker.environment)))
         for name in names:
-            result, figures = measure(benchmarker, shapes[name], options, args.counts)
+            result, figures = measure(
+                benchmarker, shapes[name], options, args.counts, args.beside * is_vllm
+            )
             result.write(args.out / name)
             lines.append({"server": name} | figures)
             print(json.dumps(lines[-1]), flush=True)

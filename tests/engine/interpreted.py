@@ -9,7 +9,8 @@ from triton.runtime import interpreter
 from moetune._worker.gpu.roofline import Roofline
 from moetune._worker.gpu.timer import Gpu
 
-_convert_float = interpreter._convert_float
+_TYPES = {"fp8e4nv": torch.float8_e4m3fn, "bf16": torch.bfloat16, "int8": torch.int8}
+_TYPES |= {"fp16": torch.float16, "fp32": torch.float32}
 
 
 class GraphTimer:
@@ -24,9 +25,17 @@ class GraphTimer:
 
 def round_like_a_gpu(values, source, target, mode):
     """The interpreter loses a carry into fp8, making 1.0 of 1.97. Right kernels then seem wrong."""
-    if target != tl.float8e4nv or source not in (tl.float32, tl.float16):
-        return _convert_float(values, source, target, mode)
-    return torch.tensor(values).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+    floats = torch.tensor(values).view(_TYPES[source.name]).float()
+    floats = floats.clamp(-448, 448) if target == tl.float8e4nv else floats
+    bits = getattr(torch, f"uint{target.primitive_bitwidth}")
+    return floats.to(_TYPES[target.name]).view(bits).numpy()
+
+
+def dot(builder, a, b, sums, *options):
+    """The interpreter multiplies the bits of bfloat16 as integers."""
+    a, b = (torch.tensor(each.data).view(_TYPES[each.dtype.scalar.name]) for each in (a, b))
+    product = (a.double() @ b.double()).numpy().astype(sums.data.dtype)
+    return interpreter.TensorHandle(product + sums.data, sums.dtype.scalar)
 
 
 def gpu():
@@ -34,6 +43,7 @@ def gpu():
     torch.cuda.synchronize = torch.cuda.empty_cache = lambda *args: None
     interpreter.InterpretedFunction.device_caches = MagicMock()
     interpreter._convert_float = round_like_a_gpu
+    interpreter.InterpreterBuilder.create_dot = dot
     return Gpu("cpu", GraphTimer(), Roofline(1e6, 1e9), 232_448, None)
 
 

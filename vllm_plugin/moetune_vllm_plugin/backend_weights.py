@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from vllm import envs
+from vllm.v1.worker.workspace import current_workspace_manager
 
 from .kernels import KERNELS, Parameters
 from .kernels.tensors import Form, Layout, Tensors
@@ -21,6 +22,7 @@ LAYOUTS = {
     "FlashInferExperts": Layout(gate_first=False),
 }
 _ALIGNMENT = 16  # Triton compiles anew for a tensor that does not start at a multiple of it.
+_LEAST_BORROWED = 2**25  # Smaller buffers take nothing to speak of from the KV cache.
 
 
 class UnsupportedError(Exception):
@@ -58,7 +60,17 @@ class BackendWeights:
     def _tensors(self, call: Call) -> Tensors:
         names = "hidden_states", "topk_ids", "topk_weights", "expert_map", "w1", "w2"
         scales = self._experts.w1_scale, self._experts.w2_scale
-        return Tensors._make((*(call[name] for name in names), *scales))
+        return Tensors._make((*(call[name] for name in names), *scales, _borrow))
+
+
+def _borrow(size: int) -> torch.Tensor | None:
+    """Lend the workspace that the backend would have used. Growing it would cost KV cache."""
+    if size < _LEAST_BORROWED:
+        return None
+    manager = current_workspace_manager()
+    whole = manager._current_workspaces[manager._get_workspace_id()]
+    fits = whole is not None and size + 256 <= whole.nbytes  # It rounds sizes up.
+    return manager.get_simultaneous(((size,), torch.uint8))[0] if fits else None
 
 
 def _traits(call: Call) -> tuple[object, ...]:
@@ -108,7 +120,16 @@ def _form(experts: Any, given: Tensors, activation: str) -> Form:
     layer = Layer(*sizes, activation, str(dtype).removeprefix("torch."), kind, bool(limit))
     is_nvidia = given.up.is_cuda and not torch.version.hip
     major, minor = torch.cuda.get_device_capability(given.up.device) if is_nvidia else (0, 0)
-    return Form(layer, layout, float(limit) if limit else None, 10 * major + minor)
+    equal = _equal_scales(given.up_scales, 128 // layer.block[1]) if layer.block else 1
+    return Form(layer, layout, float(limit) if limit else None, 10 * major + minor, equal)
+
+
+def _equal_scales(scales: torch.Tensor, count: int) -> int:
+    """Return `count` if the scales repeat so often along each row, and else 1."""
+    repeats = count > 1 and all(
+        scales[..., ::count].equal(scales[..., at::count]) for at in range(1, count)
+    )
+    return count if repeats else 1
 
 
 def _kind(

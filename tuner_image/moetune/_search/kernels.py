@@ -31,7 +31,7 @@ def search_kernels(
     pending.start((candidate, count) for count, candidate in baseline.items())
     for name in names:
         families = [(n, family) for n in baseline for family in KERNELS[name].space(layer, n)]
-        for step in (_each_alone, _best_together):
+        for step in (_likeliest, _each_alone, _best_together):
             if not go_on():
                 pending.drain()
                 return False
@@ -60,10 +60,18 @@ def time_again(
     pending.drain()
 
 
+def _likeliest(
+    kernel: OnBackend, family: Family, timings: Timings[Candidate], tokens: int
+) -> Iterator[OnBackend]:
+    yield _varied(kernel, family)
+
+
 def _each_alone(
     kernel: OnBackend, family: Family, timings: Timings[Candidate], tokens: int
 ) -> Iterator[OnBackend]:
-    return (_varied(kernel, family, choice) for part in family for choice in part)
+    # If a kernel has a fault, each further candidate would cost a restart of the timer.
+    if _varied(kernel, family) not in timings.dropped:
+        yield from (_varied(kernel, family, choice) for part in family for choice in part)
 
 
 def _best_together(

@@ -1,5 +1,6 @@
 """Defines what a kernel is given: plain tensors, and a description of how they are held."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,9 @@ class Form(NamedTuple):
     layout: Layout = Layout()
     limit: float | None = None  # of the gate and the value, if the layer is clamped
     capability: int = 0  # of an NVIDIA GPU, such as 90
+    # In a row of the up projection's scales, each so many are equal. vLLM cuts a checkpoint's
+    # blocks finer if they do not divide a rank's share, and repeats their scales.
+    equal_scales: int = 1
 
     @property
     def has_pdl(self) -> bool:
@@ -48,3 +52,5 @@ class Tensors(NamedTuple):
     down: torch.Tensor  # experts x hidden x intermediate
     up_scales: torch.Tensor | None  # one for each block, with fp8 weights
     down_scales: torch.Tensor | None
+    # Lends this many bytes that the server has anyway, or None. Each loan overwrites the last.
+    borrow: Callable[[int], torch.Tensor | None] = lambda size: None

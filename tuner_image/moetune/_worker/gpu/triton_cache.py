@@ -7,6 +7,7 @@ disk cache, where the timer's real call then finds them.
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -18,7 +19,10 @@ from moetune._kernel.protocol import Kernel
 
 @contextmanager
 def noting_kernels(functions: Collection[Any]) -> Iterator[list[Kernel]]:
-    """Skip each launch of these functions that needs compiling, and list its kernel."""
+    """Skip each launch of these functions that needs compiling, and list its kernel.
+
+    The launches after it are skipped too, since they might index by what it did not write.
+    """
     noted: list[Kernel] = []
 
     def note(*, fn: Any, compile: dict[str, Any], **_: object) -> bool:
@@ -30,11 +34,18 @@ def noting_kernels(functions: Collection[Any]) -> Iterator[list[Kernel]]:
         noted.append(Kernel(fn.module, function.__name__, compile["specialization_data"], target))
         return True
 
+    def run(function: Any, *args: Any, warmup: bool, **kwargs: Any) -> Any:
+        return type(function).run(function, *args, warmup=warmup or bool(noted), **kwargs)
+
     before, triton.knobs.runtime.jit_cache_hook = triton.knobs.runtime.jit_cache_hook, note
+    for function in functions:
+        function.run = partial(run, function)
     try:
         yield noted
     finally:
         triton.knobs.runtime.jit_cache_hook = before
+        for function in functions:
+            vars(function).pop("run", None)
 
 
 @contextmanager

@@ -96,6 +96,11 @@ class Workload(Traffic):
         super().__init__(spec, device)
         shape = spec.shape
         self.up = random_matrix(shape, shape.up_width, shape.hidden, fp8, device)
+        if shape.block_shape and (cuts := 128 // shape.block_shape[1]) > 1:
+            # vLLM gets finer blocks by cutting a checkpoint's, so their scales repeat.
+            scales = self.up.scales
+            assert scales is not None
+            scales.copy_(scales[..., torch.arange(scales.shape[2]) // cuts * cuts])
         down = replace(shape, block_shape=shape.down_block_shape or shape.block_shape)
         self.down = random_matrix(down, shape.hidden, shape.intermediate, fp8, device)
         # A server never finds a layer's weights in L2, so small ones are timed in several copies.

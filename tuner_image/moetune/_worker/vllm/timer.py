@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
 import torch
@@ -83,8 +83,10 @@ class VllmTimer(GpuTimer):
             return {count: timed(count) for count in spec.tokens}
 
     def _load_experts(self, spec: BenchmarkSpec) -> KernelInfo:
-        ours = [function for kernel in KERNELS.values() for function in kernel.code.FUNCTIONS]
-        shape, self._functions = spec.shape, [*lookup.KERNELS, *ours]
+        shape, self._functions = spec.shape, list(lookup.KERNELS)
+        for kernel in KERNELS.values():
+            with suppress(Exception):  # Its candidates then fail, and say why.
+                self._functions += kernel.code.FUNCTIONS
         check_fp8(shape, gpu_has_fp8=current_platform.supports_fp8())
         lookup.check_support(shape)
         lookup.check_file_name(shape, self.environment().device_name)

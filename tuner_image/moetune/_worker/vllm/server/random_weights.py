@@ -136,6 +136,9 @@ def _vary_scales(tensors: dict[str, torch.Tensor], path: str, halves: int) -> No
         return
     if values.itemsize > 1:  # They are yet to be quantised, which gives them scales of their own.
         return
+    if path.endswith("w13_") and scales.dim() == 3:  # Finer blocks repeat a checkpoint's scales.
+        cuts = max(128 * scales.shape[2] // values.shape[2], 1)
+        factors = factors[..., torch.arange(scales.shape[2]) // cuts * cuts]
     scales.copy_(scales.float() * factors)
     factors = factors.view(*factors.shape, *[1] * (3 - factors.dim())).bfloat16()
     parts = halves if factors.shape[1] % halves == 0 else 1

@@ -1,0 +1,261 @@
+"""The grouped kernel's two matrix products. Each program takes a tile of one expert's tokens.
+
+Weights come through tensor descriptors, which give zeros beyond an expert's edges. Triton uses
+the tensor memory accelerator for them where there is one, and plain loads elsewhere.
+"""
+
+import triton
+import triton.language as tl
+
+from .grouped_routing import find_tile, normalised, packed
+from .shared_triton import gated
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _by_token(vector: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
+    """Lay a vector along a product's axis of tokens. With `not SWAP`, along that of rows."""
+    return tl.expand_dims(vector, 0 if SWAP else 1)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _product(
+    tokens: tl.tensor, weights: tl.tensor, sums: tl.tensor, SWAP: tl.constexpr
+) -> tl.tensor:
+    return tl.dot(weights, tokens.T, sums) if SWAP else tl.dot(tokens, weights.T, sums)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _zeros(TOKENS: tl.constexpr, ROWS: tl.constexpr, SWAP: tl.constexpr) -> tl.tensor:
+    return tl.zeros([ROWS if SWAP else TOKENS, TOKENS if SWAP else ROWS], tl.float32)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _add(sums: tl.tensor, product: tl.tensor, scale: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """Add a scaled product at once. LLVM would first compute the next, and run out of registers."""
+    if PTX:
+        code: tl.constexpr = "fma.rn.f32 $0, $1, $2, $3;"
+        sums = tl.inline_asm_elementwise(
+            code, "=f,f,f,f", [product, scale, sums], tl.float32, False, 1
+        )
+    else:
+        sums += product * scale
+    return sums
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _rows(
+    first: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr, END: tl.constexpr, SWAP: tl.constexpr
+) -> tl.tensor:
+    """Return the rows whose scales a tile needs: only the first, if all lie in one block."""
+    if BLOCK % ROWS != 0:
+        first = _by_token(first + tl.arange(0, ROWS), not SWAP)
+    return first if END % ROWS == 0 else tl.minimum(first, END - 1)
+
+
+@triton.jit(do_not_specialize=["capacity"])  # type: ignore[untyped-decorator]
+def project_up(  # noqa: C901  (All branches but one are taken at compile time.)
+    inputs: tl.tensor,
+    input_scales: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    counts: tl.tensor,
+    lists: tl.tensor,
+    sorted_rows: tl.tensor,
+    inner: tl.tensor,
+    inner_scales: tl.tensor,
+    capacity: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
+    GATE: tl.constexpr,
+    RUN: tl.constexpr,
+    TOP_K: tl.constexpr,
+    GROUP: tl.constexpr,
+    LARGEST: tl.constexpr,
+    BAND: tl.constexpr,
+    UNROLL: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SWAP: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Compute ROWS of a tile's gated activations, and store them in the order of the experts."""
+    PARTS: tl.constexpr = (WIDTH + ROWS - 1) // ROWS
+    ACROSS: tl.constexpr = (HIDDEN + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
+    # Whether one load holds the gate's rows and the value's.
+    IS_JOINED: tl.constexpr = weights.block_shape[1] * weights.block_shape[2] > ROWS
+    program = tl.program_id(0)
+    tile, part = program // (BAND * PARTS) * BAND + program % BAND, program // BAND % PARTS
+    if PDL:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+    expert, size, first, row = find_tile(counts, tile, EXPERTS, TOKENS)
+    if size == 0:
+        return
+    places, columns = tl.arange(0, TOKENS), tl.arange(0, DEPTH)[None, :]
+    is_real = places < size
+    pairs = tl.load(lists + expert.to(tl.int64) * capacity + first + places, is_real, 0)
+    inputs += (pairs // TOP_K).to(tl.int64)[:, None] * HIDDEN + columns
+    if scales is not None:
+        input_scales += pairs // TOP_K * ((HIDDEN + GROUP - 1) // GROUP)
+        scales += expert * ((2 * WIDTH + BLOCK_ROWS - 1) // BLOCK_ROWS * ACROSS)
+        held = _rows(part * ROWS, ROWS, BLOCK_ROWS if RUN % ROWS == 0 else 1, WIDTH, SWAP)
+        if RUN < WIDTH:
+            held += held // RUN * RUN
+        gate_scales = scales + (held + GATE * RUN) // BLOCK_ROWS * ACROSS
+        value_scales = scales + (held + (1 - GATE) * RUN) // BLOCK_ROWS * ACROSS
+    if ACROSS > 1:  # Each step's scales are loaded a step ahead.
+        of_input, of_gate = tl.load(input_scales), tl.load(gate_scales)
+        of_value = tl.load(value_scales)
+    zeros = _zeros(TOKENS, ROWS, SWAP)
+    gate, value, both = zeros, zeros, _zeros(TOKENS, 2 * ROWS, SWAP)
+    for outer in range(0, HIDDEN, DEPTH * UNROLL):
+        for within in tl.static_range(UNROLL):
+            start, mask = outer + within * DEPTH, is_real[:, None]
+            if HIDDEN % (DEPTH * UNROLL) != 0:
+                mask &= start + columns < HIDDEN
+            tokens = tl.load(inputs + start, mask, 0.0)
+            if IS_JOINED:
+                block = weights.load([expert, 0, part * weights.block_shape[2], start])
+                both = _product(tokens, block.reshape(2 * ROWS, DEPTH), both, SWAP)
+            else:
+                gates = weights.load([expert, GATE, part * ROWS, start]).reshape(ROWS, DEPTH)
+                values = weights.load([expert, 1 - GATE, part * ROWS, start]).reshape(ROWS, DEPTH)
+                if ACROSS > 1:
+                    for_gate = _by_token(of_input, SWAP) * of_gate
+                    for_value = _by_token(of_input, SWAP) * of_value
+                    ahead = tl.minimum(start + DEPTH, HIDDEN - 1).to(tl.uint32)
+                    of_input = tl.load(input_scales + ahead // GROUP)
+                    of_gate = tl.load(gate_scales + ahead // BLOCK_COLUMNS)
+                    of_value = tl.load(value_scales + ahead // BLOCK_COLUMNS)
+                    gate = _add(gate, _product(tokens, gates, zeros, SWAP), for_gate, PDL)
+                    value = _add(value, _product(tokens, values, zeros, SWAP), for_value, PDL)
+                else:
+                    gate = _product(tokens, gates, gate, SWAP)
+                    value = _product(tokens, values, value, SWAP)
+    if IS_JOINED:
+        SPAN: tl.constexpr = RUN if weights.block_shape[1] == 1 else ROWS
+        runs = (both.T if SWAP else both).reshape(TOKENS, ROWS // SPAN, 2, SPAN)
+        halves = runs.permute(0, 1, 3, 2).reshape(TOKENS, ROWS, 2).split()
+        gate = halves[GATE].T if SWAP else halves[GATE]
+        value = halves[1 - GATE].T if SWAP else halves[1 - GATE]
+    if scales is not None and ACROSS == 1:
+        of_input = _by_token(tl.load(input_scales), SWAP)
+        gate *= of_input * tl.load(gate_scales)
+        value *= of_input * tl.load(value_scales)
+    result, places = gated(gate, value, ACTIVATION, LIMIT), row + places
+    tl.store(sorted_rows + pairs, places, is_real & (part == 0))
+    if scales is not None:
+        result, scale = normalised(result, 0 if SWAP else 1, LARGEST)
+        tl.store(inner_scales + places * PARTS + part, scale, is_real)
+    inner += _by_token(places.to(tl.int64) * PARTS + part, SWAP) * ROWS
+    inner += _by_token(tl.arange(0, ROWS), not SWAP)
+    tl.store(inner, result.to(inner.dtype.element_ty), _by_token(is_real, SWAP))
+
+
+@triton.jit(do_not_specialize=["span"])  # type: ignore[untyped-decorator]
+def project_down(  # noqa: C901
+    inner: tl.tensor,
+    inner_scales: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    counts: tl.tensor,
+    parts: tl.tensor,
+    part_scales: tl.tensor,
+    span: tl.tensor,
+    GROUP: tl.constexpr,
+    HOLDS: tl.constexpr,
+    TMA: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SWAP: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Compute `span` times ROWS of a tile's outputs, in one pipelined loop."""
+    BLOCKS: tl.constexpr = (HIDDEN + ROWS - 1) // ROWS
+    STEPS: tl.constexpr = (WIDTH + DEPTH - 1) // DEPTH
+    ACROSS: tl.constexpr = (WIDTH + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
+    chunks = tl.cdiv(BLOCKS, span)
+    tile, first = tl.program_id(0) // chunks, tl.program_id(0) % chunks * span
+    expert, size, _, row = find_tile(counts, tile, EXPERTS, TOKENS)
+    if PDL:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+    if size == 0:
+        return
+    places, is_real = row + tl.arange(0, TOKENS), tl.arange(0, TOKENS) < size
+    if scales is not None:
+        scales += expert * ((HIDDEN + BLOCK_ROWS - 1) // BLOCK_ROWS * ACROSS)
+        inner_scales += tl.where(is_real, places, row) * ((WIDTH + GROUP - 1) // GROUP)
+    if HOLDS:
+        held: tl.tuple = ()
+        for step in tl.static_range(STEPS):
+            held += (_activations(inner, inner_scales, row, step * DEPTH, GROUP),)
+    for block in tl.range(first, tl.minimum(first + span, BLOCKS), flatten=not HOLDS):
+        sums, rows = _zeros(TOKENS, ROWS, SWAP), block * ROWS
+        own = None
+        if scales is not None:
+            own = scales + _rows(rows, ROWS, BLOCK_ROWS, HIDDEN, SWAP) // BLOCK_ROWS * ACROSS
+        if not HOLDS:
+            for step in range(STEPS):
+                tokens = _activations(inner, inner_scales, row, step * DEPTH, GROUP)
+                matrix = weights.load([expert, rows, step * DEPTH]).reshape(ROWS, DEPTH)
+                sums = _step(sums, tokens, matrix, own, step * DEPTH // BLOCK_COLUMNS, ACROSS, SWAP)
+        else:
+            for step in tl.static_range(STEPS):
+                matrix = weights.load([expert, rows, step * DEPTH]).reshape(ROWS, DEPTH)
+                sums = _step(
+                    sums, held[step], matrix, own, step * DEPTH // BLOCK_COLUMNS, ACROSS, SWAP
+                )
+        if scales is not None and ACROSS == 1:
+            sums *= tl.load(own)
+        result = sums.T if SWAP else sums
+        if part_scales is not None:
+            result, scale = packed(result)
+            tl.store(part_scales + places * BLOCKS + block, scale, is_real)
+        STORED: tl.constexpr = ROWS if part_scales is None else ROWS // 2
+        if TMA:  # The descriptor has a window of TOKENS rows at each row, and drops what is beyond.
+            result = result.to(parts.dtype).reshape(1, TOKENS, STORED)
+            parts.store([row + size, TOKENS - size, block * STORED], result)
+        else:
+            at = (places.to(tl.int64)[:, None] * BLOCKS + block) * STORED + tl.arange(0, STORED)
+            tl.store(parts + at, result.to(parts.dtype.element_ty), is_real[:, None])
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _activations(
+    inner: tl.tensor, scales: tl.tensor, row: tl.tensor, column: tl.tensor, GROUP: tl.constexpr
+) -> tl.tensor:
+    scale = 1.0 if scales is None else tl.load(scales + column // GROUP)
+    return inner.load([row, column]), scale
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _step(
+    sums: tl.tensor,
+    activations: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    block: tl.tensor,
+    ACROSS: tl.constexpr,
+    SWAP: tl.constexpr,
+) -> tl.tensor:
+    if scales is None:
+        sums = _product(activations[0], weights, sums, SWAP)
+    else:
+        factor = _by_token(activations[1], SWAP)
+        if ACROSS > 1:
+            factor = factor * tl.load(scales + block)
+        sums += _product(activations[0], weights, tl.zeros_like(sums), SWAP) * factor
+    return sums

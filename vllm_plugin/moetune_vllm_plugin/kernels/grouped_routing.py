@@ -1,0 +1,145 @@
+"""The grouped kernel's launches that sort tokens by expert, and that sum each token's outputs.
+
+A pair is a token with one of its experts. Its place in that expert's list varies from run to run,
+but no sum depends on it, so every run gives the same bits.
+"""
+
+import triton
+import triton.language as tl
+
+from .shared_triton import local_experts
+
+SPACING = tl.constexpr(8)  # Counters that share a sector of L2 would queue for it.
+SUMMED = tl.constexpr(1024)  # by a program of `total`: 16 bytes for each thread
+# Adding this to a float between -128 and 127 rounds it, and leaves it in the last byte, plus 128.
+# That is several times faster than the GPU's own conversion.
+_TO_BYTE = tl.constexpr(2.0**23 + 128)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def clear(counts: tl.tensor, EXPERTS: tl.constexpr, PDL: tl.constexpr) -> None:
+    if PDL:
+        tl.extra.cuda.gdc_launch_dependents()
+    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    tl.store(counts + experts * SPACING, 0, experts < EXPERTS)
+
+
+@triton.jit(do_not_specialize=["capacity"])  # type: ignore[untyped-decorator]
+def route(
+    inputs: tl.tensor,
+    quantised: tl.tensor,
+    scales: tl.tensor,
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    counts: tl.tensor,
+    lists: tl.tensor,
+    sorted_rows: tl.tensor,
+    capacity: tl.tensor,
+    HIDDEN: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SLOTS: tl.constexpr,
+    ROUTED: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUPS: tl.constexpr,
+    LARGEST: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Append a token to its experts' lists, and quantise it if the weights are."""
+    if PDL:
+        tl.extra.cuda.gdc_launch_dependents()
+    token, slots = tl.program_id(0), tl.arange(0, SLOTS)
+    pairs, groups = token * TOP_K + slots, tl.arange(0, GROUPS)
+    experts = local_experts(tl.load(ids + pairs, slots < TOP_K, -1), expert_map, ROUTED)
+    start, at = token.to(tl.int64) * HIDDEN, groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    if scales is not None:
+        values = tl.load(inputs + start + at, at < HIDDEN, 0.0).to(tl.float32)
+    if PDL:
+        tl.extra.cuda.gdc_wait()
+    places = tl.atomic_add(counts + experts * SPACING, 1, experts >= 0, sem="relaxed")
+    if scales is not None:
+        ACROSS: tl.constexpr = (HIDDEN + GROUP - 1) // GROUP
+        values, scale = normalised(values, 1, LARGEST)
+        tl.store(quantised + start + at, values.to(quantised.dtype.element_ty), at < HIDDEN)
+        tl.store(scales + token * ACROSS + groups, scale, groups < ACROSS)
+    tl.store(sorted_rows + pairs, -1, slots < TOP_K)
+    tl.store(lists + experts * capacity + places, pairs, experts >= 0)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def normalised(values: tl.tensor, AXIS: tl.constexpr, LARGEST: tl.constexpr) -> tl.tensor:
+    """Return values that reach LARGEST along an axis, and the scales that restore them."""
+    scales = tl.max(tl.abs(values), AXIS) * (1 / LARGEST) + 1e-30  # `maximum` would drop a NaN.
+    return values * tl.expand_dims(1 / scales, AXIS), scales
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def find_tile(
+    counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, TOKENS: tl.constexpr
+) -> tl.tensor:
+    """Return a tile's expert, its size, and its start in that expert's list and among all pairs."""
+    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    sizes = tl.load(counts + experts * SPACING, experts < EXPERTS, 0)
+    tiles = (sizes + TOKENS - 1) // TOKENS
+    firsts = (tile - tl.cumsum(tiles, 0) + tiles) * TOKENS
+    is_own = (firsts >= 0) & (firsts < sizes)
+    both = tl.sum(tl.where(is_own, experts << 16 | tl.minimum(sizes - firsts, TOKENS), 0), 0)
+    row = tl.sum(tl.minimum(tl.maximum(firsts, 0), sizes), 0)
+    return both >> 16, both & 0xFFFF, tl.sum(tl.where(is_own, firsts, 0), 0), row
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def packed(values: tl.tensor) -> tl.tensor:
+    """Round each row to bytes with one scale, and pair those of its two halves in 16 bits."""
+    values, scales = normalised(values, 1, 127)
+    bits = (values + _TO_BYTE).to(tl.int32, bitcast=True)
+    low, high = bits.reshape(values.shape[0], 2, values.shape[1] // 2).permute(0, 2, 1).split()
+    return (high * 256 + low).to(tl.uint16), scales
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _unpacked(byte: tl.tensor) -> tl.tensor:
+    return (byte + 0x4B000000).to(tl.float32, bitcast=True) - _TO_BYTE
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def total(
+    parts: tl.tensor,
+    scales: tl.tensor,
+    sorted_rows: tl.tensor,
+    shares: tl.tensor,
+    outputs: tl.tensor,
+    HIDDEN: tl.constexpr,
+    TOP_K: tl.constexpr,
+    ROWS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Compute part of a token's output. `parts` has blocks of ROWS, packed if they have scales."""
+    BLOCKS: tl.constexpr = (HIDDEN + ROWS - 1) // ROWS
+    STORED: tl.constexpr = ROWS if scales is None else ROWS // 2
+    CHUNKS: tl.constexpr = (BLOCKS * STORED + SUMMED - 1) // SUMMED
+    token, within = tl.program_id(0) // CHUNKS, tl.arange(0, STORED)[None, :]
+    blocks = tl.program_id(0) % CHUNKS * (SUMMED // STORED)
+    blocks += tl.arange(0, SUMMED // STORED)[:, None]
+    pairs: tl.tuple = ()
+    for slot in tl.static_range(TOP_K):
+        pair = token * TOP_K + slot
+        pairs += ((tl.load(sorted_rows + pair), tl.load(shares + pair).to(tl.float32)),)
+    if PDL:
+        tl.extra.cuda.gdc_wait()
+    low = tl.zeros([SUMMED // STORED, STORED], tl.float32)
+    high = low
+    for slot in tl.static_range(TOP_K):
+        row, share = pairs[slot]
+        at, is_here = row.to(tl.int64) * BLOCKS + blocks, (row >= 0) & (blocks < BLOCKS)
+        part, share = tl.load(parts + at * STORED + within, is_here, 0), tl.where(row < 0, 0, share)
+        if scales is None:
+            low += share * part.to(tl.float32)
+        else:
+            share *= tl.load(scales + at, is_here, 0.0)
+            part = part.to(tl.int32)
+            low, high = low + share * _unpacked(part & 255), high + share * _unpacked(part >> 8)
+    columns = blocks * ROWS + within
+    outputs += token.to(tl.int64) * HIDDEN + columns
+    tl.store(outputs, low.to(outputs.dtype.element_ty), columns < HIDDEN)
+    if scales is not None:
+        tl.store(outputs + STORED, high.to(outputs.dtype.element_ty), columns + STORED < HIDDEN)
