@@ -12,7 +12,7 @@ VLLM = TOOLS / "vllm"
 # Each of these goes before the newest vLLM on the path.
 OLD_VLLMS = {version: TOOLS / f"vllm-{version}" for version in ("0.26", "0.35")}
 SGLANG = TOOLS / "sglang"
-PROMTOOL = TOOLS / "promtool"
+PROMETHEUS, PROMTOOL = TOOLS / "prometheus", TOOLS / "promtool"
 WHEELS = TOOLS / "wheels"
 SANDBOX = TOOLS / "sandbox"
 

@@ -15,7 +15,18 @@ from pathlib import Path
 import rattler
 
 from hack import sandbox
-from hack.paths import CLUSTER, OLD_VLLMS, PROMTOOL, ROOT, SANDBOX, SGLANG, TOOLS, VLLM, WHEELS
+from hack.paths import (
+    CLUSTER,
+    OLD_VLLMS,
+    PROMETHEUS,
+    PROMTOOL,
+    ROOT,
+    SANDBOX,
+    SGLANG,
+    TOOLS,
+    VLLM,
+    WHEELS,
+)
 
 _PROGRAMS = (
     *("kubernetes-server 1.34.*", "kubernetes-node 1.34.*", "kubernetes-client 1.34.*"),
@@ -65,7 +76,7 @@ def wheels() -> None:
 
 
 def promtool() -> None:
-    """Unpack it from Debian's Prometheus, since conda-forge's lacks it."""
+    """Unpack it and Prometheus from Debian's package, since conda-forge's lacks it."""
 
     def unpack() -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -74,10 +85,11 @@ def promtool() -> None:
             _run(*apt, "update")
             subprocess.run([*apt, "download", "prometheus"], cwd=folder, check=True)
             _run("dpkg", "-x", next(Path(folder).glob("prometheus_*.deb")), folder)
-            shutil.copy(Path(folder, "usr/bin/promtool"), PROMTOOL)
+            for program in (PROMTOOL, PROMETHEUS):
+                shutil.copy(Path(folder, "usr/bin", program.name), program)
 
-    if shutil.which("apt-get") and not shutil.which("promtool"):
-        _step("promtool", unpack, [])
+    if shutil.which("apt-get") and not (shutil.which("promtool") and shutil.which("prometheus")):
+        _step("Prometheus", unpack, [])
 
 
 def sandbox_images() -> None:

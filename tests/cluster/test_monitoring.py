@@ -11,6 +11,7 @@ import yaml
 from prometheus_client import REGISTRY
 
 from hack.paths import CHART, CLUSTER, PROMTOOL, ROOT, prepared
+from moetune_operator._controller.pod_setups import PodSetups
 from moetune_operator._resource.policy import PolicyStatus
 from moetune_operator._runtime.metrics import Gauges, StatusSummary
 from tests.samples import against, verified
@@ -70,12 +71,16 @@ def test_every_query_is_valid_and_names_metrics_that_exist(rendered, tmp_path):
     rules = only(rendered, "PrometheusRule")["spec"]
     panels = json.loads(only(rendered, "ConfigMap")["data"]["moetune.json"])["panels"]
     queries = [target["expr"] for panel in panels for target in panel["targets"]]
-    rules["groups"][0]["rules"] += [{"record": f"q{n}", "expr": q} for n, q in enumerate(queries)]
+    rules["groups"][0]["rules"] += [
+        {"record": f"q{n}", "expr": q.replace("$__rate_interval", "1m")}
+        for n, q in enumerate(queries)
+    ]
     (tmp_path / "rules.yaml").write_text(text := yaml.safe_dump(rules))
     run("promtool", "check", "rules", tmp_path / "rules.yaml")
     counters = {f"{each.name}_total" for each in REGISTRY.collect() if each.type == "counter"}
     gauges = {each.name for each in Gauges({}, dict, lambda: (0, 0), 4).collect()}
-    assert set(re.findall(r"moetune_\w+", text)) <= counters | gauges
+    gauges |= {each.name for each in PodSetups(list, {}, {}).collect()}
+    assert set(re.findall(r"(?<!:)moetune_\w+", text)) <= counters | gauges
 
 
 def test_a_jobs_gain_and_conditions_are_metrics():

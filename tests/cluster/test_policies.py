@@ -149,6 +149,13 @@ def test_survey_then_tune_then_serve(cluster, admin, user, new_user, tmp_path):
     assert len(user.items("jobs", "-l", "moetune.dev/device")) == 1
     assert (stranger.items("mtj"), stranger.items("jobs")) == ([], [])
 
+    def pods_with(setup):
+        labels = {"pod_namespace": user.namespace, "setup": setup}
+        return cluster.metric("controller", "moetune_pod_setup", **labels)
+
+    setup = user.items("mtj")[0]["status"]["devices"][0]["setup"]
+    wait_for("the metric", lambda: (pods_with(setup), pods_with("stock")) == (3, 3))
+
     def admitted(app):
         template = server(app)["spec"]["template"]
         new = {"apiVersion": "v1", "kind": "Pod", "spec": template["spec"]}

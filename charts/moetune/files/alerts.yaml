@@ -41,3 +41,46 @@ groups:
         annotations:
           summary: The controller reports no metrics.
           description: Servers go on, but nothing is tuned and no restart is watched over.
+  # vLLM's own metrics need the labels namespace and pod, which the Prometheus Operator gives them.
+  - name: moetune-setups
+    rules:
+      # 1 for each pod, with its running requests in the label load, in steps of 19%.
+      - record: pod:moetune_load:info
+        expr: |
+          count_values by (namespace, pod, workload, gpu, setup) ("load", round(4 * log2(clamp_min(
+            sum by (namespace, pod) (avg_over_time(vllm:num_requests_running[5m]))
+            * on (namespace, pod) group_left (workload, gpu, setup) topk by (namespace, pod) (1,
+              label_join(label_join(moetune_pod_setup, "namespace", "", "pod_namespace"), "pod", "", "pod_name")
+            ), 1))))
+      - record: setup_load:vllm_requests:rate5m
+        expr: |
+          sum by (namespace, workload, gpu, setup, load) (
+            rate(vllm:request_time_per_output_token_seconds_count[5m])
+            * on (namespace, pod) group_left (workload, gpu, setup, load) pod:moetune_load:info
+          ) > 0.05
+      - record: setup_load:vllm_time_per_output_token_seconds:rate5m
+        expr: |
+          sum by (namespace, workload, gpu, setup, load) (
+            rate(vllm:request_time_per_output_token_seconds_sum[5m])
+            * on (namespace, pod) group_left (workload, gpu, setup, load) pod:moetune_load:info
+          ) and setup_load:vllm_requests:rate5m
+      # Over a day, so that it outlasts the last stock pod of a rollout.
+      - record: load:vllm_stock_time_per_output_token_seconds:mean1d
+        expr: |
+          sum_over_time(setup_load:vllm_time_per_output_token_seconds:rate5m{setup="stock"}[1d])
+          / ignoring (setup) sum_over_time(setup_load:vllm_requests:rate5m{setup="stock"}[1d])
+          and ignoring (setup) count_over_time(setup_load:vllm_requests:rate5m{setup="stock"}[1d]) >= 10
+      - alert: MoetuneSetupSlower
+        expr: |
+          sum without (load) (
+            sum_over_time(setup_load:vllm_time_per_output_token_seconds:rate5m{setup!="stock"}[30m])
+            and ignoring (setup) load:vllm_stock_time_per_output_token_seconds:mean1d
+          ) / sum without (load) (
+            sum_over_time(setup_load:vllm_requests:rate5m{setup!="stock"}[30m])
+            * ignoring (setup) group_left () load:vllm_stock_time_per_output_token_seconds:mean1d
+          ) > 1.15
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.workload }} is slower with the set-up {{ $labels.setup }} than stock, at a similar load."
+          description: "Compare them on moetune's dashboard. To take the set-up away, set apply.files: false in the server's job."

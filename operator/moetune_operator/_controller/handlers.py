@@ -19,6 +19,7 @@ from moetune._base.cluster_names import OWNER_LABEL
 from moetune_operator._controller.leader_lease import RETRY_SECONDS, LeaderLease
 from moetune_operator._controller.node_cache import NodeCache, NodeChange
 from moetune_operator._controller.own_writes import OwnWrites
+from moetune_operator._controller.pod_setups import PodSetups
 from moetune_operator._controller.policies import Policies
 from moetune_operator._controller.servers import Servers
 from moetune_operator._controller.traffic_reader import TrafficReader
@@ -151,6 +152,8 @@ class _Controller:
         self._requests.mark_unsynced(ALL_POLICIES)
         load = self._gpu_queue.load, settings.max_gpus
         REGISTRY.register(metrics.Gauges(self._jobs, lambda: policies.statuses, *load))
+        setups = self._job_reconciler.pod_setups
+        REGISTRY.register(PodSetups(self._servers.all_pods, self._nodes.nodes, setups))
 
     async def start(self, **_: Any) -> None:
         self._loop = asyncio.get_running_loop()

@@ -87,6 +87,10 @@ class Servers:
             found[namespace] = [(pod, self._users_job(namespace, pod)) for pod in pods]
         return found
 
+    def all_pods(self) -> list[tuple[str, ServingPod]]:
+        """Return each pod with its namespace. This one may be called from any thread."""
+        return [(ns, pod) for ns in self._pods.namespaces() for pod in self._pods.of_namespace(ns)]
+
     def _users_job(self, namespace: str, pod: ServingPod) -> str | None:
         selectors = self._selectors.get(namespace, {}).items()
         own = (name for name, each in selectors if not each.server and pod.belongs_to(name, each))

@@ -146,5 +146,5 @@ def table(servers: Sequence[Server]) -> Section:
         )
         for each in servers
     ]
-    columns = ("Server", "GPUs", "Layer", "Step", "Confirmed", "Saved", "Needs")
+    columns = ("Server", "GPUs", "MoE gain", "Step gain", "Confirmed", "GPUs saved", "Needs")
     return Section([_ESTIMATE], columns, rows)

@@ -48,7 +48,7 @@ def test_each_range_of_tokens_is_named_with_what_serves_it():
 
     own = "VLLM_CUTLASS, the server's own"
     assert ranges(with_plugin(against(0.5, 0.5))) == [
-        ("1 to 4", own, ""),
+        ("1 to 4", own, "not timed"),
         ("5 to 12", "moetune's decode kernel", "2.00x"),
         ("13 and more", own, "1.00x"),
     ]

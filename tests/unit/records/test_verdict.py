@@ -115,8 +115,8 @@ def test_the_plugin_wins_on_the_servers_own_backend_and_the_gain_without_it_is_s
     verdict = choose(tuned)
     assert [(g.setup.backend, g.setup.kernels, verdict.reason(g)) for g in verdict.gains] == [
         (None, ("decode",), None),
-        ("triton", ("decode",), "another set-up is as fast"),
-        (None, (), "another set-up is as fast"),
+        ("triton", ("decode",), "another set-up is better"),
+        (None, (), "another set-up is better"),
         ("triton", (), "it is not clearly faster than the server as it is"),
     ]
 

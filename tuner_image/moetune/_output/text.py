@@ -214,7 +214,7 @@ def served_by(part: ShapeResult, table: Table) -> Section:
         gains = sorted(s for n, s in table.speedups.items() if first <= n < (end or n + 1))
         span = " to ".join(dict.fromkeys(f"{each:.2f}x" for each in gains[:1] + gains[-1:]))
         last = " and more" if not end else f" to {end - 1:,}" if end - 1 > first else ""
-        rows.append((f"{first:,}{last}", name, span))
+        rows.append((f"{first:,}{last}", name, span or "not timed"))
     return Section([], ("Tokens in a step", "Served by", "Speed-up"), rows)
 
 

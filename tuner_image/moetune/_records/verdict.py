@@ -82,7 +82,7 @@ class Verdict:
 
     def reason(self, gain: Gain) -> str | None:
         """Return why a set-up has lost, or None for the winner."""
-        return None if gain is self.winner else gain.obstacle or "another set-up is as fast"
+        return None if gain is self.winner else gain.obstacle or "another set-up is better"
 
 
 def choose(
