@@ -4,7 +4,7 @@ Time grows in jumps, as tiles overflow and the GPU needs another wave of blocks,
 jumps at other token counts. So a config that is ahead at both ends of a range can lose within it.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from statistics import median
 from typing import Generic, NamedTuple
 
@@ -30,23 +30,26 @@ def validate_ranges(
     baseline: ByTokens[C],
     candidates: Sequence[RangeCandidate[C]],
     steps: Collection[int] = (),
+    whole: Callable[[C, int], C] = lambda config, tokens: config,
 ) -> dict[RangeCandidate[C], float]:
     """Return the candidates that are faster, each narrowed to the range where it is no slower.
 
     Each comes with its time over the baseline's, at its `tokens`.
     `steps` are token counts at which the engine changes something that `baseline` does not show.
+    `whole` completes a partial config for a token count.
     """
-    own = {
-        c: PairedTest(baseline.at(c.tokens), c.config, c.tokens, must_be_faster=True)
-        for c in candidates
-    }
+
+    def test(config: C, tokens: int, *, must_be_faster: bool = False) -> PairedTest:
+        return PairedTest(baseline.at(tokens), whole(config, tokens), tokens, must_be_faster)
+
+    own = {c: test(c.config, c.tokens, must_be_faster=True) for c in candidates}
     run_tests(benchmarker, own.values())
     served = {candidate: [candidate.tokens] for candidate in own if own[candidate].passed}
     starts = {*baseline.starts, *steps}
     sides = [(c, _probes(c.tokens, end, starts)) for c in served for end in (c.first, c.last)]
     # One probe at a time on each side, since a loss may be a crash, and each of those is a restart.
     while sides := [(candidate, probes) for candidate, probes in sides if probes]:
-        tests = [PairedTest(baseline.at(probes[0]), c.config, probes[0]) for c, probes in sides]
+        tests = [test(candidate.config, probes[0]) for candidate, probes in sides]
         run_tests(benchmarker, tests)
         sides = [side for side, each in zip(sides, tests, strict=True) if each.passed]
         for candidate, probes in sides:
