@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -16,6 +18,7 @@ from pydantic import (
 from pydantic.alias_generators import to_camel
 from pydantic_core import CoreSchema, to_jsonable_python
 
+from moetune._base.errors import MoetuneError
 from moetune._base.files import check_value_count
 
 _JSON = TypeAdapter[Any](Annotated[Json[Any], BeforeValidator(check_value_count)])
@@ -76,6 +79,15 @@ def explain(error: ValidationError) -> str:
     place = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in problem["loc"]).lstrip(".")
     message = problem["msg"].removeprefix("Value error, ")
     return f"{place[:200]}: {message}" if place else message
+
+
+@contextmanager
+def explained(start: str) -> Iterator[None]:
+    """Turn a failed validation into an error for the user, whose message begins with `start`."""
+    try:
+        yield
+    except ValidationError as error:
+        raise MoetuneError(f"{start} {explain(error)}.") from None
 
 
 def digest(*parts: object, length: int = 16) -> str:

@@ -7,8 +7,6 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from moetune._base.errors import (
     DenseModelError,
     EngineError,
@@ -19,7 +17,7 @@ from moetune._base.errors import (
     UnsureError,
 )
 from moetune._base.progress import Progress
-from moetune._base.schema import explain
+from moetune._base.schema import explained
 from moetune._cli.task_reporter import Reporter
 from moetune._export.sources import kept_with_model
 from moetune._formats.engines import ENGINES, EngineName
@@ -48,12 +46,8 @@ from moetune._tuning.run import RunContext, run
 
 
 def run_task() -> None:
-    try:
+    with explained(f"{TASK_VARIABLE} holds no task for this version of the tuner:"):
         task = Task.from_variables(os.environ)
-    except ValidationError as error:
-        raise MoetuneError(
-            f"{TASK_VARIABLE} holds no task for this version of the tuner: {explain(error)}."
-        ) from None
     reporter = Reporter(task)
     reporter.start()
     try:

@@ -12,13 +12,11 @@ from pydantic import (
     AwareDatetime,
     Field,
     ModelWrapValidatorHandler,
-    ValidationError,
     model_validator,
 )
 
-from moetune._base.errors import MoetuneError
 from moetune._base.files import prepare_folder, read_json, write_text
-from moetune._base.schema import Record, explain
+from moetune._base.schema import Record, explained
 from moetune._base.version import has_current_method
 from moetune._formats.engine import Engine, down_name
 from moetune._formats.engines import ENGINES
@@ -214,10 +212,8 @@ class Result(Record):
     @classmethod
     def read(cls, path: Path | str) -> Self:
         """Read a result.json."""
-        try:
+        with explained(f"{path} is not a result of moetune:"):
             return cls.model_validate(read_json(Path(path)))
-        except ValidationError as error:
-            raise MoetuneError(f"{path} is not a result of moetune: {explain(error)}.") from None
 
     @property
     def run(self) -> str:

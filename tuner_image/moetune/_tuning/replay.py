@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import ConfigDict, Field, PositiveInt, ValidationError, model_validator
+from pydantic import ConfigDict, Field, PositiveInt, model_validator
 
 from moetune._base.errors import MoetuneError
 from moetune._base.files import read_json
-from moetune._base.schema import Model, digest, explain
+from moetune._base.schema import Model, digest, explained
 from moetune._formats.engine import Feature
 from moetune._formats.engines import ENGINES
 from moetune._kernel.benchmark import Failure
@@ -70,10 +70,8 @@ class _Recording(Model):
 
 
 def read_recording(path: Path) -> Recording:
-    try:
+    with explained(f"{path} is not a recording:"):
         recording = _Recording.model_validate(read_json(path))
-    except ValidationError as error:
-        raise MoetuneError(f"{path} is not a recording: {explain(error)}.") from None
     return Recording(
         environment=Environment(
             device_name=recording.device_name,

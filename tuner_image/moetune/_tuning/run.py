@@ -10,11 +10,9 @@ from datetime import UTC, datetime
 from functools import cached_property, partial
 from typing import Any
 
-from pydantic import ValidationError
-
 from moetune._base.errors import MoetuneError
 from moetune._base.progress import Listener, Progress
-from moetune._base.schema import explain
+from moetune._base.schema import explained
 from moetune._base.version import VERSION
 from moetune._formats.engines import ENGINES, describe
 from moetune._kernel.protocol import Workers
@@ -98,10 +96,8 @@ def lora_of(counts: Iterable[int] | None, ranks: Iterable[int] | None) -> dict[s
 
 
 def options_of(**choices: Any) -> Options:
-    try:
+    with explained("Bad option"):
         return Options.model_validate(choices)
-    except ValidationError as error:
-        raise MoetuneError(f"Bad option {explain(error)}.") from None
 
 
 def run(
