@@ -13,7 +13,7 @@ from moetune._formats.engine import Feature
 from moetune._formats.engines import ENGINES, EngineName, titles_with
 from moetune._kernel.config import nearest_key_range
 from moetune._kernel.lora_config import Adapters
-from moetune._kernel.setup import Routing
+from moetune._kernel.setup import BenchmarkSpec, Routing
 from moetune._kernel.shape import Shape
 from moetune._plugin.kernels import KERNELS
 from moetune._records.candidate import MAX_ENTRIES
@@ -92,6 +92,10 @@ class Options(Record):
             return (DECODE,)
         has_plugin = Feature.PLUGIN in ENGINES[self.engine].features
         return tuple(KERNELS) if self.kernels and has_plugin else ()
+
+    def benchmark_spec(self, shape: Shape, tokens: tuple[int, ...], seed: int = 0) -> BenchmarkSpec:
+        counts, with_lora = self.expert_counts, self.lora is not None
+        return BenchmarkSpec(shape, tokens, self.moe_backend, counts, seed, self.routing, with_lora)
 
     def up_to(self, token_limit: int | None) -> "Options":
         """Return the options without the default token counts that serve only larger batches."""

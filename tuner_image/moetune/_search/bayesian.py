@@ -45,15 +45,15 @@ class Search:
         timings: SearchTimings,
         *,
         prune: bool,
-        user_candidates: Mapping[int, Config] | None = None,
+        given: Mapping[int, Config],
     ) -> None:
         """The search adds to `timings`, and times nothing that is in them already.
 
-        `user_candidates` are timed at their token counts, whether or not they are in the space.
+        The user's `given` configs are timed at their token counts, also outside the space.
         """
         self._timings, self._kernel_info, self._size = timings, kernel_info, len(space)
         self._baseline = {count: kernel_info.baseline.at(count) for count in timings.times}
-        self._given = [*self._baseline.items(), *(user_candidates or {}).items()]
+        self._given = [*self._baseline.items(), *given.items()]
         if kernel_info.heuristic:
             self._given += [(count, kernel_info.heuristic.at(count)) for count in timings.times]
         others = [config for _, config in self._given]

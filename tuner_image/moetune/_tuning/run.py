@@ -46,6 +46,9 @@ class RunContext:
     ray_address: str | None = None
     earlier: Sequence[Result] = ()  # are reused like those of the store
 
+    def workers_for(self, options: Options) -> Workers:
+        return self.workers or WORKERS[options.engine]
+
 
 def tune(
     shapes: Sequence[Shape],
@@ -111,38 +114,36 @@ def run(
     if server is None:
         result = _Run(lambda: Answer(shapes), options, context).result()
     else:
-        asker = (context.workers or WORKERS[options.engine]).asker
+        asker = context.workers_for(options).asker
         with closing(Question(ENGINES[options.engine], server, asker)) as question:
             ask = partial(question.answer, shapes)
             result = _Run(ask, options, context, server.token_limit).result()
     if not options.verify:
         return result
-    result = prove(result, server, context.workers or WORKERS[options.engine], context.listener)
+    result = prove(result, server, context.workers_for(options), context.listener)
     return result.model_copy(update={"seconds": round(time.monotonic() - started, 1)})
 
 
 def compare(tuned: Result, context: RunContext) -> Result:
     """Time the other backends beside an earlier tuning, and return it with that comparison."""
     options = tuned.options.model_copy(update={"compare_backends": True})
-    options.check([shape_result.shape for shape_result in tuned.shapes])
+    shapes = [part.shape for part in tuned.shapes]
+    options.check(shapes)
     if tuned.replay:
         raise MoetuneError("The result is a replay, which cannot stand in for a tuning here.")
     context.listener(Progress(percent=0, text="starting Ray and the engine"))
-    with open_benchmarker(
-        context.workers or WORKERS[options.engine], context.ray_address
-    ) as benchmarker:
+    with open_benchmarker(context.workers_for(options), context.ray_address) as benchmarker:
         if benchmarker.environment != tuned.environment:
             raise MoetuneError(
                 f"The result is of {describe(tuned.environment)}, but here is another GPU or "
                 f"build: {describe(benchmarker.environment)}. Tune again here."
             )
-        shape_results = []
-        for index, shape_result in enumerate(tuned.shapes):
-            shapes = [each.shape for each in tuned.shapes]
+        parts = []
+        for index, part in enumerate(tuned.shapes):
             hooks = SearchHooks(partial(_report, context.listener, shapes, index))
-            part = shape_result.model_copy(update={"standings": None})
-            shape_results.append(with_tables(benchmarker, part, options, hooks))
-    return tuned.model_copy(update={"options": options}).with_shapes(shape_results)
+            uncompared = part.model_copy(update={"standings": None})
+            parts.append(with_tables(benchmarker, uncompared, options, hooks))
+    return tuned.model_copy(update={"options": options}).with_shapes(parts)
 
 
 def _report(
@@ -162,7 +163,7 @@ class _Run:
     ) -> None:
         self._token_limit = token_limit
         self._ask, self._options, self._context = ask, options, context
-        self._workers = context.workers or WORKERS[options.engine]
+        self._workers = context.workers_for(options)
         self._started = time.monotonic()
         self._checkpoint = Checkpoint.read(context.checkpoint_store)
 
@@ -172,22 +173,8 @@ class _Run:
         self._options.check(answer.shapes)
         return answer
 
-    @property
-    def _shapes(self) -> Sequence[Shape]:
-        return self._answer.shapes
-
     def result(self) -> Result:
-        # Starting Ray and the engine takes far longer than asking the store.
-        context = self._context
-        needs_benchmarker = context.ray_address or self._options.compare_backends
-        ask_first = (context.store or context.earlier) and not needs_benchmarker
-        environment = probe(self._workers) if ask_first else None
-        shape_results = []
-        if environment:
-            options = self._limited(environment)
-            shape_results = [s for s in self._known(environment) if s and is_whole(s, options)]
-        if environment is None or len(shape_results) < len(self._shapes):
-            environment, shape_results = self._measure()
+        environment, parts = self._reuse() or self._measure()
         return Result(
             tuner_version=VERSION,
             replay=environment.recording is not None,
@@ -195,23 +182,49 @@ class _Run:
             seconds=round(time.monotonic() - self._started, 1),
             environment=environment,
             options=self._options,
-            configs_tried=sum(
-                shape_result.configs_tried
-                for shape_result in shape_results
-                if not shape_result.reused
-            ),
-            shapes=tuple(shape_results),
+            configs_tried=sum(part.configs_tried for part in parts if not part.reused),
+            shapes=tuple(parts),
             planning=self._answer.planning,
         )
 
-    def _with_backend(self, shape_result: ShapeResult) -> ShapeResult:
+    def _reuse(self) -> tuple[Environment, list[ShapeResult]] | None:
+        """Return what is known if that is everything, which spares the slow start of the timers."""
+        context = self._context
+        needs_timers = context.ray_address or self._options.compare_backends
+        may_be_known = (context.store or context.earlier) and not needs_timers
+        if not (may_be_known and (environment := probe(self._workers))):
+            return None
+        options = self._limited(environment)
+        known = self._known(environment, options)
+        whole = [part for part in known if part and is_whole(part, options)]
+        return (environment, whole) if len(whole) == len(known) else None
+
+    def _measure(self) -> tuple[Environment, list[ShapeResult]]:
+        self._context.listener(Progress(percent=0, text="starting Ray and the engine"))
+        with open_benchmarker(self._workers, self._context.ray_address) as benchmarker:
+            shapes = self._answer.shapes  # The engine answers this while the timers are starting.
+            options = self._limited(benchmarker.environment)
+            parts, known = [], self._known(benchmarker.environment, options)
+            for index, (shape, part) in enumerate(zip(shapes, known, strict=True)):
+                key = fingerprint(benchmarker.environment, shape, options)
+                left = sum(not (each and is_whole(each, options)) for each in known[index:])
+                hooks = self._hooks(index, key, max(left, 1))
+                if part is None:
+                    share = _TRITON_SHARE if options.kernel_names else 1
+                    own = replace(hooks, deadline=self._deadline(left / share))
+                    part = self._with_backend(tune_shape(benchmarker, shape, options, own))
+                    hooks.finish(part)
+                parts.append(with_tables(benchmarker, part, options, hooks))
+            return benchmarker.environment, parts
+
+    def _with_backend(self, part: ShapeResult) -> ShapeResult:
         """Name the backend that the engine chose for the server's own layer, if it was asked."""
-        backend = self._answer.backends.get(shape_result.shape, shape_result.backend)
-        if backend == shape_result.backend:
-            return shape_result
-        is_timed = backend and shape_result.default and shape_result.default.backend == backend.name
+        backend = self._answer.backends.get(part.shape, part.backend)
+        if backend == part.backend:
+            return part
+        is_timed = backend and part.default and part.default.backend == backend.name
         timings = {} if is_timed else {"default": None, "standings": None, "tables": ()}
-        return shape_result.model_copy(update={"backend": backend} | timings)
+        return part.model_copy(update={"backend": backend} | timings)
 
     def _limited(self, environment: Environment) -> Options:
         """Return the options to search with. A recording has token counts and no other kernels."""
@@ -219,44 +232,22 @@ class _Run:
             return self._options.model_copy(update={"kernels": False})
         return self._options.up_to(self._token_limit)
 
-    def _known(self, environment: Environment) -> list[ShapeResult | None]:
+    def _known(self, environment: Environment, options: Options) -> list[ShapeResult | None]:
         finished = {
-            shape_result.fingerprint: shape_result.as_reused()
+            part.fingerprint: part.as_reused()
             for result in self._context.earlier
-            for shape_result in result.shapes
-            if result.is_reusable and result.environment == environment
-            if not shape_result.warnings
+            for part in result.shapes
+            if result.is_reusable and result.environment == environment and not part.warnings
         }
-        finished |= {
-            shape_result.fingerprint: shape_result for shape_result in self._checkpoint.finished
-        }
+        finished |= {part.fingerprint: part for part in self._checkpoint.finished}
         store, replay = self._context.store, environment.recording is not None
-        keys = [fingerprint(environment, each, self._limited(environment)) for each in self._shapes]
+        keys = [fingerprint(environment, shape, options) for shape in self._answer.shapes]
         found = (finished.get(k) or (store.find(k, replay=replay) if store else None) for k in keys)
-        options = self._limited(environment)
-        return [each and as_asked(self._with_backend(each), options) for each in found]
-
-    def _measure(self) -> tuple[Environment, list[ShapeResult]]:
-        self._context.listener(Progress(percent=0, text="starting Ray and the engine"))
-        with open_benchmarker(self._workers, self._context.ray_address) as benchmarker:
-            shapes = self._shapes  # The engine answers this while the timers are starting.
-            shape_results, known = [], self._known(benchmarker.environment)
-            options = self._limited(benchmarker.environment)
-            for index, (shape, shape_result) in enumerate(zip(shapes, known, strict=True)):
-                key = fingerprint(benchmarker.environment, shape, options)
-                left = sum(not (each and is_whole(each, options)) for each in known[index:])
-                hooks = self._hooks(index, key, max(left, 1))
-                if shape_result is None:
-                    share = _TRITON_SHARE if options.kernel_names else 1
-                    own = replace(hooks, deadline=self._deadline(left / share))
-                    shape_result = self._with_backend(tune_shape(benchmarker, shape, options, own))
-                    hooks.finish(shape_result)
-                shape_results.append(with_tables(benchmarker, shape_result, options, hooks))
-            return benchmarker.environment, shape_results
+        return [part and as_asked(self._with_backend(part), options) for part in found]
 
     def _hooks(self, index: int, key: str, shapes_left: int) -> SearchHooks:
         return SearchHooks(
-            report=partial(_report, self._context.listener, self._shapes, index),
+            report=partial(_report, self._context.listener, self._answer.shapes, index),
             resume=lambda search, tokens: self._checkpoint.timings(key + search, tokens),
             save=lambda search, timings: self._save(
                 self._checkpoint.searching(key + search, timings)

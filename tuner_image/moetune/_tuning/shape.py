@@ -44,11 +44,7 @@ def tune_shape(
     benchmarker: ShapeBenchmarker, shape: Shape, options: Options, hooks: SearchHooks
 ) -> ShapeResult:
     hooks.report(0.05, f"loading on {benchmarker.environment.device_name}")
-    tokens = options.tokens or DEFAULT_TOKENS
-    spec = BenchmarkSpec(
-        shape, tokens, options.moe_backend, options.expert_counts, routing=options.routing
-    )
-    spec = replace(spec, with_lora=options.lora is not None)
+    spec = options.benchmark_spec(shape, options.tokens or DEFAULT_TOKENS)
     kernel_info = benchmarker.load(spec)
     steps = kernel_info.down.baseline.starts if kernel_info.down else ()
     if options.portable:
@@ -134,11 +130,8 @@ def _tune_loras(
     done = []
     for adapters in options.lora.adapters if options.lora else ():
         hooks.report(0.9, f"tuning the LoRA kernels for {adapters}")
-        done.append(
-            tune_lora(
-                benchmarker, replace(spec, adapters=adapters), keys, options.effort, hooks.has_time
-            )
-        )
+        own = replace(spec, adapters=adapters)
+        done.append(tune_lora(benchmarker, own, keys, options.effort, hooks.has_time))
     return tuple(result for result, _ in done), not all(finished for _, finished in done)
 
 
@@ -171,16 +164,9 @@ def _search(
     """Run the search, which adds to `timings`. Return whether the deadline ended it."""
     space = _space(shape, options, kernel_info)
     budget = _BUDGETS.get(options.effort, len(space))
-
     prune = options.search_space is None
     search = Search(
-        benchmarker,
-        shape,
-        kernel_info,
-        space,
-        timings,
-        prune=prune,
-        user_candidates=user_candidates,
+        benchmarker, shape, kernel_info, space, timings, prune=prune, given=user_candidates
     )
     if timings.tried:
         hooks.report(0.1, f"resuming after {len(timings.tried)} configs")

@@ -15,7 +15,6 @@ from moetune._formats.engines import ENGINES
 from moetune._kernel.benchmark import BackendBenchmarker, Failure
 from moetune._kernel.candidate import TRITON, Candidate, OnBackend, Prepared
 from moetune._kernel.config import ByTokens
-from moetune._kernel.setup import BenchmarkSpec
 from moetune._plugin import source_digest
 from moetune._records.backend_comparison import MAX_REASON, BackendComparison, DefaultBackend
 from moetune._records.options import Options
@@ -38,7 +37,7 @@ def as_asked(part: ShapeResult, options: Options) -> ShapeResult:
 
 
 def is_whole(part: ShapeResult, options: Options) -> bool:
-    return not any(is_due(part, options) for is_due, _ in _STEPS)
+    return not any(_due(part, options).values())
 
 
 def with_tables(
@@ -47,8 +46,8 @@ def with_tables(
     if is_whole(part := as_asked(part, options), options):
         return part
     timer = _TableTimer(benchmarker, part, options, hooks)
-    for is_due, step in _STEPS:
-        if is_due(timer.part, options):
+    for step in _due(part, options):
+        if _due(timer.part, options)[step]:  # One step can undo a later one.
             step(timer)
             hooks.finish(timer.part)
     return timer.part
@@ -65,10 +64,7 @@ class _TableTimer:
         self._benchmarker, self.part, self._options, self._hooks = benchmarker, part, options, hooks
         self._tokens = tuple(row.tokens for row in part.rows)
         # Another seed, since Triton's winners were chosen on the first.
-        spec = BenchmarkSpec(
-            *(part.shape, self._tokens, options.moe_backend, options.expert_counts),
-            *(1, options.routing, options.lora is not None),
-        )
+        spec = options.benchmark_spec(part.shape, self._tokens, seed=1)
         self._untuned = _Schedule(benchmarker.load(spec).baseline.steps)
         self._tuned = _Schedule(part.schedule.steps)
 
@@ -196,20 +192,12 @@ def _rounded(times: Mapping[int, float]) -> dict[int, float]:
     return {count: round(us, 2) for count, us in times.items()}
 
 
-def _lacks_default(part: ShapeResult, options: Options) -> bool:
-    return Feature.COMPARE in ENGINES[options.engine].features and not part.stock_us
-
-
-def _lacks_plugin(part: ShapeResult, options: Options) -> bool:
-    return bool(options.kernel_names) and not any(each.plugin for each in part.tables)
-
-
-def _lacks_comparison(part: ShapeResult, options: Options) -> bool:
-    return options.compare_backends and not part.standings
-
-
-_STEPS: tuple[tuple[Callable[[ShapeResult, Options], bool], Callable[[_TableTimer], None]], ...] = (
-    (_lacks_default, _TableTimer.time_default),
-    (_lacks_plugin, _TableTimer.add_plugin),
-    (_lacks_comparison, _TableTimer.compare),
-)
+def _due(part: ShapeResult, options: Options) -> dict[Callable[[_TableTimer], None], bool]:
+    """Return the steps in their order, each with whether it is still to be done."""
+    can_compare = Feature.COMPARE in ENGINES[options.engine].features
+    has_plugin = any(each.plugin for each in part.tables)
+    return {
+        _TableTimer.time_default: can_compare and not part.stock_us,
+        _TableTimer.add_plugin: bool(options.kernel_names) and not has_plugin,
+        _TableTimer.compare: options.compare_backends and not part.standings,
+    }
