@@ -1,7 +1,7 @@
 """Chooses among the results, and writes all of their files or none."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -33,9 +33,9 @@ def export(
     files: dict[Path, str | None] = {}
     notes = [f"Run {r.run}: {describe(r.environment)}" + " (replay)" * r.replay for r in results]
     for result in results:
-        delivered = delivery(target, result, folder)
-        notes += delivered.notes
-        for name, text in delivered.files.items():
+        delivered, remarks = delivery(target, result, folder)
+        notes += remarks
+        for name, text in delivered.items():
             if files.setdefault(folder / name, text) != text:
                 raise MoetuneError(
                     f"Several runs have {name}. Choose one with --run: {_listed(results)}."
@@ -116,15 +116,12 @@ def _has(path: Path, text: str | None) -> bool:
 
 
 def _set_aside(path: Path) -> Path:
-    spare = next(name for name in _spare_names(path) if not name.exists())
+    names = (path.with_name(f"{path.name}.old{n or ''}") for n in count())
+    spare = next(name for name in names if not name.exists())
     try:
         return path.rename(spare)
     except OSError as error:
         raise MoetuneError(f"Cannot move {path} aside: {error.strerror}.") from None
-
-
-def _spare_names(path: Path) -> Iterator[Path]:
-    return (path.with_name(f"{path.name}.old{n or ''}") for n in count())
 
 
 def _plain(device_name: str) -> str:

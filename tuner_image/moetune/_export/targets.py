@@ -1,8 +1,8 @@
 """Decides which files of a result each other tool's folder gets."""
 
 import json
+from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
@@ -52,12 +52,6 @@ class Target(StrEnum):
         return engines_with(Feature.KERNELS_EXPORT) if self is Target.KERNELS else [ENGINES[self]]
 
 
-@dataclass(frozen=True)
-class Delivery:
-    files: dict[str, str | None]  # by path in the folder. None is a file that must not be there.
-    notes: list[str] = field(default_factory=list)
-
-
 def locate(target: Target, given: Path | None) -> tuple[Path, Environment | None]:
     """Return the folder to write to, and the versions of the engine there, if they are known."""
     if target is Target.MODEL:
@@ -79,35 +73,28 @@ def locate(target: Target, given: Path | None) -> tuple[Path, Environment | None
     return package / ENGINES[target].package_folder, installed
 
 
-def delivery(target: Target, result: Result, folder: Path) -> Delivery:
-    stale: dict[str, str | None] = {
-        str(path.relative_to(folder)): None for path in result.stale_files(folder)
-    }
+def delivery(
+    target: Target, result: Result, folder: Path
+) -> tuple[Mapping[str, str | None], list[str]]:
+    """Return the files by path in the folder, and notes. None is a file that must not be there."""
+    stale = {str(path.relative_to(folder)): None for path in result.stale_files(folder)}
     if target is Target.MODEL:
         record = {f"result-{result.run}.json": result.model_dump_json(indent=1)}
-        return Delivery(stale | result.files() | record)
+        return stale | result.files() | record, []
     # Where nothing won, the engine is best left to its own choice, also in later versions.
-    won = [shape_result for shape_result in result.shapes if shape_result.won]
+    won = [part for part in result.shapes if part.won]
     notes = [_PLUGIN_NOTE] if result.plugin_files() else []
     if target is Target.KERNELS:
-        files = {
-            n: text
-            for shape_result in won
-            for n, text in _for_kernels(shape_result, result).items()
-        }
-        return Delivery(dict(files), [_KERNELS_NOTE, *notes])
+        files = {name: text for part in won for name, text in _for_kernels(part, result).items()}
+        return files, [_KERNELS_NOTE, *notes]
     serves_lora = Feature.LORA in result.engine.features
     safe = list(map(_fit_for_lora, won)) if serves_lora else won
-    files = {
-        name: text for shape_result in safe for name, text in result.files_of(shape_result).items()
-    }
-    has_lora = result.options.lora or any(
-        shape_result.shape.weight_bits == 16 for shape_result in won
-    )
+    files = {name: text for part in safe for name, text in result.files_of(part).items()}
+    has_lora = result.options.lora or any(part.shape.weight_bits == 16 for part in won)
     notes += [_LORA_NOTE] if serves_lora and has_lora else []
     # Otherwise a `_down` file that is there is the engine's own, with which ours was timed.
     removed = stale if won and result.engine.independent_down else {}
-    return Delivery(removed | files, notes if safe == won else [*notes, _SMALL_TILE_NOTE])
+    return removed | files, notes if safe == won else [*notes, _SMALL_TILE_NOTE]
 
 
 def _fit_for_lora(shape_result: ShapeResult) -> ShapeResult:

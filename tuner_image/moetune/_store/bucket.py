@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import boto3
@@ -26,7 +26,6 @@ class Bucket:
     ) -> None:
         self._name, self._prefix = name, f"{prefix.strip('/')}/".lstrip("/")
         self._endpoint, self._region = endpoint, region
-        self._connected: S3Client | None = None
 
     def address(self, key: str) -> str:
         return f"s3://{self._name}/{self._prefix}{key}"
@@ -57,26 +56,20 @@ class Bucket:
     @contextmanager
     def _client(self) -> Iterator["S3Client"]:
         try:
-            # Not at start-up, since credentials from a workload identity may come late.
-            self._connected = self._connected or self._connect()
-        except (BotoCoreError, ValueError) as error:
-            raise self._unusable(error) from None
-        try:
             yield self._connected
         except ClientError as error:
             refusal = error.response.get("Error", {})
             if refusal.get("Code") != "PreconditionFailed":  # That one means: it is there already.
                 reason = f"{refusal.get('Code')}: {refusal.get('Message')}".rstrip(".")
                 raise MoetuneError(f"The bucket {self._name} refused ({reason}).") from None
-        except BotoCoreError as error:
-            raise self._unusable(error) from None
+        except (BotoCoreError, ValueError) as error:
+            # Not the error's whole text, which has the key and so differs for each object.
+            reason = str(error).partition(":")[0].rstrip(".")
+            raise MoetuneError(f"The bucket {self._name} cannot be used ({reason}).") from None
 
-    def _unusable(self, error: Exception) -> MoetuneError:
-        # Not the error's whole text, which has the key and so differs for each object.
-        reason = str(error).partition(":")[0].rstrip(".")
-        return MoetuneError(f"The bucket {self._name} cannot be used ({reason}).")
-
-    def _connect(self) -> "S3Client":
+    @cached_property
+    def _connected(self) -> "S3Client":
+        """Not made at start-up, since credentials from a workload identity may come late."""
         session = boto3.Session(region_name=self._region)
         if session.get_credentials() is None:
             raise MoetuneError(f"There are no credentials for the bucket {self._name}.")
