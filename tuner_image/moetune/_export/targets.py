@@ -97,33 +97,31 @@ def delivery(
     return removed | files, notes if safe == won else [*notes, _SMALL_TILE_NOTE]
 
 
-def _fit_for_lora(shape_result: ShapeResult) -> ShapeResult:
+def _fit_for_lora(part: ShapeResult) -> ShapeResult:
     """Replace small tiles in a 16-bit file, from which the LoRA kernels take their block_m."""
-    if shape_result.shape.weight_bits != 16:
-        return shape_result
+    if part.shape.weight_bits != 16:
+        return part
     before = ConfigByTokens.nearest(
-        {row.tokens: Config.from_settings(row.before) for row in shape_result.rows}
+        {row.tokens: Config.from_settings(row.before) for row in part.rows}
     )
     baseline = {
         count: before.at(count).settings()
-        for count, settings in shape_result.configs.items()
+        for count, settings in part.configs.items()
         if settings["BLOCK_SIZE_M"] < MMA_ROWS
     }
-    return shape_result.model_copy(update={"configs": shape_result.configs | baseline})
+    return part.model_copy(update={"configs": part.configs | baseline})
 
 
-def _for_kernels(shape_result: ShapeResult, result: Result) -> dict[str, str]:
+def _for_kernels(part: ShapeResult, result: Result) -> dict[str, str]:
     """Render files as vLLM read them in early 2025: six keys, and each H200 by its own name."""
-    shape = shape_result.shape
+    shape = part.shape
     if shape.group_size or shape.dtype == "int8_w8a8":
         raise MoetuneError(f"RedHatAI/moe has no file for {shape.dtype} like vLLM's.")
     device = result.environment.device_name.replace(" ", "_").replace("/", "_")
     name = f"E={shape.experts},N={shape.intermediate},device_name={device}"
     name += f",dtype={shape.dtype}" if shape.weight_bits == 8 else ""
     max_block_k = min(shape.block_shape or (1024,))
-    table = {
-        count: _early_form(c, max_block_k) for count, c in sorted(shape_result.configs.items())
-    }
+    table = {count: _early_form(c, max_block_k) for count, c in sorted(part.configs.items())}
     # vLLM dropped the space at about that time, so both spellings are written.
     spellings = (",block_shape=[{}, {}]", ",block_shape=[{},{}]")
     blocks = [each.format(*shape.block_shape) for each in spellings] if shape.block_shape else [""]

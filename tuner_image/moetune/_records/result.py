@@ -102,11 +102,11 @@ class Result(Record):
             raise ValueError("the environment is not of the options' engine")
         self.engine.subfolder(self.environment.triton_version)
         adapters = self.options.lora.adapters if self.options.lora else []
-        for shape_result in self.shapes:
-            self._check_configs(shape_result)
-            if shape_result.file != self.engine.file_name(shape_result.shape, device):
-                raise ValueError(f"{shape_result.file[:80]!r} is not the file's name for its shape")
-            if [each.adapters for each in shape_result.lora] != adapters:
+        for part in self.shapes:
+            self._check_configs(part)
+            if part.file != self.engine.file_name(part.shape, device):
+                raise ValueError(f"{part.file[:80]!r} is not the file's name for its shape")
+            if [each.adapters for each in part.lora] != adapters:
                 raise ValueError("the LoRA results are not those that the options ask for")
         try:
             self.plugin_files()
@@ -158,16 +158,14 @@ class Result(Record):
         tables = (part.table(setup.backend, plugin=bool(setup.kernels)) for part in self.shapes)
         return [each for each in tables if each]
 
-    def _check_configs(self, shape_result: ShapeResult) -> None:
-        if not shape_result.shape.group_size and any(
-            len(c) < len(KEYS) for c in shape_result.configs.values()
-        ):
-            raise ValueError(f"a config of {shape_result.file[:80]!r} lacks a key")
-        configs = [*shape_result.configs.values(), *shape_result.down_configs.values()]
+    def _check_configs(self, part: ShapeResult) -> None:
+        if not part.shape.group_size and any(len(c) < len(KEYS) for c in part.configs.values()):
+            raise ValueError(f"a config of {part.file[:80]!r} lacks a key")
+        configs = [*part.configs.values(), *part.down_configs.values()]
         if foreign := set().union(*configs) - {*KEYS, *self.engine.extra_keys}:
             raise ValueError(f"{min(foreign)} is no key of {self.engine.title}'s kernel")
         if self.engine.takes_whole_configs and any(set(KEYS) - set(each) for each in configs):
-            raise ValueError(f"a config of {shape_result.file[:80]!r} lacks a key")
+            raise ValueError(f"a config of {part.file[:80]!r} lacks a key")
 
     @property
     def engine(self) -> Engine:
@@ -177,8 +175,7 @@ class Result(Record):
     def won(self) -> bool:
         """Whether a config or a kernel of the plugin has won anywhere."""
         return any(each.kernels for each in self.setups) or any(
-            shape_result.won or any(each.won for each in shape_result.lora)
-            for shape_result in self.shapes
+            part.won or any(each.won for each in part.lora) for part in self.shapes
         )
 
     @property
@@ -199,9 +196,7 @@ class Result(Record):
     @property
     def advice(self) -> Advice | None:
         """The recommended backend, if the backends were compared."""
-        standings = [
-            shape_result.standings for shape_result in self.shapes if shape_result.standings
-        ]
+        standings = [part.standings for part in self.shapes if part.standings]
         own = next((each.default.name for each in self.shapes if each.default), None)
         return advise(standings, self.traffic, own) if standings else None
 
@@ -223,17 +218,15 @@ class Result(Record):
     @property
     def speedup(self) -> float:
         """The geometric mean over all shapes and token counts."""
-        return mean_speedup(row for shape_result in self.shapes for row in shape_result.rows)
+        return mean_speedup(row for part in self.shapes for row in part.rows)
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        return tuple(
-            dict.fromkeys(each for shape_result in self.shapes for each in shape_result.warnings)
-        )
+        return tuple(dict.fromkeys(each for part in self.shapes for each in part.warnings))
 
     @property
     def best_speedup(self) -> float:
-        return max(row.speedup for shape_result in self.shapes for row in shape_result.rows)
+        return max(row.speedup for part in self.shapes for row in part.rows)
 
     def files(self, setup: Setup | None = None) -> dict[str, str]:
         """Return the files of all set-ups or of one, by their path in the engine's folder."""
@@ -248,12 +241,12 @@ class Result(Record):
         files = (each.plugin.file(self.environment) for each in tables if each.plugin)
         return {name: text for each in files for name, text in each.items()}
 
-    def files_of(self, shape_result: ShapeResult) -> dict[str, str]:
+    def files_of(self, part: ShapeResult) -> dict[str, str]:
         # The only key that vLLM ignores, and so the only place for the mark.
         version = self.environment.triton_version + (REPLAY_MARK if self.replay else "")
         return {
             self.path_of(name): self.engine.file_text(table, version)
-            for name, table in shape_result.config_files.items()
+            for name, table in part.config_files.items()
         }
 
     def lora_files(self) -> dict[str, str]:

@@ -252,7 +252,7 @@ class _Run:
             save=lambda search, timings: self._save(
                 self._checkpoint.searching(key + search, timings)
             ),
-            finish=lambda shape_result: self._save(self._checkpoint.with_finished(shape_result)),
+            finish=lambda part: self._save(self._checkpoint.with_finished(part)),
             deadline=self._deadline(shapes_left),
         )
 
