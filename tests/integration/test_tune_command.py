@@ -1,6 +1,7 @@
 """Runs `moetune tune` and the reuse of its results, on real Ray."""
 
 import json
+from dataclasses import replace
 
 from hack.paths import ROOT
 from moetune import Result
@@ -46,7 +47,8 @@ def test_a_models_folder_is_reused_only_by_an_equal_tuning(moetune, tmp_path, mo
     assert (again.configs_tried, again.files()) == (0, first.files())
 
     record = kept / f"result-{first.run}.json"
-    record.write_text(record.read_text().replace('"triton_version": "0"', '"triton_version": "1"'))
+    other = first.model_copy(update={"environment": replace(first.environment, triton_version="1")})
+    record.write_text(other.with_shapes(first.shapes).model_dump_json())  # That names its set-ups.
     assert Result.read(record).environment.triton_version == "1"
     assert tune().configs_tried > 0
 
