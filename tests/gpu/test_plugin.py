@@ -69,13 +69,13 @@ def started(name, tables):
     work = Workload(spec, torch.float8_e4m3fn, DEVICE)
     built, batch = BackendLayer(spec, shape, backend, work.up, work.down), work.uneven.head(LARGEST)
     log_once.cache_clear()
-    with patch.object(logging.getLogger("vllm.moetune"), "handle") as log:
+    with patch.object(logging.getLogger("vllm.moetune"), "log") as log:
         stock = built(batch)
     return SimpleNamespace(
         run=lambda tokens: built(batch.head(tokens)),
         stock=stock,
         reference=Reference(shape, work.up, work.down, batch),
-        log=[call.args[0].getMessage() for call in log.call_args_list],
+        log=[call.args[-1] for call in log.call_args_list],
     )
 
 
