@@ -122,7 +122,7 @@ def status(
         print(json.dumps({"servers": list(map(vars, servers))} | saved, indent=2))
         return
     if servers:
-        _print_table((table := fleet.table(servers)).columns, table.rows)
+        _print_table((table := fleet.table(servers)).columns, table.rows, _WIDTH)
         print("", *(f"{value} {what}." for value, what in fleet.figures(servers)), sep="\n")
         print(*textwrap.wrap(" ".join(table.lines), _WIDTH), sep="\n")
     else:
@@ -204,9 +204,9 @@ def _read_job(name: str, namespace: str | None, *, everywhere: bool) -> Manifest
 
 
 def _print_table(
-    columns: Sequence[str], rows: Sequence[Sequence[str]], width: int = _WIDTH
+    columns: Sequence[str], rows: Sequence[Sequence[str]], width: int = 10_000
 ) -> None:
-    """Print a table whose long cells go on in further lines."""
+    """Print a table as wide as its cells, like kubectl's own. At `width`, cells are wrapped."""
     headings = (Column(each.upper().replace("_", "-"), overflow="fold") for each in columns)
     table = Table(*headings, box=None, pad_edge=False, header_style="")
     for row in rows:
