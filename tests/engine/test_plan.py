@@ -10,7 +10,6 @@ from moetune._cli.server import from_server_args, read_server_args
 from moetune._kernel.shape import Shape
 from moetune._planning.layers import TESTED_FAMILIES
 from moetune._planning.likely_backend import likely_backend
-from moetune._planning.server_args import ServerArgs
 from tests.samples import BLOCK_FP8, QWEN, write_json
 
 SMALL = {"num_hidden_layers": 4, "vocab_size": 1024, "torch_dtype": "bfloat16"}
@@ -73,6 +72,8 @@ SERVERS = {
     "static-fp8": (qwen({"quant_method": "fp8", "activation_scheme": "static"}), ""),
     "fp8-but-one-layer": (qwen(BLOCK_FP8 | {"ignored_layers": ["model.layers.2.mlp.experts"]}), ""),
     "online-fp8": (qwen(), "-q fp8"),
+    "online-channel": (qwen(), "-q fp8_per_channel"),
+    "channel-lora": (compressed(CHANNEL), "--enable-lora"),
     "online-blocks-pad": (qwen(), "-tp 4 --quantization fp8_per_block"),
     "online-int8": (qwen(), "--quantization int8_per_channel_weight_only"),
     "channel": (compressed(CHANNEL), "-tp 2"),
@@ -139,10 +140,12 @@ def test_every_family_that_plan_is_sure_of_is_tested():
     assert families == set(TESTED_FAMILIES)
 
 
-@pytest.mark.parametrize("name", ["finer-blocks", "online-fp8", "channel", "int8"])
+@pytest.mark.parametrize(
+    "name", ["finer-blocks", "online-fp8", "online-channel", "channel", "channel-lora", "int8"]
+)
 def test_the_likely_backend_is_the_one_that_vllm_picks_on_hopper(planned, answers, name):
     (layer,), (shape,) = answers[name], planned[name].shapes
-    likely = likely_backend(shape, "H100, H200", ServerArgs("vllm"))
+    likely = likely_backend(shape, "H100, H200", planned[name].args)
     assert likely.name.upper() in layer["backend"]["name"], json.dumps(layer)
 
 

@@ -123,9 +123,7 @@ def read_server(
         folder = {"PWD": path} if (path := container.get("workingDir")) else {}
         env = {**env, **assumed, **known}
         words = [expand(word, known, budget, is_open=bool(unread)) for word in line]
-        variables = Variables.of(known | folder, is_open=bool(unread))
-        for name in assumed.keys() - known.keys():
-            variables = variables.with_value(name, None)
+        variables = Variables.of(dict.fromkeys(assumed) | known | folder, is_open=bool(unread))
         reader = _Reader(budget, partial(around.file, container, budget))
         server = reader.server(words, variables, None if container.get("command") else image)
         server = replace(server, may_get_more=server.may_get_more or "Secret" in unread)

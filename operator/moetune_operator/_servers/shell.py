@@ -8,7 +8,8 @@ change: a variable, all variables, or the whole script.
 import posixpath
 import re
 from collections.abc import Callable, Sequence
-from itertools import dropwhile, takewhile
+from dataclasses import replace
+from itertools import dropwhile, pairwise, takewhile
 from typing import NamedTuple
 
 from tree_sitter import Node
@@ -24,7 +25,6 @@ from moetune_operator._servers.shell_builtins import after_builtin
 from moetune_operator._servers.shell_state import (
     ARGUMENTS,
     FUNCTION,
-    UNEXPORTED,
     YES,
     Budget,
     TooComplexError,
@@ -82,13 +82,13 @@ class _Script:
 
     def start(self, words: Sequence[str], state: Variables) -> None:
         """Follow a new process."""
-        self._budget.spend(2 * len(words) + len(state.values) // 8)
+        self._budget.spend(2 * len(words) + len(state.values) // 4)
         wrappers, env = list(takewhile(_WRAPPER.fullmatch, words)), state.of_child()
         wrappers = [] if words and words[0].startswith("-") else wrappers
         if {"-i", "-u", "-", "sudo"} & {*wrappers, *words[:1]} or "--unset" in " ".join(wrappers):
             env = Variables({}, is_open=True)
         for name, _, value in (each.partition("=") for each in wrappers if "=" in each):
-            env = env.with_value(name, (value,)).with_value(UNEXPORTED + name, None)
+            env = env.with_value(name, (value,)).exporting(name)
         if call := self._script_of(words[len(wrappers) :], env):
             text, name, *arguments = call
             inner = env.with_value("0", (name,)).with_value(ARGUMENTS, tuple(arguments))
@@ -159,10 +159,10 @@ class _Script:
         return after and self._or_as_before(after, state, self._locals[declared:])
 
     def _or_as_before(self, after: Variables, before: Variables, names: list[str]) -> Variables:
-        for name in {prefix + name for name in names for prefix in ("", UNEXPORTED)}:
+        for name in set(names):
             self._budget.spend(1 + len(after.values) // 64)
             after = after.with_value(name, *after.options(name), *before.options(name))
-        return after
+        return replace(after, exported=after.exported - ({*names} - before.exported))
 
     def _run(self, node: Node, state: Variables | None) -> _Exits:
         if state is None:
@@ -257,7 +257,7 @@ class _Script:
             ends = *self._run(body, tested), *self._jumps["break"]
             after = self._join(state, tested, *ends) or state
             changed = [name for name in after.values if after.options(name) != state.options(name)]
-            if not changed and after.is_open == state.is_open:
+            if not changed and (after.is_open, after.exported) == (state.is_open, state.exported):
                 outer.get("break", []).extend(self._jumps["break"])  # as by `break 2`
                 self._jumps = outer
                 return state
@@ -279,6 +279,12 @@ class _Script:
             raise TooComplexError
         if command is None or not is_simple:
             return self._run(command, state) if command else _Exits(state, state)
+        source, start = command.text or b"", command.start_byte
+        gaps = (
+            source[a.end_byte - start : b.start_byte - start] for a, b in pairwise(command.children)
+        )
+        if any(re.search(rb"(?<!\\)\n", gap) for gap in gaps):
+            raise TooComplexError  # The parser joins `A=1 B=2` to the next line.
         parts = [each for each in command.named_children if not each.type.endswith("redirect")]
         given = list(takewhile(lambda each: each.type == "variable_assignment", parts))
         names, exits = [text_of(each.named_children[0]) for each in given], []
@@ -286,7 +292,7 @@ class _Script:
             words = expander.words([*parts[len(given) :], *more])
             own = before = expander.state_after
             for name, each in zip(names, given, strict=True):
-                own = after_assignment(each, own, self._budget).with_value(UNEXPORTED + name, None)
+                own = after_assignment(each, own, self._budget).exporting(name)
             ends = self._execute(words, own)
             if names and (end := self._join(*ends)):  # Only some shells keep a function's.
                 is_same = end.with_value(_ENDS_UNSEEN, None) == own.with_value(_ENDS_UNSEEN, None)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
 from tree_sitter import Node
@@ -11,7 +12,6 @@ from moetune._planning.command_line import UNKNOWN_WORDS
 from moetune_operator._servers.shell_state import (
     ARGUMENTS,
     READ_ONLY,
-    UNEXPORTED,
     YES,
     Budget,
     TooComplexError,
@@ -83,11 +83,11 @@ def after_declaration(node: Node, state: Variables, budget: Budget) -> tuple[Var
         if each.type == "variable_assignment" and not (is_local and "+=" in text):
             state = state.assigned(name, *after_assignment(each, first, budget).options(name))
         elif verb == "unset" and name == text:
-            state = state.assigned(name, None).with_value(UNEXPORTED + name, YES)
+            state = replace(state.assigned(name, None), exported=state.exported - {name})
         elif name != text or is_local:
             state = state.forgetting([name])
         if verb == "export" or "x" in options:
-            state = state.with_value(UNEXPORTED + name, None)
+            state = state.exporting(name)
         if verb == "readonly" or "r" in options:
             state = state.with_value(READ_ONLY + name, YES)
     return state, names * is_local

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from moetune._planning.command_line import is_known
 from moetune_operator._servers.shell_state import (
     ARGUMENTS,
-    EXPORTS_ALL,
-    YES,
     TooComplexError,
     Variables,
 )
@@ -49,8 +47,6 @@ def _after_set(words: list[str], state: Variables) -> Variables:
         name = words.pop(0) if "o" in option and words else ""
         if "k" in option or name == "keyword":
             raise TooComplexError
-        if "a" in option or name == "allexport":
-            state = state.with_value(EXPORTS_ALL, YES if option.startswith("-") else None)
     if words and (not is_known(words[0]) or words[0] in ("-", "+")):
         return state.forgetting([ARGUMENTS])
     return state.with_value(ARGUMENTS, tuple(words[words[0] == "--" :])) if words else state

@@ -12,8 +12,7 @@ from moetune._planning.command_line import UNKNOWN_FLAGS, unknown
 Value = tuple[str, ...] | None  # one text, or several for an array. None if it is not set.
 Options = frozenset[Value]
 ARGUMENTS, YES = "@", ("yes",)
-FUNCTION, UNEXPORTED, EXPORTS_ALL = "function:", "unexported:", "set -a:"
-READ_ONLY = "readonly:"
+FUNCTION, READ_ONLY = "function:", "readonly:"
 _MAX_VALUES = 8
 _SET_BY_THE_SHELL = ("HOME", "HOSTNAME", "PATH", "PWD", "RANDOM", "UID", "USER", "SHLVL", "0")
 
@@ -40,18 +39,17 @@ class Budget:
 class Variables:
     values: Mapping[str, Options]
     is_open: bool = False  # Any other variable may be set too, as by `envFrom` or `source`.
+    exported: frozenset[str] = frozenset()  # for sure
 
     @classmethod
-    def of(cls, env: Mapping[str, str], *, is_open: bool) -> Self:
+    def of(cls, env: Mapping[str, str | None], *, is_open: bool) -> Self:
         every = {name: unknown(name) for name in _SET_BY_THE_SHELL} | dict(env)
-        own = {name: Options({(value,)}) for name, value in every.items() if ":" not in name}
-        return cls(own | {UNEXPORTED + name: Options({None}) for name in own}, is_open)
+        own = {k: Options({None if v is None else (v,)}) for k, v in every.items() if ":" not in k}
+        return cls(own, is_open, frozenset(name for name in own if every[name] is not None))
 
     def options(self, name: str) -> Options:
         if name in self.values:
             return self.values[name]
-        if name.startswith(UNEXPORTED):
-            return frozenset({YES, None} if self.is_open else {YES})
         other = any_value(name) if name == ARGUMENTS else (unknown(name),)
         return frozenset({other if self.is_open and ":" not in name else None})
 
@@ -66,35 +64,28 @@ class Variables:
         )
 
     def assigned(self, name: str, *options: Value) -> Self:
-        """Set a variable, which a child process sees only if it was exported."""
         if YES in self.options(READ_ONLY + name):
             raise TooComplexError
-        exports = self.options(EXPORTS_ALL)
-        marks = self.options(UNEXPORTED + name) if None in exports else frozenset()
-        marks |= {None} if exports != {None} else set()
-        return self.with_value(name, *options).with_value(UNEXPORTED + name, *marks)
+        return self.with_value(name, *options)
+
+    def exporting(self, name: str) -> Self:
+        return replace(self, exported=self.exported | {name})
 
     def forgetting(self, names: Iterable[str]) -> Self:
         new = {name: frozenset({any_value(name)}) for name in names}
-        marks = {UNEXPORTED + name: frozenset({YES, None}) for name in new}
-        return replace(self, values={**self.values, **new, **marks}) if new else self
+        return replace(self, values={**self.values, **new}) if new else self
 
     def after_anything(self) -> Self:
-        """Return the variables after code that cannot be seen."""
-        kept = {k: v for k, v in self.values.items() if k.startswith((FUNCTION, "IFS"))}
-        unsure: dict[str, Options] = dict.fromkeys((FUNCTION, EXPORTS_ALL), frozenset({YES, None}))
-        return type(self)(kept | unsure, is_open=True)
+        """Return the variables after code that cannot be seen, which may define functions too."""
+        kept = {k: v for k, v in self.values.items() if k.startswith((FUNCTION, READ_ONLY, "IFS"))}
+        return type(self)(kept | {FUNCTION: frozenset({YES, None})}, is_open=True)
 
     def of_child(self) -> Self:
         """Return the environment of a process that the shell starts."""
         values = {name: v for name, v in self.values.items() if ":" not in name and name != "IFS"}
-        for name, options in list(values.items()):
-            marks = self.options(UNEXPORTED + name)
-            values[name] = (options if None in marks else Options()) | (
-                {None} if YES in marks else set()
-            )
-            values[UNEXPORTED + name] = frozenset(None if each else YES for each in values[name])
-        return replace(self, values=values)
+        # The image or `set -a` may have exported any other variable.
+        unsure = (name for name in values.keys() - self.exported if values[name] != {None})
+        return replace(self, values=values).forgetting(unsure)
 
 
 def any_value(name: str) -> tuple[str]:
@@ -110,7 +101,8 @@ def joined(budget: Budget, *every: Variables | None) -> Variables | None:
     values = {}
     for name in {name for each in states for name in each.values}:
         values[name] = _few(name, Options().union(*(each.options(name) for each in states)))
-    return Variables(values, any(each.is_open for each in states))
+    exported = frozenset.intersection(*(each.exported for each in states))
+    return Variables(values, any(each.is_open for each in states), exported)
 
 
 def _few(name: str, options: Options) -> Options:

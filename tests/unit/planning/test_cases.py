@@ -100,6 +100,10 @@ def test_a_servers_arguments_take_the_place_of_the_options(run):
         (["--server-args", "-tp 0"], "parallelism is wrong"),
         (["--server-args", "--config more.yaml"], "cannot read a --config file"),
         (["--server-args", "'open"], "is no command line"),
+        (["--server-args", "\u2013tp 2"], "in place of a hyphen"),
+        (["--server-args", "-q nvfp4_per_token"], "nvfp4_per_token, whose kernels read no config"),
+        (["--server-args", "-q novel"], "not known, by its --quantization novel"),
+        (["--server-args", "-q awq"], "not known, by its --quantization awq"),
         (["--tp", "8", "--ep-size", "4"], "among all ranks or none"),
         (["--engine", "sglang", "--tp", "8", "--ep-size", "3"], "size of 3 does not divide TP 8"),
     ],
@@ -107,3 +111,63 @@ def test_a_servers_arguments_take_the_place_of_the_options(run):
 def test_bad_options_are_named(run, flags, why):
     with pytest.raises(MoetuneError, match=why):
         run(QWEN, *flags)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "# -tp 8\r\nexport VLLM_BATCH_INVARIANT=1\r\nvllm serve \\\r\n  -tp 2 >log 2>&1 &\r\n",
+        "VLLM_BATCH_INVARIANT=1 vllm serve --api-key a#b\n  -tp 2\nvllm bench serve -tp 4",
+        "\ufeffVLLM_BATCH_INVARIANT=1 -tp\xa02 --max-num-batched-tokens 16K",
+        "docker run -q -e VLLM_BATCH_INVARIANT=1 vllm/vllm-openai:v0.36.0 --model a/b -tp 2",
+    ],
+)
+def test_a_pasted_command(run, line):
+    flags = "--server-args", line, "--device-name", H100, "--json"
+    (shape,) = json.loads(run(QWEN_FP8, *flags))["shapes"]
+    assert (shape["intermediate"], shape["reads_file"]) == (384, False)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        """vllm serve --hf-overrides '{"text_config": {"num_experts": 64}}'""",
+        "vllm serve --hf_overrides.text_config.num_experts=64",
+        """sglang serve --json-model-override-args '{"text_config": {"num_experts": 64}}'""",
+    ],
+)
+def test_a_nested_override_counts(run, line):
+    assert "E=64 " in run(
+        {"model_type": "qwen3_vl_moe", "text_config": QWEN}, "--server-args", line
+    )
+
+
+def test_a_method_that_quantises_an_fp8_checkpoint_again_counts(run):
+    with pytest.raises(MoetuneError, match="mxfp8, whose kernels read no config"):
+        run(QWEN_FP8, "--server-args", "--quantization-config.moe mxfp8")
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        BLOCK_FP8 | {"weight_block_size": ["128", "128"]},
+        {"quant_method": "gptq", "bits": "4", "group_size": 128},
+        {"quant_method": "awq", "bits": 4, "group_size": "128"},
+        {
+            "quant_method": "compressed-tensors",
+            "config_groups": {"a": {"targets": ["Linear"], "weights": {"num_bits": "8"}}},
+        },
+    ],
+)
+def test_a_number_that_is_written_as_text_is_named(run, scheme):
+    with pytest.raises(MoetuneError, match=r"its \w+ is .*'\d+'.*, which is text"):
+        run(QWEN | {"quantization_config": scheme})
+
+
+@pytest.mark.parametrize(
+    "flag", ["--enable-deterministic-inference", "--moe-a2a-backend=deepep --tp 2"]
+)
+def test_an_sglang_server_that_reads_no_file_is_not_tuned(tmp_path, flag):
+    line = f"sglang serve --model-path {write_json(tmp_path / 'config.json', QWEN)} {flag}"
+    done = CliRunner().invoke(app, ["tune", "--server-args", line, "--out", str(tmp_path / "out")])
+    assert "under which SGLang reads no file" in str(done.exception)

@@ -5,6 +5,7 @@ Whatever moetune claims to know must be what the stand-in got.
 
 import random
 import subprocess
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -82,7 +83,10 @@ GRAMMAR = {
             "if <test>; then <step>; fi",
             "if <test>; then <step>; elif <test>; then <step>; else <step>; fi",
         ),
-        *("for B in 1 2 4; do <step>; <step>; done", "for ((A = 0; A < 3; A++)); do <step>; done"),
+        *(
+            "for B in 1 2 4; do <step>; <step>; done",
+            "for ((A = I = 0; I++ < 3; A++)); do <step>; done",
+        ),
         *("while [ $# != 0 ]; do A=$1; shift; done", "case $A in 2) <step>;& 4) <step>;; esac"),
         *("f() { <simple>; <test> && return; A=<n>; }", "f() { local A=<n>; B=$1; shift; }"),
         *("<simple> | cat", "{ <simple>; } >/dev/null", "<simple> & wait", "time <simple>"),
@@ -128,7 +132,8 @@ def started_by(container, folder):
     (out := folder / "vllm.out").write_text("")
     env["PATH"] = f"{folder}:/usr/bin:/bin"
     options = {"stdin": subprocess.DEVNULL, "capture_output": True, "timeout": 20}
-    subprocess.run(container["command"], env=env, cwd=folder, **options)
+    with suppress(subprocess.TimeoutExpired):  # A few of the scripts loop for ever.
+        subprocess.run(container["command"], env=env, cwd=folder, **options)
     runs = (each.split("\0")[:-1] for each in out.read_text().split("\1")[:-1])
     return [
         ServerArgs.parse("vllm", words).with_variables({VARIABLE: value})
@@ -159,7 +164,8 @@ def test_what_is_read_of_a_script_is_what_bash_runs(folder):
             value = args.variables.get(VARIABLE, "")
             assert server.args.variables.get(VARIABLE, "") in (None, value), (seed, script)
         known += not server.args.unknown(*ROLES)
-        if why_no_flag(container, read_server(container, {}, Budget()), {}, Budget()) is None:
+        plain = read_server(container, {}, Budget())  # as the webhook sees it
+        if not (why_no_flag(container, plain, {}, Budget()) or plain.args.unknown(*ROLES)):
             edited = with_flag(container, server, "triton", {}, Budget())
             pinned = [replace(a, values={**a.values, "moe-backend": "triton"}) for a in real]
             after = [each for each in started_by(edited, folder) if not each.unknown(*ROLES)]

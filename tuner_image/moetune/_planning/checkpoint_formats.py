@@ -13,7 +13,7 @@ _EXCLUDED = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modu
 _CLASSES = ("RoutedExperts", "FusedMoE", "Linear")  # that a group may target, the nearest first
 _OF_A_CHECKPOINT = re.compile(
     r"(auto_)?(awq|gptq)(_marlin)?|auto-round|inc|moe_wna16|compressed[-_]tensors|quark|w4afp8"
-    r"|modelopt\w*|(gpt_oss_)?mxfp[48]|(fbgemm|deepseek_v4)_fp8|petit_nvfp4|blockwise_int8"
+    r"|modelopt\w*|gpt_oss_mxfp4|(fbgemm|deepseek_v4)_fp8|petit_nvfp4|blockwise_int8"
 )
 _Section = Mapping[str, Any]
 
@@ -84,9 +84,9 @@ def reads_no_config(weights: str) -> MoetuneError:
     return NothingToTuneError(f"its experts are {weights[:60]}, {why}")
 
 
-def check_method(method: str, *, is_declared: bool) -> None:
+def check_method(method: str, declared: object) -> None:
     """Raise unless a server's --quantization only names how the checkpoint says it is stored."""
-    if is_declared and _OF_A_CHECKPOINT.fullmatch(method):
+    if declared and (_OF_A_CHECKPOINT.fullmatch(method) or repr(method) in str(declared).lower()):
         return
     if re.search("fp4|mxfp|lut_b|int4fp8", method):
         raise reads_no_config(method)

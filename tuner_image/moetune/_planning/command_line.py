@@ -18,7 +18,9 @@ _HOLDS_FLAGS = re.compile(r"(^|_)(ARGS?|FLAGS?|OPT(ION)?S?|PARAMS)($|_)|LORA", r
 _HOLDS_A_NAME = re.compile(r"MODEL|PATH|DIR|HOME|NAME|REPO|WEIGHTS|CHECKPOINT", re.IGNORECASE)
 _SYNTAX = re.compile(
     r"""(?P<text>'[^']*'|"(?:\\.|[^"\\])*"|\\[^\r\n])|\\\r?\n|`#[^`]*`|(?<!\S)#.*"""
-    r"|(?<!\S)[0-9&]?>+[ &]*\S+|(?P<end>[|;&])|(?P<variable>\$\([^()]*\)|\$\{?\w+\}?)"
+    r"|(?<!\S)[0-9&]?>+[ &]*\S+|(?P<variable>\$\([^()]*\)|\$\{?\w+\}?)|[\ufeff\xa0]"
+    # Arguments may go on in the next line, unless that looks like another command.
+    r"|(?P<end>[|;&]|\n(?=[a-z][\w.]* +\S))|(?<!\S)(?P<dash>[\u2010-\u2015\u2212])"
 )
 KSERVE, KSERVE_FOLDER = "huggingfaceserver", "/mnt/models"
 _KSERVE_FLAG = re.compile(r"--model[-_](id|dir|revision)\b")
@@ -39,11 +41,13 @@ def split_command(text: str) -> list[str]:
     """Split a pasted command without its comments and redirections, or raise a ValueError."""
 
     def plain(found: re.Match[str]) -> str:
+        if found["dash"]:
+            raise ValueError(f"it has {found[0]} in place of a hyphen")
         if found["variable"]:
             return unknown(found[0].strip("${}"), is_computed="(" in found[0])
         return found["text"] or (f" {END} " if found["end"] else " ")
 
-    return shlex.split(_SYNTAX.sub(plain, text))
+    return shlex.split(_SYNTAX.sub(plain, text.strip()))
 
 
 def find_launch(words: Sequence[str]) -> tuple[str, int, Sequence[str]] | None:
@@ -57,13 +61,19 @@ def find_launch(words: Sequence[str]) -> tuple[str, int, Sequence[str]] | None:
             return None if is_other else ("vllm", at, _of_kserve(rest))
         for name, engine in ENGINES.items():
             if following == "serve" and word.rpartition("/")[2] in engine.arguments.programs:
-                return name, at, rest
+                return name, at, _first_model(rest) if name == "vllm" else rest
             if following in engine.arguments.modules:
                 has_verb = "serve" in rest[:1]
                 if has_verb or not following.endswith(".cli.main"):
                     single = ["--api-server-count=1"] * (name == "vllm")  # as only `serve` has more
                     return name, at, rest[1:] if has_verb else [*single, *rest]
     return None
+
+
+def _first_model(words: Sequence[str]) -> list[str]:
+    """Disable every --model but the first, which `vllm serve` takes for its positional."""
+    later = {*[at for at, word in enumerate(words) if word.partition("=")[0] == "--model"][1:]}
+    return [f"--path{word[7:]}" if at in later else word for at, word in enumerate(words)]
 
 
 def _of_kserve(words: Sequence[str]) -> list[str]:

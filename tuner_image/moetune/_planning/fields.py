@@ -80,6 +80,6 @@ class Fields:
         if len(values) > MAX_LAYERS:
             raise MoetuneError(f"its {name} lists more than {MAX_LAYERS} layers")
         if not all(type(n) is int or (type(n) is float and n.is_integer()) for n in values):
-            what = "text, and" if any(isinstance(n, str) for n in values) else "which is"
-            raise MoetuneError(f"its {name} is {str(value)[:40]!r}, {what} no whole number")
+            what = "text, and " * any(isinstance(n, str) for n in values) + "no whole number"
+            raise MoetuneError(f"its {name} is {repr(value)[:40]}, which is {what}")
         return [int(n) for n in values]

@@ -135,7 +135,7 @@ class FlagParser:
             self.values |= dict.fromkeys(keys)
         for path, leaf in _leaves(f"{name}.{key}".rstrip(".+"), given):
             if path in keys and path != name and not key.endswith("+"):
-                self._set(self._arguments.by_name[path], str(leaf))
+                self._set(self._arguments.by_name[path], "" if leaf is None else str(leaf))
             elif path != name:  # It may be a part of a listed key, or stand for several.
                 related = (k for k in keys if f"{path}.".startswith(f"{k}.") and k != name)
                 self.values |= dict.fromkeys(related)
@@ -147,7 +147,7 @@ class FlagParser:
             text = str(int(Decimal(number[1].replace("_", "")) * _FACTORS[number[2]]))
         if flag.role is Role.FILE:  # The command line overrides the file.
             self.is_complete = False
-        elif text in ("", "None", flag.default) and flag.role is not Role.MODEL:
+        elif text in ("", flag.default) or (text == "None" and "." not in flag.name):
             self.values[flag.name] = flag.default
         elif flag.kind is Kind.PRESENCE:
             self.values[flag.name] = "true"

@@ -33,6 +33,7 @@ _PHASES: dict[str, TrafficKind] = {"kv_producer": "prefill", "prefill": "prefill
 _PHASES |= {"kv_consumer": "decode", "decode": "decode"}
 _PLAIN_VALUE = re.compile(r"[-\w.]{1,32}", re.ASCII)
 _ASSIGNMENT = re.compile(r"([A-Z_][A-Z0-9_]*)=(.*)", re.DOTALL)
+_IMAGE = re.compile(r"[-\w./]*/vllm-openai\b")  # as in `docker run`
 OF_A_POD = (Role.PORT, Role.API_SERVERS, Role.NODES, Role.LOCAL_DATA, Role.PEERS)
 _NOT_OF_A_LAYER = (Role.MODEL, Role.REVISION, Role.TOKEN_LIMIT, Role.PHASE)
 OF_A_STEP = (Role.DRAFT_MODEL, Role.STEP)
@@ -62,6 +63,7 @@ class ServerArgs:
     def of_command(cls, words: Sequence[str], engine: str) -> Self:
         """Read a server's whole command, or else only the arguments of this engine."""
         start = len(list(takewhile(_ASSIGNMENT.fullmatch, words)))
+        start = next((at + 1 for at, word in enumerate(words) if _IMAGE.match(word)), start)
         engine, start, rest = find_launch(words) or (engine, start, words[start:])
         args = cls.parse(engine, list(takewhile(END.__ne__, rest)))
         given = filter(None, map(_ASSIGNMENT.fullmatch, words[:start]))

@@ -35,7 +35,7 @@ def served_weights(
     declared = fields.get("quantization_config", "compression_config") or quant_config
     asked = QUANTIZED.get(overrides.quantization)
     if asked is None and flags.quant_method:
-        check_method(flags.quant_method, is_declared=bool(declared))
+        check_method(flags.quant_method, declared)
     if asked is None or overrides.quantization is Quantization.FP8:
         served = _stored(fields, declared, draft=flags.draft)
         # On a checkpoint that is fp8 already, vLLM's --quantization fp8 changes nothing.
