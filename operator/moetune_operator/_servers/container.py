@@ -128,7 +128,8 @@ def read_server(
         server = reader.server(words, variables, None if container.get("command") else image)
         server = replace(server, may_get_more=server.may_get_more or "Secret" in unread)
     except TooComplexError:
-        server, env = Server(), dict.fromkeys(_LISTED)
+        has_file = "--config" in (text := " ".join(line)) and "--no-enable-lora" not in text
+        server, env = Server(mentions_more_flags=has_file), dict.fromkeys(_LISTED)
     if server.args is None and not server.is_other:
         env = {**env, **dict.fromkeys(filter(" ".join(line).__contains__, _LISTED))}
         unseen = ServerArgs(engine or EngineName.VLLM, is_complete=False).with_variables(env)

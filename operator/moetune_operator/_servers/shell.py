@@ -8,13 +8,12 @@ change: a variable, all variables, or the whole script.
 import posixpath
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import dropwhile, pairwise, takewhile
 from typing import NamedTuple
 
 from tree_sitter import Node
 
-from moetune._planning.command_line import UNSET, is_known
+from moetune._planning.command_line import UNSET, find_launch, is_known
 from moetune_operator._servers.shell_assignments import (
     after_assignment,
     after_declaration,
@@ -40,7 +39,6 @@ _SETS_UP_TOOLS = re.compile(r"/bin/activate$|^/etc/profile|bashrc$")
 _WRAPPER = re.compile(r"(\S*/)?(exec|env|nohup|setsid|tini|dumb-init)|-\S*|\w+=.*", re.DOTALL)
 _NO_FUNCTION = re.compile(r".*/.*|echo|exec|mkdir|sleep|pip3?|python3?|ray|vllm|sglang|:")
 _STATEMENTS = ("program", "compound_statement", "do_group", "variable_assignments", "else_clause")
-_ENDS_UNSEEN = "ends unseen:"  # set after a command whose name is unknown
 
 
 class Command(NamedTuple):
@@ -93,9 +91,8 @@ class _Script:
             text, name, *arguments = call
             inner = env.with_value("0", (name,)).with_value(ARGUMENTS, tuple(arguments))
             outer, self._jumps = self._jumps, {}
-            end, self._jumps = self._run(parse(text, self._budget), inner).success, outer
-            if end and YES in end.options(_ENDS_UNSEEN):
-                raise TooComplexError  # That last command may be the server.
+            self._run(parse(text, self._budget), inner)
+            self._jumps = outer
         else:
             self.commands.append(Command(words, env))
 
@@ -134,18 +131,14 @@ class _Script:
         return self._any(*ends, after)
 
     def _after_program(self, program: str, rest: list[str], state: Variables) -> Variables | None:
-        if "=" in program:  # The parser does not know `time NAME=value`.
+        is_exec = program == "exec" and bool(rest)
+        name = (rest[0] if is_exec else program).rpartition("/")[2].strip(UNSET)
+        # An unknown program may be a server. And the parser does not know `time NAME=value`.
+        if "=" in program or not (is_known(name) or find_launch(rest)):
             raise TooComplexError
         self.start([program, *rest], state)
-        name = rest[0] if program == "exec" and rest else program
-        if not is_known(name.rpartition("/")[2].strip(UNSET)):
-            if program == "exec":
-                raise TooComplexError  # It may be the server.
-            return state.after_anything().with_value(_ENDS_UNSEEN, YES)
-        if program == "exec" and rest:
-            return None
         may_be_function = YES in state.options(FUNCTION) and not _NO_FUNCTION.fullmatch(program)
-        return (state.after_anything() if may_be_function else state).with_value(_ENDS_UNSEEN, None)
+        return None if is_exec else state.after_anything() if may_be_function else state
 
     def _call(self, body: Node, words: Sequence[str] | None, state: Variables) -> Variables | None:
         """Run a function or a sourced file. Without `words`, it shares the shell's arguments."""
@@ -156,13 +149,7 @@ class _Script:
         self._jumps = outer
         if after and words is not None:
             after = after.with_value(ARGUMENTS, *state.options(ARGUMENTS))
-        return after and self._or_as_before(after, state, self._locals[declared:])
-
-    def _or_as_before(self, after: Variables, before: Variables, names: list[str]) -> Variables:
-        for name in set(names):
-            self._budget.spend(1 + len(after.values) // 64)
-            after = after.with_value(name, *after.options(name), *before.options(name))
-        return replace(after, exported=after.exported - ({*names} - before.exported))
+        return after and after.forgetting(self._locals[declared:])
 
     def _run(self, node: Node, state: Variables | None) -> _Exits:
         if state is None:
@@ -295,9 +282,8 @@ class _Script:
                 own = after_assignment(each, own, self._budget).exporting(name)
             ends = self._execute(words, own)
             if names and (end := self._join(*ends)):  # Only some shells keep a function's.
-                is_same = end.with_value(_ENDS_UNSEEN, None) == own.with_value(_ENDS_UNSEEN, None)
-                is_gone = is_same and words and words[0] not in (":", "eval", ".", "set")
-                ends = self._any(before if is_gone else self._or_as_before(end, before, names))
+                is_gone = end == own and words and words[0] not in (":", "eval", ".", "set")
+                ends = self._any(before if is_gone else end.forgetting(names))
             exits.append(ends)
         return _Exits(*(self._join(*each) for each in zip(*exits, strict=True)))
 

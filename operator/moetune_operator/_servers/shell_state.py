@@ -73,7 +73,8 @@ class Variables:
 
     def forgetting(self, names: Iterable[str]) -> Self:
         new = {name: frozenset({any_value(name)}) for name in names}
-        return replace(self, values={**self.values, **new}) if new else self
+        values, exported = {**self.values, **new}, self.exported.difference(new)
+        return replace(self, values=values, exported=exported) if new else self
 
     def after_anything(self) -> Self:
         """Return the variables after code that cannot be seen, which may define functions too."""

@@ -228,3 +228,8 @@ def test_words_that_would_take_long_to_read_never_reach_the_parser(monkeypatch, 
     monkeypatch.setattr(ServerArgs, "parse", None)
     env = {"A": "-x " * 50_000}
     assert script(f'B=($A); C="$A"; vllm serve m {line}', env=env)["tp"] is None
+
+
+def test_a_config_file_may_hide_lora_also_in_a_script_that_cannot_be_read():
+    container = {"name": "c", "command": ["sh", "-c", "$(hook); vllm serve a/b --config /a.yaml"]}
+    assert PodFacts.of({"containers": [container]}).serving.server.may_hide_lora
