@@ -10,11 +10,10 @@ from unittest.mock import patch
 import interpreted
 import numpy as np
 import torch
-from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
+from triton.runtime.interpreter import InterpreterBuilder
 
 from moetune._plugin.kernels import KERNELS
-from moetune._plugin.layer import Layer
-from tests.kernel_cases import KINDS, ROUTINGS, case_of, guarded, random_case, random_parameters
+from tests.kernel_cases import KINDS, ROUTINGS, guarded, random_case, random_parameters
 
 
 @contextmanager
@@ -50,13 +49,6 @@ def launch(name, case, parameters):
         return KERNELS[name].code.launch(case.form, case.given, parameters)
 
 
-def call_at_once(function, *args, original=InterpretedFunction.__call__, **options):
-    """The interpreter patches `tl` again for each call of a function, which is most of its time."""
-    if function.fn.__module__.startswith("moetune"):
-        return function.rewrite()(*args, **options)
-    return original(function, *args, **options)
-
-
 def tolerance_used(name, kind, seed):
     routing = ROUTINGS[seed % len(ROUTINGS)]
     case = random_case(kind, seed).routed(routing, 19 if name == "grouped" else 2)
@@ -67,49 +59,35 @@ def tolerance_used(name, kind, seed):
     return case.error(launch(name, case, parameters)) / KERNELS[name].tolerance(case.form.layer)
 
 
-def with_changes(kind, **changes):
+def small_case(kind):
     case = random_case(kind, 0).routed("random", 12)
-    return case, random_parameters("grouped", case.form.layer, 0) | changes
+    return case, random_parameters("grouped", case.form.layer, 0)
 
 
 def in_another_order():
     """A token's place in its expert's list follows the order in which the programs run."""
-    case, parameters = with_changes("blocks")
+    case, parameters = small_case("blocks")
     given = {name: getattr(case.given, name).flip(0) for name in ("inputs", "ids", "shares")}
     flipped = case._replace(given=case.given._replace(**given))
     return launch("grouped", case, parameters).equal(launch("grouped", flipped, parameters).flip(0))
 
 
 def after_a_failure():
-    case, parameters = with_changes("by channel")
+    case, parameters = small_case("by channel")
     with patch.object(KERNELS["grouped"].code, "project_down", None), suppress(TypeError):
         launch("grouped", case, parameters)
     return case.error(launch("grouped", case, parameters))
 
 
 def in_borrowed_memory():
-    case, parameters = with_changes("blocks")
+    case, parameters = small_case("blocks")
     lent = torch.full([2**16], 255, dtype=torch.uint8)
     given = case.given._replace(borrow=lambda size: lent[:size])
     output = KERNELS["grouped"].code.launch(case.form, given, parameters)
     return [output.equal(launch("grouped", case, parameters)), bool(lent.ne(255).any())]
 
 
-def with_wide_experts():
-    layer = Layer(2, 2, 2, 64, 1088, "silu", "float16", "unquantized")
-    case = case_of(layer).routed("random", 3)
-    parameters = random_parameters("grouped", layer, 0) | {"up.rows": 64, "down.depth": 256}
-    return case.error(launch("grouped", case, parameters))
-
-
-def errors_by_bits():
-    case, parameters = with_changes("blocks")
-    outputs = (launch("grouped", case, parameters | {"down.bits": bits}) for bits in (8, 16))
-    return [float((each - case.expected()).norm()) for each in outputs]
-
-
 interpreted.gpu()
-InterpretedFunction.__call__ = call_at_once
 warnings.simplefilter("ignore")  # NumPy's, of values that are not finite
 rounds = int(os.environ.get("MOETUNE_TEST_EXAMPLES", 1))
 seeds = {"grouped": range(0, len(ROUTINGS) * rounds, 2), "decode": range(rounds)}
@@ -120,5 +98,5 @@ answers = {
     }
     for name in KERNELS
 }
-others = in_another_order, after_a_failure, in_borrowed_memory, with_wide_experts, errors_by_bits
+others = in_another_order, after_a_failure, in_borrowed_memory
 print(json.dumps(answers | {each.__name__: each() for each in others}))

@@ -28,6 +28,7 @@ from moetune._kernel.candidate import OnBackend
 from moetune._kernel.config import Config
 from moetune._kernel.setup import BenchmarkSpec
 from moetune._kernel.shape import Shape
+from moetune._plugin import backend_weights
 from moetune._plugin.kernels import KERNELS
 from moetune._plugin.table import Layer, Range, Table, file_name, file_text
 from moetune._worker.gpu.reference import Reference
@@ -35,6 +36,7 @@ from moetune._worker.gpu.workload import Batch, Workload
 from moetune._worker.vllm.backends import layer as backend_layer
 from moetune._worker.vllm.experts import VllmExperts
 from moetune._worker.vllm.timer import VllmTimer
+from tests.kernel_cases import candidates
 
 GPU = "NVIDIA H200"
 SHAPE = Shape(experts=4, top_k=2, hidden=128, intermediate=64, dtype="float16")
@@ -88,9 +90,9 @@ def pretend_that_backends_are_installed():
     backend_layer.layer_config = lambda *args: replace(config(*args), device="cpu")
 
 
-def verdicts(candidates, tokens=2):
-    outcome = timer.run(BenchmarkRequest(tuple(candidates), tokens, 1))
-    return [getattr(outcome[each], "reason", "right") for each in candidates]
+def verdicts(tried, tokens=2):
+    outcome = timer.run(BenchmarkRequest(tuple(tried), tokens, 1))
+    return [getattr(outcome[each], "reason", "right") for each in tried]
 
 
 def ours(backend, parameters=TILES, kernel="decode"):
@@ -99,12 +101,11 @@ def ours(backend, parameters=TILES, kernel="decode"):
 
 def on_layout(name, shape):
     timer.load(BenchmarkSpec(shape, (2,), moe_backend=name))
-    prepared, candidates = timer.prepare(name), [ours(name)]
+    prepared = timer.prepare(name)
     layer = Layer(**prepared.layer)
-    for kernel in KERNELS.keys() - {"decode"}:
-        parts = KERNELS[kernel].space(layer, 3)[0]
-        candidates.append(ours(name, {k: v for part in parts for k, v in part[0].items()}, kernel))
-    return [prepared.experts_class, layer.intermediate, *set(verdicts(candidates, 3))]
+    others = (ours(name, candidates(k, layer, 3)[0], k) for k in KERNELS.keys() - {"decode"})
+    found = verdicts([ours(name), *others], 3)
+    return [prepared.experts_class, layer.intermediate, *set(found)]
 
 
 def in_the_timer():
@@ -118,7 +119,23 @@ def in_the_timer():
     answers["mixed"] = verdicts([Config(16, 64, 64, 1, 4, 2), ours("triton"), unfit])
     with patch.object(KERNELS["decode"].code, "project_up"):
         answers["first launch missing"] = verdicts([ours("triton")])
-    return answers
+    with patch.object(KERNELS["decode"], "code", None):
+        timer.load(BenchmarkSpec(SHAPE, (2,)))
+        answers["no module"] = verdicts([Config(16, 64, 64, 1, 4, 2), ours("triton")])
+    return answers | with_finer_blocks()
+
+
+def with_finer_blocks():
+    timer.load(BenchmarkSpec(replace(FP8, hidden=256, block_shape=(64, 64), ranks=2), (2,)))
+    (weights, call), *_ = timer._benchmark._backends["triton"].plugin
+    grouped = ours("triton", candidates("grouped", weights.form.layer, 2)[0], "grouped")
+    with patch.object(backend_weights, "_LEAST_BORROWED", 0):
+        loans = [backend_weights._borrow(size) is not None for size in (1024, 2**30)]
+        answers = {"borrowed": [*loans, *verdicts([grouped])]}
+    kernel = timer._benchmark._experts.kernel
+    kernel.fused_experts.w1_scale[-1, -1, -1] *= 2
+    uneven = backend_weights.BackendWeights(kernel, call)
+    return answers | {"equal scales": [each.form.equal_scales for each in (weights, uneven)]}
 
 
 class Server:

@@ -38,12 +38,20 @@ def dot(builder, a, b, sums, *options):
     return interpreter.TensorHandle(product + sums.data, sums.dtype.scalar)
 
 
+def call_at_once(function, *args, original=interpreter.InterpretedFunction.__call__, **options):
+    """The interpreter patches `tl` again for each call of a function, which is most of its time."""
+    if function.fn.__module__.startswith("moetune"):
+        return function.rewrite()(*args, **options)
+    return original(function, *args, **options)
+
+
 def gpu():
     torch.set_grad_enabled(False)
     torch.cuda.synchronize = torch.cuda.empty_cache = lambda *args: None
     interpreter.InterpretedFunction.device_caches = MagicMock()
     interpreter._convert_float = round_like_a_gpu
     interpreter.InterpreterBuilder.create_dot = dot
+    interpreter.InterpretedFunction.__call__ = call_at_once
     return Gpu("cpu", GraphTimer(), Roofline(1e6, 1e9), 232_448, None)
 
 

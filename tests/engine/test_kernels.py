@@ -45,16 +45,6 @@ def test_it_works_in_the_memory_that_it_borrows(answers):
     assert answers["in_borrowed_memory"] == [True, True]
 
 
-def test_wide_experts_are_computed_whole(answers):
-    assert answers["with_wide_experts"] < 0.01
-
-
-def test_outputs_of_8_bits_add_little_to_the_error_of_fp8(answers):
-    coarse, fine = answers["errors_by_bits"]
-    assert coarse != fine
-    assert coarse < 1.03 * fine
-
-
 def test_they_compile_for_each_gpu_and_use_hoppers_features_only_from_hopper_on(in_vllm):
     built = in_vllm("compile_kernels.py", json.dumps(BUILDS))[0]
     for (capability, kernel, *_), (shared, features) in zip(BUILDS, built, strict=True):

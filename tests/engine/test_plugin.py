@@ -38,6 +38,19 @@ def test_the_timer_checks_a_kernel_like_any_config(answers):
     assert answers["timer"]["first launch missing"][0].startswith("wrong output")
 
 
+def test_a_kernel_without_its_code_costs_only_its_own_candidates(answers):
+    config, kernel = answers["timer"]["no module"]
+    assert (config, kernel.startswith("failed to launch")) == ("right", True)
+
+
+def test_a_kernel_borrows_the_backends_workspace_and_never_grows_it(answers):
+    assert answers["timer"]["borrowed"] == [True, False, "right"]
+
+
+def test_finer_blocks_count_as_repeated_only_if_every_scale_is(answers):
+    assert answers["timer"]["equal scales"] == [2, 1]
+
+
 @pytest.mark.parametrize("what", ["bias", "LoRA"])
 def test_the_timer_refuses_what_a_server_would(answers, what):
     why, failure = answers["timer"][what]

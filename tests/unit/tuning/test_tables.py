@@ -166,6 +166,17 @@ def test_no_recommendation_comes_from_a_backend_whose_autotuner_failed(compare):
     assert ("No backend is recommended: cutlass might win" in said) == compare
 
 
+def test_kernels_that_fail_cost_few_trials_and_leave_the_files():
+    def crashing(candidate, call):
+        return time(candidate, call) if isinstance(candidate, Config) else None
+
+    benchmarker = Simulated(crashing)
+    (part,) = tuned(benchmarker=benchmarker, decode_kernel=False).shapes
+    assert part.rows == untuned(TRITON).shapes[0].rows
+    assert [each.plugin.problem for each in part.tables] == ["none of its kernels ran: crashed"]
+    assert len({candidate for candidate, _ in benchmarker.trials} - {SLOW}) == len(KERNELS)
+
+
 def test_kernels_and_backends_keep_to_the_time_limit():
     benchmarker, late = Simulated(time), SearchHooks(deadline=clock.monotonic())
     (part,) = tuned(benchmarker=benchmarker, hooks=late, compare_backends=True).shapes

@@ -7,7 +7,7 @@ the tensor memory accelerator for them where there is one, and plain loads elsew
 import triton
 import triton.language as tl
 
-from .grouped_routing import find_tile, normalised, packed
+from .grouped_routing import find_tile, normalised
 from .shared_triton import gated
 
 
@@ -31,7 +31,7 @@ def _zeros(TOKENS: tl.constexpr, ROWS: tl.constexpr, SWAP: tl.constexpr) -> tl.t
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _add(sums: tl.tensor, product: tl.tensor, scale: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """Add a scaled product at once. LLVM would first compute the next, and run out of registers."""
+    """Add a scaled product at once. LLVM would first compute the next, in more registers."""
     if PTX:
         code: tl.constexpr = "fma.rn.f32 $0, $1, $2, $3;"
         sums = tl.inline_asm_elementwise(
@@ -71,7 +71,6 @@ def project_up(  # noqa: C901  (All branches but one are taken at compile time.)
     TOP_K: tl.constexpr,
     GROUP: tl.constexpr,
     LARGEST: tl.constexpr,
-    BAND: tl.constexpr,
     UNROLL: tl.constexpr,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -87,10 +86,8 @@ def project_up(  # noqa: C901  (All branches but one are taken at compile time.)
     """Compute ROWS of a tile's gated activations, and store them in the order of the experts."""
     PARTS: tl.constexpr = (WIDTH + ROWS - 1) // ROWS
     ACROSS: tl.constexpr = (HIDDEN + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
-    # Whether one load holds the gate's rows and the value's.
-    IS_JOINED: tl.constexpr = weights.block_shape[1] * weights.block_shape[2] > ROWS
-    program = tl.program_id(0)
-    tile, part = program // (BAND * PARTS) * BAND + program % BAND, program // BAND % PARTS
+    IS_JOINED: tl.constexpr = weights.block_shape[2] > ROWS  # The two halves alternate.
+    tile, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
     if PDL:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
@@ -121,7 +118,7 @@ def project_up(  # noqa: C901  (All branches but one are taken at compile time.)
                 mask &= start + columns < HIDDEN
             tokens = tl.load(inputs + start, mask, 0.0)
             if IS_JOINED:
-                block = weights.load([expert, 0, part * weights.block_shape[2], start])
+                block = weights.load([expert, 0, part * 2 * ROWS, start])
                 both = _product(tokens, block.reshape(2 * ROWS, DEPTH), both, SWAP)
             else:
                 gates = weights.load([expert, GATE, part * ROWS, start]).reshape(ROWS, DEPTH)
@@ -139,8 +136,7 @@ def project_up(  # noqa: C901  (All branches but one are taken at compile time.)
                     gate = _product(tokens, gates, gate, SWAP)
                     value = _product(tokens, values, value, SWAP)
     if IS_JOINED:
-        SPAN: tl.constexpr = RUN if weights.block_shape[1] == 1 else ROWS
-        runs = (both.T if SWAP else both).reshape(TOKENS, ROWS // SPAN, 2, SPAN)
+        runs = (both.T if SWAP else both).reshape(TOKENS, ROWS // RUN, 2, RUN)
         halves = runs.permute(0, 1, 3, 2).reshape(TOKENS, ROWS, 2).split()
         gate = halves[GATE].T if SWAP else halves[GATE]
         value = halves[1 - GATE].T if SWAP else halves[1 - GATE]
@@ -166,11 +162,9 @@ def project_down(  # noqa: C901
     scales: tl.tensor,
     counts: tl.tensor,
     parts: tl.tensor,
-    part_scales: tl.tensor,
     span: tl.tensor,
     GROUP: tl.constexpr,
     HOLDS: tl.constexpr,
-    TMA: tl.constexpr,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -221,16 +215,8 @@ def project_down(  # noqa: C901
         if scales is not None and ACROSS == 1:
             sums *= tl.load(own)
         result = sums.T if SWAP else sums
-        if part_scales is not None:
-            result, scale = packed(result)
-            tl.store(part_scales + places * BLOCKS + block, scale, is_real)
-        STORED: tl.constexpr = ROWS if part_scales is None else ROWS // 2
-        if TMA:  # The descriptor has a window of TOKENS rows at each row, and drops what is beyond.
-            result = result.to(parts.dtype).reshape(1, TOKENS, STORED)
-            parts.store([row + size, TOKENS - size, block * STORED], result)
-        else:
-            at = (places.to(tl.int64)[:, None] * BLOCKS + block) * STORED + tl.arange(0, STORED)
-            tl.store(parts + at, result.to(parts.dtype.element_ty), is_real[:, None])
+        at = (places.to(tl.int64)[:, None] * BLOCKS + block) * ROWS + tl.arange(0, ROWS)
+        tl.store(parts + at, result.to(parts.dtype.element_ty), is_real[:, None])
 
 
 @triton.jit  # type: ignore[untyped-decorator]

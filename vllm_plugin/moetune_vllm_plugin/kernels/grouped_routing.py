@@ -11,9 +11,6 @@ from .shared_triton import local_experts
 
 SPACING = tl.constexpr(8)  # Counters that share a sector of L2 would queue for it.
 SUMMED = tl.constexpr(1024)  # by a program of `total`: 16 bytes for each thread
-# Adding this to a float between -128 and 127 rounds it, and leaves it in the last byte, plus 128.
-# That is several times faster than the GPU's own conversion.
-_TO_BYTE = tl.constexpr(2.0**23 + 128)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -88,58 +85,32 @@ def find_tile(
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def packed(values: tl.tensor) -> tl.tensor:
-    """Round each row to bytes with one scale, and pair those of its two halves in 16 bits."""
-    values, scales = normalised(values, 1, 127)
-    bits = (values + _TO_BYTE).to(tl.int32, bitcast=True)
-    low, high = bits.reshape(values.shape[0], 2, values.shape[1] // 2).permute(0, 2, 1).split()
-    return (high * 256 + low).to(tl.uint16), scales
-
-
-@triton.jit  # type: ignore[untyped-decorator]
-def _unpacked(byte: tl.tensor) -> tl.tensor:
-    return (byte + 0x4B000000).to(tl.float32, bitcast=True) - _TO_BYTE
-
-
-@triton.jit  # type: ignore[untyped-decorator]
 def total(
     parts: tl.tensor,
-    scales: tl.tensor,
     sorted_rows: tl.tensor,
     shares: tl.tensor,
     outputs: tl.tensor,
     HIDDEN: tl.constexpr,
     TOP_K: tl.constexpr,
-    ROWS: tl.constexpr,
+    STRIDE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Compute part of a token's output. `parts` has blocks of ROWS, packed if they have scales."""
-    BLOCKS: tl.constexpr = (HIDDEN + ROWS - 1) // ROWS
-    STORED: tl.constexpr = ROWS if scales is None else ROWS // 2
-    CHUNKS: tl.constexpr = (BLOCKS * STORED + SUMMED - 1) // SUMMED
-    token, within = tl.program_id(0) // CHUNKS, tl.arange(0, STORED)[None, :]
-    blocks = tl.program_id(0) % CHUNKS * (SUMMED // STORED)
-    blocks += tl.arange(0, SUMMED // STORED)[:, None]
+    """Compute part of a token's output, as the weighted sum over its experts."""
+    CHUNKS: tl.constexpr = (HIDDEN + SUMMED - 1) // SUMMED
+    token = tl.program_id(0) // CHUNKS
+    columns = tl.program_id(0) % CHUNKS * SUMMED + tl.arange(0, SUMMED)
     pairs: tl.tuple = ()
     for slot in tl.static_range(TOP_K):
         pair = token * TOP_K + slot
         pairs += ((tl.load(sorted_rows + pair), tl.load(shares + pair).to(tl.float32)),)
     if PDL:
         tl.extra.cuda.gdc_wait()
-    low = tl.zeros([SUMMED // STORED, STORED], tl.float32)
-    high = low
+    sums = tl.zeros([SUMMED], tl.float32)
     for slot in tl.static_range(TOP_K):
         row, share = pairs[slot]
-        at, is_here = row.to(tl.int64) * BLOCKS + blocks, (row >= 0) & (blocks < BLOCKS)
-        part, share = tl.load(parts + at * STORED + within, is_here, 0), tl.where(row < 0, 0, share)
-        if scales is None:
-            low += share * part.to(tl.float32)
-        else:
-            share *= tl.load(scales + at, is_here, 0.0)
-            part = part.to(tl.int32)
-            low, high = low + share * _unpacked(part & 255), high + share * _unpacked(part >> 8)
-    columns = blocks * ROWS + within
+        part = tl.load(
+            parts + row.to(tl.int64) * STRIDE + columns, (row >= 0) & (columns < HIDDEN), 0
+        )
+        sums += tl.where(row < 0, 0, share) * part.to(tl.float32)
     outputs += token.to(tl.int64) * HIDDEN + columns
-    tl.store(outputs, low.to(outputs.dtype.element_ty), columns < HIDDEN)
-    if scales is not None:
-        tl.store(outputs + STORED, high.to(outputs.dtype.element_ty), columns + STORED < HIDDEN)
+    tl.store(outputs, sums.to(outputs.dtype.element_ty), columns < HIDDEN)

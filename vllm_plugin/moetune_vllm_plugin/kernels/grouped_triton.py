@@ -30,11 +30,11 @@ def launch(form: Form, given: Tensors, parameters: Parameters) -> torch.Tensor:
     counts = given.ids.new_empty(layer.experts * SPACING.value, dtype=torch.int32)
     sorted_rows = counts.new_empty(given.ids.numel())
     inner = _up(form, given, parameters, counts, sorted_rows)
-    parts, scales = _down(form, given, parameters, counts, *inner)
+    parts = _down(form, given, parameters, counts, *inner)
     outputs = given.inputs.new_empty(given.inputs.shape)
-    total[outputs.shape[0] * -(-parts.shape[1] // SUMMED.value),](
-        *(parts, scales, sorted_rows, given.shares, outputs),
-        *(layer.hidden, layer.top_k, parameters["down.rows"], form.has_pdl),
+    total[outputs.shape[0] * -(-layer.hidden // SUMMED.value),](
+        *(parts, sorted_rows, given.shares, outputs),
+        *(layer.hidden, layer.top_k, parts.shape[1], form.has_pdl),
         **form.launch_early,
     )
     return outputs
@@ -47,10 +47,9 @@ def _up(
     layer, weights, run, pairs = form.layer, given.up, form.layout.run, given.ids.numel()
     tiles, tile = _tile(form, weights, chosen, "up", pairs)
     hidden, width, parts = layer.hidden, layer.intermediate, -(-layer.intermediate // tile["ROWS"])
-    group, depth, has_blocks = next_power_of_two(hidden), tile["DEPTH"], False
+    group, depth = next_power_of_two(hidden), tile["DEPTH"]
     if hidden > tile["BLOCK_COLUMNS"]:  # A deeper step is unrolled into those of one scale.
-        group, has_blocks = _GROUP, True
-        tile["DEPTH"] = min(depth, tile["BLOCK_COLUMNS"] * form.equal_scales)
+        group, tile["DEPTH"] = _GROUP, min(depth, tile["BLOCK_COLUMNS"] * form.equal_scales)
     groups, largest = -(-hidden // group), torch.finfo(weights.dtype).max
     inputs, input_scales, inner_scales = given.inputs, None, None
     if given.up_scales is not None:
@@ -67,21 +66,17 @@ def _up(
         **form.launch_early,
     )
     halves, stride = 1 if run else 2, weights.stride(1)
-    joined = halves if chosen["up.joined"] and not has_blocks else 1
     described = TensorDescriptor(
         weights,
         [layer.experts, halves, 2 * width // halves, hidden],
         [weights.stride(0), 2 * width // halves * stride, stride, 1],
-        [1, joined, 2 * tile["ROWS"] // halves, tile["DEPTH"]],
+        [1, 1, 2 * tile["ROWS"] // halves, tile["DEPTH"]],
     )
     inner = weights.new_empty(pairs, parts * tile["ROWS"])
-    band = 8 if parts > 16 else 1  # These tiles run together, to share a wide expert's rows in L2.
-    if form.capability and chosen["up.registers"] < 255:
-        tile["maxnreg"] = chosen["up.registers"]
-    project_up[-(-tiles // band) * band * parts,](
+    project_up[tiles * parts,](
         *(inputs, input_scales, described, given.up_scales, counts, lists, sorted_rows, inner),
         *(inner_scales, pairs, layer.activation, form.limit, int(not form.layout.gate_first)),
-        *(run or width, layer.top_k, group, largest, band, depth // tile["DEPTH"]),
+        *(run or width, layer.top_k, group, largest, depth // tile["DEPTH"]),
         **tile,
     )
     return inner, inner_scales
@@ -94,32 +89,22 @@ def _down(
     counts: torch.Tensor,
     inner: torch.Tensor,
     inner_scales: torch.Tensor | None,
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Return each pair's outputs in the same order, and their scales if they are packed."""
-    pairs, span, group, scales = given.ids.numel(), chosen["down.span"], 0, None
+) -> torch.Tensor:
+    """Return each pair's outputs, in the same order."""
+    pairs, span, group = given.ids.numel(), chosen["down.span"], chosen["up.rows"]
     tiles, tile = _tile(form, given.down, chosen, "down", pairs)
     if inner_scales is not None:
-        group = chosen["up.rows"]
         tile["DEPTH"] = min(tile["DEPTH"], group, next_power_of_two(max(tile["BLOCK_COLUMNS"], 32)))
-    tokens, rows, depth = tile["TOKENS"], tile["ROWS"], tile["DEPTH"]
-    blocks, dtype, stored = -(-form.layer.hidden // rows), given.inputs.dtype, rows
-    if chosen["down.bits"] == 8:
-        dtype, stored = torch.uint16, rows // 2
-        scales = inner.new_empty(pairs, blocks, dtype=torch.float32)
-    ahead, width = tokens * chosen["down.tma"], blocks * stored
-    padded = _scratch(given, dtype, ahead + pairs, width)
-    parts = target = padded[ahead:]
-    if ahead:
-        windows = [pairs + 1, tokens, width], [width, width, 1]
-        target = TensorDescriptor(padded, *windows, [1, tokens, stored])
+    rows, depth, blocks = tile["ROWS"], tile["DEPTH"], -(-form.layer.hidden // tile["ROWS"])
+    parts = _scratch(given, given.inputs.dtype, pairs, blocks * rows)
     holds = bool(chosen["down.holds"]) and form.layer.intermediate <= 4 * depth
     project_down[tiles * -(-blocks // span),](
-        *(TensorDescriptor.from_tensor(inner, [tokens, depth]), inner_scales),
+        *(TensorDescriptor.from_tensor(inner, [tile["TOKENS"], depth]), inner_scales),
         *(TensorDescriptor.from_tensor(given.down, [1, rows, depth]), given.down_scales),
-        *(counts, target, scales, span, group, holds, bool(ahead)),
+        *(counts, parts, span, 0 if inner_scales is None else group, holds),
         **tile,
     )
-    return parts, scales
+    return parts
 
 
 def _scratch(given: Tensors, dtype: torch.dtype, *size: int) -> torch.Tensor:
@@ -142,7 +127,7 @@ def _tile(
         "TOKENS": tokens,
         "ROWS": chosen[f"{side}.rows"],
         "DEPTH": chosen[f"{side}.depth"],
-        "SWAP": bool(chosen[f"{side}.swap"]),
+        "SWAP": tokens < 64,  # The weights then take the tensor core's 64 rows.
         "PDL": form.has_pdl,
         "num_warps": chosen[f"{side}.warps"],
         "num_stages": chosen[f"{side}.stages"],

@@ -31,9 +31,9 @@ class Kernel(ABC):
         if why := why or self.why_unfit(layer, parameters):
             raise ValueError(f"the {self.name} kernel cannot run: {why}")
 
-    @abstractmethod
     def why_unfit(self, layer: Layer, parameters: Mapping[str, int]) -> str | None:
         """Return why values that are each valid do not suit this layer, or each other."""
+        return None
 
     @abstractmethod
     def tolerance(self, layer: Layer) -> float:
