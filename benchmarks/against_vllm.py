@@ -93,7 +93,9 @@ def main() -> None:
         parser.error("the model must have bf16 weights")
     with tempfile.TemporaryDirectory() as folder:
         ours = [
-            time_ours([args.model, "--moe-backend=triton"], cores, Path(folder, "out"))
+            time_ours(
+                [args.model, "--moe-backend=triton", "--no-kernels"], cores, Path(folder, "out")
+            )
             for cores in args.cores
         ]
         environment = Result.read(Path(folder, "out", "result.json")).environment
