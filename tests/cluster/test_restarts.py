@@ -197,6 +197,33 @@ def test_on_a_full_node_no_gpu_is_freed_while_another_tenant_waits(cluster, new_
     wait_for_pods(cluster, user, 2, 2)
 
 
+def test_a_rollout_is_paused_when_another_tenant_comes_to_wait(cluster, new_user, add_node):
+    user, other = new_user(), new_user()
+    add_node("filled", {}, gpus=2)
+    ours, theirs = with_gpu(server(replicas=2, kind="StatefulSet")), with_gpu(server(job=None))
+    for body in (ours, theirs):
+        body["spec"]["template"]["spec"]["nodeSelector"] = {MANUAL: "filled"}
+    user.apply(ours)
+    wait_for_pods(cluster, user, 2, 0)
+    user.tuned(rollout={"policy": "OnChange", "soak": "1h"})
+    wait_for_pods(cluster, user, 2, 1)
+    other.apply(theirs)
+    assert "a pending pod could take" in reason_of(user)
+    user.patch("statefulset", "server", spec={"minReadySeconds": 0})  # As if it had soaked.
+
+    def has_looked():
+        body = user.get("statefulset", "server")
+        return body["status"]["observedGeneration"] == body["metadata"]["generation"]
+
+    wait_for("its controller", has_looked)
+    assert sorted(bool(files) for _, ready, files in pods_of(cluster, user) if ready) == [
+        False,
+        True,
+    ]
+    other.kubectl("delete", "deployment", "server")
+    wait_for_pods(cluster, user, 2, 2)
+
+
 def test_the_ranks_of_a_stateful_set_are_one_replica(cluster, user):
     user.apply(with_gpu(server(replicas=2, kind="StatefulSet"), args=["--nnodes=2"]))
     wait_for_pods(cluster, user, 2, 0)

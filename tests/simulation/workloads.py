@@ -59,7 +59,7 @@ class Controller:
         new = [pod for pod in self._pods if pod not in self._old]
         for pod in sorted(new, key=is_ready, reverse=True)[replicas:]:
             self._remove(pod)
-        for pod in sorted(self._old, key=is_ready):
+        for pod in sorted(self._old, key=is_ready) * (not self._spec.get("paused")):
             others = sum(self._is_available(each) for each in self._pods if each is not pod)
             if not is_ready(pod) or others >= replicas - down:
                 self._remove(pod)
@@ -78,7 +78,8 @@ class Controller:
                 self._add({"kind": "StatefulSet", "name": self._name}, name=name)
             if is_ordered and not self._is_available(self._api.objects["Pod", name]):
                 return
-        for pod in (self._api.objects["Pod", name] for name in reversed(names)):
+        first = self._spec.get("updateStrategy", {}).get("rollingUpdate", {}).get("partition", 0)
+        for pod in (self._api.objects["Pod", name] for name in reversed(names[first:])):
             if revision_of(pod) != self._revision:
                 self._remove(pod)
             if revision_of(pod) != self._revision or not self._is_available(pod):

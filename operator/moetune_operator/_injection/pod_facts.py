@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import PurePosixPath
 from typing import Self
 
@@ -69,7 +69,7 @@ class ContainerFacts:
         args = self.server.args
         return digest(str(self.model), args and args.words(with_model=True), length=12)
 
-    @property
+    @cached_property
     def layers_id(self) -> str | None:
         """A digest that is equal for servers with the same MoE layers, if all of that is known."""
         args, model = self.server.args, self.model
@@ -83,7 +83,7 @@ class ContainerFacts:
         name = given.get(MODEL_ANNOTATION, "")[:_MAX_TEXT] or self.hub_name
         return replace(self, server=self.server.annotated(given), hub_name=name)
 
-    @property
+    @cached_property
     def set_up(self) -> str | None:
         """Its `set_up_of`, if all of that is known."""
         args, model = self.server.args, self.model
@@ -93,7 +93,7 @@ class ContainerFacts:
             return None
         return set_up_of(model, args.words(with_step=True), self.server.variables)
 
-    @property
+    @cached_property
     def model(self) -> Model | None:
         """Where its model's config can be read, if that can be told."""
         args = self.server.args

@@ -40,6 +40,21 @@ def why_template_is_unused(workload: Manifest) -> str | None:
 
 def may_lose_all(workload: Manifest) -> bool:
     """Return whether its own rollout may leave it without a ready replica."""
+    return _most_down(workload) >= _replicas(workload)
+
+
+def pause_for(workload: Manifest, is_paused: bool) -> Manifest:
+    """Return any fields that pause or resume a rolling update which stops a pod first."""
+    fields: Manifest = {
+        "Deployment": {"paused": is_paused},
+        "StatefulSet": {"updateStrategy": {"rollingUpdate": {"partition": 2**30 * is_paused}}},
+        "DaemonSet": {"updateStrategy": {"type": "OnDelete" if is_paused else "RollingUpdate"}},
+    }
+    is_of_use = 0 < _most_down(workload) < math.inf and not workload["spec"].get("paused")
+    return dict(fields.get(workload["kind"], {})) if is_of_use or not is_paused else {}
+
+
+def _most_down(workload: Manifest) -> float:
     (strategy, rolling), replicas = _strategy(workload), _replicas(workload)
 
     def count(key: str, default: int | str) -> float:
@@ -49,7 +64,7 @@ def may_lose_all(workload: Manifest) -> bool:
     defaults = ("25%", "25%") if workload["kind"] == "Deployment" else (1, 0)
     rounded = math.ceil if workload["kind"] == "DaemonSet" else math.floor
     down, surge = rounded(count("maxUnavailable", defaults[0])), count("maxSurge", defaults[1])
-    return strategy.get("type") == "Recreate" or max(down, 0 if surge else 1) >= replicas
+    return math.inf if strategy.get("type") == "Recreate" else max(down, 0 if surge else 1)
 
 
 def pace_for(workload: Manifest, soak: int) -> dict[str, int] | None:

@@ -25,6 +25,7 @@ IGNORE_ANNOTATION = f"{GROUP}/ignore"  # users set it to "true", on pods that no
 ARGS_ANNOTATION = f"{GROUP}/args"  # users set it, where a pod does not show its server's arguments
 MODEL_ANNOTATION = f"{GROUP}/model"  # users set it, to a hub name, where a pod has only a path
 RESTART_ANNOTATION = f"{GROUP}/restarted-for"  # on a workload's pod template
+HELD_ANNOTATION = f"{GROUP}/held"  # on a workload whose rollout moetune has paused
 PLUGIN_CONTAINER = "moetune-plugin"  # the init container that brings it, and its volume
 
 GpuResource = Literal["nvidia.com/gpu", "amd.com/gpu"]

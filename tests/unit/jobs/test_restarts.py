@@ -94,13 +94,35 @@ def test_no_gpu_is_freed_while_a_pending_pod_could_take_it(method):
     assert cluster.counts() == (4, 4)
 
 
-def test_a_pod_that_comes_to_wait_in_mid_restart_stops_the_evictions():
-    cluster = Cluster(gpus=3)
-    cluster.deploy(replicas=3)
-    cluster.add_job(rollout=on_change("Evict"))
+@METHODS
+@KINDS
+def test_a_pod_that_comes_to_wait_in_mid_restart_holds_it_up_until_it_goes(method, kind):
+    cluster = Cluster(gpus=4)
+    cluster.deploy(replicas=4, kind=kind)
+    cluster.add_job(rollout=on_change(method))
     cluster.add_rival()
     cluster.wait(8)
-    assert (cluster.counts(), "a pending pod could take" in reasons(cluster)) == ((3, 1), True)
+    cluster.now += timedelta(hours=5)
+    cluster.wait()
+    assert (cluster.counts()[0], "a pending pod could take" in reasons(cluster)) == (4, True)
+    cluster.delete("Pod", "rival")
+    cluster.wait(19)
+    gaps = [(later - sooner).seconds for (sooner, _), (later, _) in pairwise(cluster.replaced)]
+    assert (cluster.counts(), gaps[1:], cluster.rollout().restarting) == ((4, 4), [360, 360], ())
+    assert not cluster.workload()["metadata"].get("annotations")
+
+
+def test_a_held_workload_is_resumed_when_its_owner_changes_its_template():
+    cluster = Cluster(gpus=4)
+    cluster.deploy(replicas=4)
+    cluster.add_job(rollout=on_change())
+    cluster.add_rival()
+    assert cluster.workload()["spec"]["paused"]
+    template = {"metadata": {"annotations": {"theirs": "1"}}}
+    cluster.api.patch("Deployment", "", "a", {"spec": {"template": template}})
+    cluster.settle()
+    spec = cluster.workload()["spec"]
+    assert (spec["paused"], spec["minReadySeconds"], cluster.rollout().restarting) == (False, 0, ())
 
 
 def test_a_pod_on_a_cordoned_node_stays_until_another_has_room():

@@ -10,6 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from moetune_operator._injection.inject import annotated_files
 from moetune_operator._jobs.publish.sweep import sweep
 from moetune_operator._resource.names import KIND
+from moetune_operator._resource.status import timestamp
 from tests.fuzzing import seeded
 from tests.samples import FAST, H100_FILE
 from tests.simulation.servers import EVERYTHING, given, kind_of, proven, serving
@@ -154,7 +155,10 @@ class Rollouts(RuleBasedStateMachine):
     def move_tag(self, outcome, minutes):
         self.wait(1)
         self.new_files(outcome)
-        self.cluster.digest, self.moved = f"sha256:{next(self.numbers)}", self.cluster.now
+        self.cluster.digest, self.moved = (
+            f"sha256:{next(self.numbers)}",
+            timestamp(self.cluster.now),
+        )
         self.wait(minutes + 1)
 
     @rule(writes=st.integers(1, 6))
@@ -172,15 +176,9 @@ class Rollouts(RuleBasedStateMachine):
         for name in cluster.names("withdrawn"):
             (text,) = cluster.api.get("ConfigMap", "", name)["data"].values()
             self.withdrawn |= set(json.loads(text)["parts"])
-        shown = (
-            each.get("imageID", "")
-            for pod in cluster.pods()
-            if self.moved
-            and cluster.age(pod["metadata"]["creationTimestamp"])
-            < cluster.age(self.moved.isoformat())
-            for each in pod.get("status", {}).get("containerStatuses", ())
-        )
-        if f"image@{cluster.digest}" in shown:
+        later = (p for p in cluster.pods() if p["metadata"]["creationTimestamp"] > self.moved)
+        states = (s for pod in later for s in pod.get("status", {}).get("containerStatuses", ()))
+        if any(each["imageID"] == f"image@{cluster.digest}" for each in states):
             self.left = {digest for _, digest in self.tuned.values()} - {cluster.digest}
 
     @invariant()

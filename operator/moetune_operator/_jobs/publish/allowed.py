@@ -60,8 +60,12 @@ def _why_plugin_is_refused(draft: Draft, setups: Setups) -> str | None:
         return None
     servers, seen = {server for run in draft.runs for server in run.servers}, draft.seen
     pods = {pod.owner: pod.name for pod in seen.serving_pods if pod.serving.set_up in servers}
-    if not (pods or draft.spec.workload_ref) and draft.status.plugin_refused:
-        return draft.status.plugin_refused  # A stand-in may pass where the server's pod did not.
+    before, is_restarting = (
+        draft.status.plugin_refused,
+        (r := draft.status.rollout) and r.restarting,
+    )
+    if not (pods or draft.spec.workload_ref) and (before or is_restarting):
+        return before  # A plain pod says less than the server's last one did.
     for name in sorted(pods.values())[:_MAX_TRIED] or [""]:
         trial = TryPlugin(f"{TRIAL}the plugin in {name or 'a pod'}", name, _stand_in(draft), plugin)
         if trial.key not in seen.applied and (error := draft.plan.add(trial)):

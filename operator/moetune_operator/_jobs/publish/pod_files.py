@@ -41,6 +41,7 @@ class PodFiles:
         self._seen, self.status, self._devices, self._runs = seen, status, devices, runs
         self.pods = [pod for pod in seen.serving_pods if pod.node]
         self._gains: dict[object, Gain | None] = {}
+        self._choices: dict[int, Choice] = {}
 
     def gain_of(self, pod: ServingPod) -> Gain | None:
         """Return the set-up that a pod was given for its node's GPU type, of whichever run."""
@@ -101,7 +102,11 @@ class PodFiles:
 
     def choice(self, pod: ServingPod) -> Choice:
         """Return what the webhook would give a new pod in its place."""
-        return choose_mounts(pod.facts, self._seen.job.name, self.status, pod.group)
+        if (key := id(pod)) not in self._choices:
+            self._choices[key] = choose_mounts(
+                pod.facts, self._seen.job.name, self.status, pod.group
+            )
+        return self._choices[key]
 
     def own(self, pod: ServingPod, files: Files) -> Files:
         """Return those of the files that count on the pod's node, and any backend."""

@@ -99,6 +99,9 @@ class Checks:
             raise UndecidedError
         return next(iter(errors), None)
 
+    def has_done(self, action: str) -> bool:
+        return action in self._seen.applied
+
     def why_never(self, subject: Subject, method: str) -> str | None:
         """Return why this method cannot restart it, as far as its pods and the nodes tell."""
         if not all(pod.is_replaced for pod in subject.stale):
@@ -114,7 +117,7 @@ class Checks:
             return "Not all its pods are ready."
         if not all(self.has_soaked(pod) for pod in subject.pods if pod not in subject.stale):
             return "A pod that has the change has not yet been ready for rollout.soak."
-        return self._why_no_room(subject, subject.stale)
+        return self.why_no_room(subject, subject.stale)
 
     def why_not_now(self, subject: Subject, method: str) -> str | None:
         """Return what stands in the way. That takes API calls, which change nothing."""
@@ -149,7 +152,7 @@ class Checks:
         if any(own.items() & each for each in patched for _, own in stuck):
             return _PATCH_AGAIN
         for pod, own in stuck[:_MAX_RESCUED]:
-            if isinstance(real := self._why_no_room(subject, [pod]) or self._probe(pod), str):
+            if isinstance(real := self.why_no_room(subject, [pod]) or self._probe(pod), str):
                 why = real
             elif own.items() - real.items():  # Otherwise another job gives it the same again.
                 why = self.do(DeletePod(f"delete {pod.name}", pod.name, pod.uid)) or why
@@ -172,7 +175,7 @@ class Checks:
             return f"A new pod like {pod.name} would be refused: {error}"
         return self._seen.probes[pod.name]
 
-    def _why_no_room(self, subject: Subject, pods: Sequence[ServingPod]) -> str | None:
+    def why_no_room(self, subject: Subject, pods: Sequence[ServingPod]) -> str | None:
         """Return why the pods that replace these might find no GPUs."""
         room, owner = self._room, (self._seen.job.namespace, subject.name)
         for pod in pods:

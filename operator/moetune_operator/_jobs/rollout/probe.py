@@ -42,7 +42,7 @@ def try_plugin(api: Api, namespace: str, trial: TryPlugin) -> None:
         api.create(pod, dry_run="All")
     except ForbiddenError as error:
         # Quotas are checked last, and a replacement has the share of the pod before it.
-        if "exceeded quota" not in refusal(error):
+        if " quota: " not in refusal(error):
             raise
 
 

@@ -10,13 +10,13 @@ one ended.
 
 from dataclasses import dataclass
 
-from moetune_operator._injection.inject import files_annotation, parse_files
+from moetune_operator._injection.inject import annotations_of, files_annotation, parse_files
 from moetune_operator._jobs.actions import DeletePod, Evict, PatchTemplate
 from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._jobs.rollout import template
 from moetune_operator._jobs.rollout.checks import Checks, Subject
 from moetune_operator._kube import progress
-from moetune_operator._resource.names import Manifest
+from moetune_operator._resource.names import HELD_ANNOTATION, Manifest
 from moetune_operator._resource.status import Restart, timestamp
 
 _MAX_OLD = 256
@@ -81,8 +81,13 @@ class Progress:
 
     def _step(self, may_act: bool) -> Step:
         entry, body = self._entry, self._body
-        if body and template.template_digest(body) != entry.template:
-            return Step(is_done=not entry.is_recovering)  # Its owner has taken over.
+        is_taken_over = bool(body and template.template_digest(body) != entry.template)
+        if (held := self._hold(may_hold=not is_taken_over)) and (
+            is_taken_over or entry.is_recovering
+        ):
+            return Step(self._entry, waits_for=held)
+        if is_taken_over:  # by its owner
+            return Step(is_done=not entry.is_recovering)
         if entry.is_recovering:  # `Checks.rescue` replaces the pods that are stuck.
             self._undo()
             return Step() if self._is_whole() else self._wait()
@@ -91,11 +96,28 @@ class Progress:
                 self._update(is_recovering=True, progressed=timestamp(self._checks.now))
                 blamed = frozenset(pod.parts.intersection(entry.changes))
                 return Step(self._entry, is_done=not blamed, failure=failure, withdraws=blamed)
-        if (ready := sum(pod.is_ready for pod in self._new)) > entry.ready:
+        if held:
+            return Step(self._entry, waits_for=held)
+        ready = sum(pod.is_ready for pod in self._new)
+        if ready > entry.ready or self._checks.has_done(f"resume {self._subject.name}"):
             self._update(ready=ready, progressed=timestamp(self._checks.now))
         return (
             self._by_template(may_act) if entry.method == "Template" else self._by_eviction(may_act)
         )
+
+    def _hold(self, *, may_hold: bool) -> str | None:
+        """Pause the workload's controller while a pod that it stops may get no GPU back."""
+        body, checks, subject = self._body, self._checks, self._subject
+        if body is None or self._entry.method == "Evict":
+            return None
+        is_held = HELD_ANNOTATION in annotations_of(body)
+        is_due = may_hold and template.has_mark(body, self._mark)
+        why = checks.why_no_room(subject, self._old) if is_due else None
+        if bool(why) == is_held or not (fields := progress.pause_for(body, not is_held)):
+            return why if is_held else None
+        patch = template.with_spec(body, None, fields)
+        patch["metadata"]["annotations"] = {HELD_ANNOTATION: why}
+        return self._send("hold" if why else "resume", patch) or why
 
     def _on_trial(self) -> list[ServingPod]:
         """Return the new pods that have run, as have all others of their replica."""
@@ -184,11 +206,13 @@ class Progress:
         self, verb: str, patch: Manifest | None = None, pace: dict[str, int] | None = None
     ) -> str | None:
         """Patch the workload, with this pace or else its own again, or return why that failed."""
-        name, workload = self._subject.name, self._subject.workload
         assert self._body is not None
+        return self._send(verb, template.with_spec(self._body, patch, pace or self._own_pace()))
+
+    def _send(self, verb: str, patch: Manifest) -> str | None:
+        workload = self._subject.workload
         assert workload is not None
-        patch = template.with_spec(self._body, patch, pace or self._own_pace())
-        error = self._checks.do(PatchTemplate(f"{verb} {name}", workload, patch))
+        error = self._checks.do(PatchTemplate(f"{verb} {self._subject.name}", workload, patch))
         return error and f"It cannot be patched: {error}"
 
     def _own_pace(self) -> dict[str, int]:

@@ -82,7 +82,7 @@ def undo_patch(workload: Manifest, previous: Mapping[str, str]) -> Manifest:
     return _patch(workload, changes)
 
 
-def with_spec(workload: Manifest, patch: Manifest | None, fields: Mapping[str, int]) -> Manifest:
+def with_spec(workload: Manifest, patch: Manifest | None, fields: Mapping[str, object]) -> Manifest:
     """Return a patch that also sets these fields of the workload's spec."""
     patch = patch or _patch(workload, {})
     return patch | {"spec": {**patch.get("spec", {}), **fields}}
