@@ -76,6 +76,7 @@ class Player(Tenant):
         """Nine such files are too many for one ConfigMap, and six are not."""
         work = samples.work_of(self.pod_of(gpu))
         body = samples.result(work.shapes, gpu, replay=True).model_dump(mode="json")
+        del body["setups"]  # They are named by their content.
         for part in body["shapes"]:
             part["configs"] = dict.fromkeys(range(1, 1025), samples.FAST.settings())
         self.end(gpu, output=json.dumps(body, separators=(",", ":")))

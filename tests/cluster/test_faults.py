@@ -35,7 +35,10 @@ def test_the_operator_is_killed_after_each_write_of_a_run(cluster, user, tmp_pat
         user.apply_manual("gpu", **follow)
         result = user.succeed()
         user.wait(
-            lambda status: status["pods"] == {"labelled": 1, "withoutCurrentFiles": 0}, seconds=120
+            lambda status: (
+                status["mounts"] and status["pods"] == {"labelled": 1, "withoutCurrentFiles": 0}
+            ),
+            seconds=120,
         )
     finally:
         cluster.start("controller")

@@ -82,7 +82,10 @@ def test_an_upgrade_during_a_run_and_then_an_uninstall_lose_nothing(cluster, tmp
     assert "finalizers" not in json.dumps(user.items("mtj,configmaps,jobs"))
     user.kubectl("delete", "mtj", "qwen3", "--timeout=20s")
     kinds = "pods,jobs,configmaps,serviceaccounts,roles,rolebindings"
-    wait_for("the clean-up", lambda: not user.items(kinds, "-l", "moetune.dev/owner"))
+    wait_for(
+        "the clean-up", lambda: not user.items(kinds, "-l", "moetune.dev/owner,!moetune.dev/files")
+    )
+    assert len(user.items("configmaps", "-l", "moetune.dev/files")) == 1  # Pods may mount it.
 
 
 def test_limited_to_a_namespace_and_signed_as_cert_manager_would(cluster, tmp_path):

@@ -60,7 +60,7 @@ def test_a_reference_alone_tunes_the_real_shape_and_each_server_gets_its_state(
 ):
     user.apply(server("/model --tensor-parallel-size 2"))
     user.apply(tuning_job(model=None, engine=None, workloadRef={"name": "server"}))
-    user.wait(lambda status: states(status) == {"server": "Stale"})
+    user.wait(lambda status: states(status) == {"server": "Stock"})
     user.succeed("own")
     status = user.wait_until("Ready")
     assert ([each["name"] for each in status["devices"]], mounted(status)) == (["own"], [FILE])

@@ -35,7 +35,12 @@ def current_pod(user, image):
     def settled():
         pods, status = user.items("pods", "-l", "app=server"), user.status()
         ok = status.get("pods") == {"labelled": 1, "withoutCurrentFiles": 0} and len(pods) == 1
-        return ok and pods[0]["spec"]["containers"][0]["image"] == image and pods[0]
+        return (
+            ok
+            and status["mounts"]
+            and pods[0]["spec"]["containers"][0]["image"] == image
+            and pods[0]
+        )
 
     return wait_for("a pod with the current files", settled, 60)
 
@@ -51,7 +56,7 @@ def test_an_upgrade_and_its_rollback_each_get_their_own_files_with_one_restart_e
     user.apply(workload(**ON_MANUAL))
     user.apply(workload(name="bystander", job=None, **ON_MANUAL))
     follow(user, rollout=ON_CHANGE | {"allowDowntime": True})
-    user.wait(lambda status: status["pods"] == {"labelled": 1, "withoutCurrentFiles": 1})
+    user.wait(lambda status: status["pods"]["labelled"] == 1)
     old = user.succeed()
     assert (files_in(user, current_pod(user, IMAGE)), restarts(cluster, user)) == (old.files(), 1)
 
