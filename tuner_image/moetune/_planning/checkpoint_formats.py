@@ -117,11 +117,9 @@ def _modelopt(scheme: Fields, *, is_mixed: bool = False) -> Weights:
 def _compressed_tensors(group: _Section) -> Weights:
     weights, inputs = Fields([_section(group, "weights")]), _section(group, "input_activations")
     input_bits = Fields([inputs]).numbers("num_bits")
-    bits, kind, strategy = (
-        weights.numbers("num_bits"),
-        weights.word("type"),
-        weights.word("strategy"),
-    )
+    bits = weights.numbers("num_bits")
+    kind = weights.word("type")
+    strategy = weights.word("strategy")
     common: dict[str, Any] = {"quant_method": "compressed-tensors"}
     if kind == "float" and (bits == 4 or strategy == "group"):
         family = "nv" if strategy == "tensor_group" else "mx"

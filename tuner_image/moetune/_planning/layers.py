@@ -67,10 +67,8 @@ def read_model(
     """
     has_server, flags = flags is not None, flags or LayerFlags()
     try:
-        model_fields, found = (
-            _language_model(_changed(description.config, flags.config)),
-            dict[Layer, None](),
-        )
+        model_fields = _language_model(_changed(description.config, flags.config))
+        found = dict[Layer, None]()
         blocks = _blocks(model_fields)
         served = served_weights(model_fields, description.quant_config, overrides, flags)
         for fields, weights in product(blocks, served.kinds):

@@ -131,10 +131,8 @@ class Search:
         spent = {config for config, _ in built} | self._timings.dropped.keys()
         if (size := min(_BATCH, builds - len(built))) <= 0:
             return []
-        counts, specializations = (
-            list(self._specialization),
-            np.array(list(self._specialization.values())),
-        )
+        counts = list(self._specialization)
+        specializations = np.array(list(self._specialization.values()))
         members = np.unique(specializations)[:, None] == specializations
         posteriors = list(map(self._posterior, counts))
         gains = np.array([posterior.expected_improvement() for posterior in posteriors])

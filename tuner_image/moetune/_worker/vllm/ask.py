@@ -74,10 +74,8 @@ def _built(
 
 
 def _build_draft(draft: Any, config: Any) -> Any:
-    config, model = (
-        getattr(draft, "apply_draft_overrides", lambda same: same)(config),
-        draft.draft_model_config,
-    )
+    config = getattr(draft, "apply_draft_overrides", lambda same: same)(config)
+    model = draft.draft_model_config
     if draft.method != "draft_model":
         return initialize_model(config, model_config=model)
     # A whole second model has a config of its own, and other names for its layers.
