@@ -3,11 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from moetune._base.errors import MoetuneError
 from moetune._base.files import read_bytes, read_json_or_yaml
-from moetune._base.schema import explain
+from moetune._base.schema import explained
 from moetune._formats.arguments import Role
 from moetune._formats.engines import EngineName
 from moetune._kernel.config import Settings
@@ -27,10 +25,8 @@ def read_search_space(path: Path) -> SearchSpace:
         data = wrapped if wrapped and wrapped.keys() <= {"configs", "values"} else {"values": data}
     else:
         raise MoetuneError(f"{path} holds neither a list of configs nor values for each key.")
-    try:
+    with explained(f"Bad search space in {path}:"):
         return SearchSpace.model_validate(data)
-    except ValidationError as error:
-        raise MoetuneError(f"Bad search space in {path}: {explain(error)}.") from None
 
 
 def read_candidate(path: Path) -> dict[int, Settings]:

@@ -3,10 +3,8 @@
 import os
 from typing import NamedTuple
 
-from pydantic import ValidationError
-
 from moetune._base.errors import MoetuneError, NothingToTuneError
-from moetune._base.schema import explain
+from moetune._base.schema import explained
 from moetune._formats.engine import Feature
 from moetune._formats.engines import ENGINES, EngineName, titles_with
 from moetune._kernel.layer import Parallelism
@@ -64,7 +62,7 @@ def estimate(
     fusion = Feature.SHARED_EXPERT_FUSION
     if choices.fuse_shared_experts is not None and fusion not in ENGINES[engine].features:
         raise MoetuneError(f"Only {titles_with(fusion)} fuses shared experts: set --engine.")
-    try:
+    with explained("Bad option"):
         parallelism = Parallelism(
             tensor=choices.tp,
             data=choices.dp,
@@ -74,8 +72,6 @@ def estimate(
             redundant_experts=choices.redundant_experts,
         )
         overrides = Overrides.model_validate(choices._asdict())
-    except ValidationError as error:
-        raise MoetuneError(f"Bad option {explain(error)}.") from None
     description = describe(model, choices.revision)
     try:
         layers, doubts = read_model(description, overrides, model)

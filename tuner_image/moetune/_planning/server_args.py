@@ -7,10 +7,8 @@ from functools import reduce
 from itertools import takewhile
 from typing import Any, Self
 
-from pydantic import ValidationError
-
-from moetune._base.errors import MoetuneError, NothingToTuneError
-from moetune._base.schema import explain
+from moetune._base.errors import NothingToTuneError
+from moetune._base.schema import explained
 from moetune._formats.arguments import Kind, Role
 from moetune._formats.engines import ENGINES
 from moetune._kernel.layer import Parallelism
@@ -204,10 +202,8 @@ class ServerArgs:
             "expert_size": None if size in (1, tensor) else size,
             "redundant_experts": self.number(Role.REDUNDANT_EXPERTS, 0) if balances else 0,
         }
-        try:
+        with explained("The server's parallelism is wrong:"):
             return Parallelism.model_validate(values)
-        except ValidationError as error:
-            raise MoetuneError(f"The server's parallelism is wrong: {explain(error)}.") from None
 
     def overrides(self) -> Overrides:
         """Return the types that the flags ask for. Any other method is in `layer_flags`."""
