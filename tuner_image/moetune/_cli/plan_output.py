@@ -10,17 +10,16 @@ from moetune._kernel.setup import Backend
 from moetune._kernel.shape import Shape
 from moetune._output import console
 from moetune._planning.likely_backend import GPUS, gpu_label, likely_backend
-from moetune._planning.server_args import ServerArgs
 
 _KEYS = ("experts", "top_k", "hidden", "intermediate", "gated", "dtype", "block_shape")
 
 
 def print_plan(target: Target, device_name: str, *, as_json: bool) -> None:
-    gpu, args = gpu_label(device_name), target.args or ServerArgs(target.engine)
+    gpu, args = gpu_label(device_name), target.args
     rows: list[dict[str, Any]] = []
     lines: list[tuple[Shape, list[str]]] = []
     for shape in target.shapes:
-        file = ENGINES[target.engine].file_name(shape, device_name)
+        file = ENGINES[args.engine].file_name(shape, device_name)
         backends = {each: likely_backend(shape, each, args, target.family) for each in GPUS}
         own = backends.get(gpu or "")
         likely = {"backend": own and own.name, "reads_file": own and own.reads_files}

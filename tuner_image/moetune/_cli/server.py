@@ -29,13 +29,10 @@ class Target:
     """What a command is to work on."""
 
     model: str
-    engine: EngineName
+    args: ServerArgs
     shapes: list[Shape]  # by `plan`. They may be empty if the engine can be asked.
     doubts: tuple[str, ...] = ()
-    moe_backend: str = "auto"
     server: ServerWork | None = None
-    data_ranks: int = 1
-    args: ServerArgs | None = None
     family: str = ""  # the model's type
 
 
@@ -74,8 +71,7 @@ def files_of_draft(args: ServerArgs) -> dict[str, Any]:
 def from_options(model: str, engine: EngineName, choices: Choices, *, lora: bool) -> Target:
     shapes, doubts, family = estimate(model, engine, choices, lora=lora)
     given = {Role.DATA: choices.dp, Role.QUANTIZATION: choices.quantization}
-    args = ServerArgs(engine).with_values(given)
-    return Target(model, engine, shapes, doubts, data_ranks=choices.dp, args=args, family=family)
+    return Target(model, ServerArgs(engine).with_values(given), shapes, doubts, family=family)
 
 
 def from_server_args(args: ServerArgs, *, lora: bool, will_ask: bool) -> Target:
@@ -104,5 +100,4 @@ def from_server_args(args: ServerArgs, *, lora: bool, will_ask: bool) -> Target:
         plan_error=plan_error,
         token_limit=args.token_limit,
     )
-    backend, family = args.moe_backend or "auto", family_of(description.config)
-    return Target(model, engine, shapes, doubts, backend, server, parallelism.data, args, family)
+    return Target(model, args, shapes, doubts, server, family_of(description.config))

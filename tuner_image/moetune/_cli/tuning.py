@@ -20,7 +20,7 @@ from moetune._kernel.serving import Quantization, ServedDtype
 from moetune._kernel.setup import Routing
 from moetune._output import console, text
 from moetune._planning.plan import Choices
-from moetune._planning.server_args import ServerArgs
+from moetune._planning.server_args import ServerArgs, largest_data_size
 from moetune._records.headline import advice_of, own_backends
 from moetune._records.options import MAX_LORA_SIZE, Effort, Options
 from moetune._records.result import Result, result_path
@@ -157,7 +157,7 @@ def tune(
             raise MoetuneError("--replay takes no model or parallelism: a recording has its shape.")
         recording = recordings.read_recording(replay)
         recordings.refuse_to_replace_measurement(recording, out)
-        target = Target("", engine, [recording.shape])
+        target = Target("", ServerArgs(engine), [recording.shape])
         context = replace(context, workers=recordings.replay_workers(options, recording))
     elif args:
         target = from_server_args(args, lora=lora is not None, will_ask=True)
@@ -207,7 +207,7 @@ def compare(
             else from_options(str(model), EngineName.VLLM, choices, lora=False)
         )
         options = tuning.options_of(
-            tokens=counts, effort=effort, compare_backends=True, engine=target.engine
+            tokens=counts, effort=effort, compare_backends=True, engine=target.args.engine
         )
         _run(target, options, context, out, store, traffic, as_json=as_json)
         return
@@ -238,7 +238,7 @@ def _run(
     from moetune._tuning import run as tuning
 
     options.check(target.shapes)
-    weights = read_traffic(traffic, target.data_ranks, target.args)
+    weights = read_traffic(traffic, largest_data_size([target.args]), target.args)
     if out:
         prepare_folder(out)
     if target.model:
