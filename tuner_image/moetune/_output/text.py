@@ -107,29 +107,29 @@ def steps_section(
     return Section([*lines, *filter(None, [str(scope)])], columns, rows, ends_in_text=True)
 
 
-def notes(result: Result, shape_result: ShapeResult) -> Iterator[tuple[str, bool]]:
+def notes(result: Result, part: ShapeResult) -> Iterator[tuple[str, bool]]:
     """Yield the notes on a shape, each with whether it is a warning."""
-    if warning := backend_warning(shape_result.backend, result.engine):
+    if warning := backend_warning(part.backend, result.engine):
         yield warning, True
-    elif shape_result.backend:
+    elif part.backend:
         title = result.engine.title
-        yield f"{title}'s MoE backend is {shape_result.backend.name}, which reads this file.", False
-    yield from ((warning, True) for warning in shape_result.warnings)
-    if shape_result.reused:
+        yield f"{title}'s MoE backend is {part.backend.name}, which reads this file.", False
+    yield from ((warning, True) for warning in part.warnings)
+    if part.reused:
         yield "Taken from the store or the model's folder, where an earlier run had left it.", False
-    for reason, count in shape_result.dropped.items():
-        yield f"Dropped {count} of {shape_result.configs_tried} configs: {reason}.", False
+    for reason, count in part.dropped.items():
+        yield f"Dropped {count} of {part.configs_tried} configs: {reason}.", False
 
 
-def sections(result: Result, shape_result: ShapeResult) -> Iterator[Section]:
-    yield _experts(result, shape_result)
-    yield from (_plugin(result, shape_result, each) for each in shape_result.tables if each.plugin)
-    yield from map(_lora, shape_result.lora)
-    if shape_result.default and shape_result.default.time_ratios:
-        yield _default(shape_result, shape_result.default)
-    if shape_result.standings:
-        yield _backends(shape_result.standings)
-        yield _permutes(shape_result.standings)
+def sections(result: Result, part: ShapeResult) -> Iterator[Section]:
+    yield _experts(result, part)
+    yield from (_plugin(result, part, each) for each in part.tables if each.plugin)
+    yield from map(_lora, part.lora)
+    if part.default and part.default.time_ratios:
+        yield _default(part, part.default)
+    if part.standings:
+        yield _backends(part.standings)
+        yield _permutes(part.standings)
 
 
 def cells(result: Result, row: Row) -> tuple[str, ...]:
@@ -142,36 +142,34 @@ def cells(result: Result, row: Row) -> tuple[str, ...]:
     return str(row.tokens), *times, config if row.won else f"{result.engine.title}'s choice"
 
 
-def _experts(result: Result, shape_result: ShapeResult) -> Section:
-    baseline = f"{result.engine.title}'s {shape_result.baseline}"
+def _experts(result: Result, part: ShapeResult) -> Section:
+    baseline = f"{result.engine.title}'s {part.baseline}"
     lines = [f"Nothing repeatably beat {baseline}, so the file holds its choices."]
-    if any(row.won for row in shape_result.rows):
+    if any(row.won for row in part.rows):
         lines = [
-            f"Speed-up of the Triton layer over {baseline}: {mean_speedup(shape_result.rows):.3f}x "
-            f"on geometric mean, {max(row.speedup for row in shape_result.rows):.3f}x at best."
+            f"Speed-up of the Triton layer over {baseline}: {mean_speedup(part.rows):.3f}x "
+            f"on geometric mean, {max(row.speedup for row in part.rows):.3f}x at best."
         ]
-    elif shape_result.won_between:
+    elif part.won_between:
         lines = [
             f"Nothing repeatably beat {baseline} at these token counts. Between them "
             f"{result.engine.title}'s heuristic did, and the file holds it there."
         ]
     user_candidate = ["candidate (us)"] if result.options.candidate else []
-    if ratios := [row.candidate_us / row.after_us for row in shape_result.rows if row.candidate_us]:
+    if ratios := [row.candidate_us / row.after_us for row in part.rows if row.candidate_us]:
         lines.append(
             f"Over the candidate: {geometric_mean(ratios):.3f}x, at the {len(ratios)} of "
-            f"{len(shape_result.rows)} token counts where it could be run."
+            f"{len(part.rows)} token counts where it could be run."
         )
     elif user_candidate:
         lines.append("None of the candidate's configs could be run here.")
     columns = ("tokens", "before (us)", *user_candidate, "after (us)", "speed-up", "config")
-    return Section(
-        lines, columns, [cells(result, row) for row in shape_result.rows], ends_in_text=True
-    )
+    return Section(lines, columns, [cells(result, row) for row in part.rows], ends_in_text=True)
 
 
-def _plugin(result: Result, shape_result: ShapeResult, table: Table) -> Section:
+def _plugin(result: Result, part: ShapeResult, table: Table) -> Section:
     assert table.plugin is not None
-    plugin, stock = table.plugin, shape_result.stock_us
+    plugin, stock = table.plugin, part.stock_us
     base = (
         result.engine.backend_flag(table.backend) if table.backend else "the server's own backend"
     )
@@ -188,7 +186,7 @@ def _plugin(result: Result, shape_result: ShapeResult, table: Table) -> Section:
             f"{after / row.floor_us:.2f}x" if row.floor_us else "",
             f"the {found.kernel} kernel" if (found := served.at(row.tokens)) else "the backend",
         )
-        for row in shape_result.rows
+        for row in part.rows
         if stock and (speedup := table.speedups.get(row.tokens))
     ]
     columns = ("tokens", "as it is (us)", "after (us)", "speed-up", "over roofline", "served by")
@@ -236,10 +234,10 @@ def _lora(lora: LoraResult) -> Section:
     return Section([line], ("tokens", *columns), rows)
 
 
-def _default(shape_result: ShapeResult, default: DefaultBackend) -> Section:
+def _default(part: ShapeResult, default: DefaultBackend) -> Section:
     rows = [
         (str(row.tokens), _us(row.after_us * ratio), _us(row.after_us), f"{ratio:.3f}x")
-        for row in shape_result.rows
+        for row in part.rows
         if (ratio := default.time_ratios.get(row.tokens))
     ]
     columns = ("tokens", f"{default.backend} (us)", "tuned Triton (us)", "speed-up")
