@@ -88,7 +88,7 @@ def test_pods_get_both_files_or_neither(wins):
     tuning = tuned(kernel(FAST if wins else SLOW))
     run = Run(device="h100", images=[IMAGE], request="0", generation=1, result=tuning)
     published = publication(
-        [run], [IMAGE], Spec.model_validate(tuning_job()["spec"]), Cluster(), Setups()
+        "qwen3", [run], [IMAGE], Spec.model_validate(tuning_job()["spec"]), Cluster(), Setups()
     )
     (mount,) = published.mounts
     assert {f.name: published.data[f.key] for f in mount.files} == (tuning.files() if wins else {})
