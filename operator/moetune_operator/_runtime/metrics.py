@@ -1,4 +1,4 @@
-"""The Prometheus metrics. docs/monitoring.md lists them."""
+"""The Prometheus metrics. docs/tasks/monitoring.md lists them."""
 
 from collections import Counter as Tally
 from collections.abc import Callable, Iterator, Mapping
