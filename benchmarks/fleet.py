@@ -207,6 +207,7 @@ def _result(measured: Result, work: TuneWork, product: str) -> str:
     body["environment"]["device_name"] = product
     body["shapes"][0].update(shape=shape, file=file_name(shape, product))
     body |= {"tuner_version": __version__, "options": work.options, "created": datetime.now(UTC)}
+    del body["setups"]  # They are named by their content.
     return Result.model_validate(body).model_dump_json()
 
 

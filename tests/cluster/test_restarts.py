@@ -205,6 +205,9 @@ def test_a_rollout_is_paused_when_another_tenant_comes_to_wait(cluster, new_user
         body["spec"]["template"]["spec"]["nodeSelector"] = {MANUAL: "filled"}
     user.apply(ours)
     wait_for_pods(cluster, user, 2, 0)
+    long_ready = {"type": "Ready", "status": "True", "lastTransitionTime": "2020-01-01T00:00:00Z"}
+    for pod in user.items("pods"):  # A StatefulSet would let these soak first.
+        cluster.kubelet.set_status(pod, {"conditions": [long_ready]})
     user.tuned(rollout={"policy": "OnChange", "soak": "1h"})
     wait_for_pods(cluster, user, 2, 1)
     other.apply(theirs)

@@ -24,9 +24,11 @@ def follow(user, kind="Deployment", **spec):
 
 
 def files_in(user, pod):
-    (source,) = (v["configMap"] for v in pod["spec"]["volumes"] if "configMap" in v)
-    data = contents(user.get("configmap", source["name"]))
-    return {item["path"]: data[item["key"]].decode() for item in source["items"]}
+    return {
+        item["path"]: contents(user.get("configmap", source["name"]))[item["key"]].decode()
+        for source in (v["configMap"] for v in pod["spec"]["volumes"] if "configMap" in v)
+        for item in source["items"]
+    }
 
 
 def current_pod(user, image):

@@ -1,6 +1,7 @@
 """Whatever users, tenants and faults do in whatever order, moetune takes no server down."""
 
 import json
+from datetime import timedelta
 from itertools import count
 
 from hypothesis import settings
@@ -53,11 +54,13 @@ class Rollouts(RuleBasedStateMachine):
         self.started_with = {}  # by a pod's UID
         self.withdrawn, self.off, self.left, self.is_retuned = set(), set(), set(), False
         cluster.tune, cluster.fault, cluster.check_admitted = self.tune, self.fault, self.admitted
-        self.winner = FAST
+        self.winner, self.tuned_at = FAST, cluster.now
         self.make_job("job", 1)
 
     def tune(self, work):
         """Until the next retune, each job finds the same files."""
+        if self.cluster.now < self.tuned_at:
+            return None
         if self.outcome == "fails":
             return "It failed."
         done = proven(self.winner, output_error=2 if self.outcome == "wrong outputs" else 0.1)
@@ -94,6 +97,7 @@ class Rollouts(RuleBasedStateMachine):
         self.wait(minutes)
 
     def new_files(self, outcome):
+        self.tuned_at = self.cluster.now + timedelta(minutes=3)
         self.outcome, self.winner = outcome, FAST._replace(group_m=next(self.numbers) + 100)
 
     @rule(minutes=MINUTES)
@@ -139,9 +143,10 @@ class Rollouts(RuleBasedStateMachine):
     @rule(index=st.integers(0, 3), is_lost=st.booleans(), minutes=MINUTES)
     def crash(self, index, is_lost, minutes):
         for pod in list(filter(is_ready, self.cluster.pods()))[index : index + 1]:
-            self.cluster.api.delete(
-                "Pod", "", pod["metadata"]["name"]
-            ) if is_lost else self.cluster.crash(pod)
+            if is_lost:
+                self.cluster.api.delete("Pod", "", pod["metadata"]["name"])
+            else:
+                self.cluster.crash(pod)
         self.cluster.settle()
         self.wait(minutes)
 
@@ -155,11 +160,10 @@ class Rollouts(RuleBasedStateMachine):
     def move_tag(self, outcome, minutes):
         self.wait(1)
         self.new_files(outcome)
-        self.cluster.digest, self.moved = (
-            f"sha256:{next(self.numbers)}",
-            timestamp(self.cluster.now),
-        )
-        self.wait(minutes + 1)
+        self.cluster.digest = f"sha256:{next(self.numbers)}"
+        self.moved = timestamp(self.cluster.now)
+        self.wait(1)
+        self.crash(0, is_lost=True, minutes=minutes)  # Its successor pulls the new image.
 
     @rule(writes=st.integers(1, 6))
     def kill_the_controller_soon(self, writes):
@@ -180,6 +184,7 @@ class Rollouts(RuleBasedStateMachine):
         states = (s for pod in later for s in pod.get("status", {}).get("containerStatuses", ()))
         if any(each["imageID"] == f"image@{cluster.digest}" for each in states):
             self.left = {digest for _, digest in self.tuned.values()} - {cluster.digest}
+        cluster.new_pod()
 
     @invariant()
     def no_server_is_taken_down(self):
@@ -199,5 +204,5 @@ class Rollouts(RuleBasedStateMachine):
 
 TestRollouts = Rollouts.TestCase
 TestRollouts.settings = settings(
-    seeded, max_examples=seeded.max_examples // 4, stateful_step_count=12
+    seeded, max_examples=seeded.max_examples // 3, stateful_step_count=12
 )
