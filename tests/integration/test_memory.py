@@ -70,6 +70,11 @@ CASES = {
     "numbers": ("Result.read", lambda: {"shapes": [1.5] * 4_000_000}, "not a result"),
     "tuple in a file": ("Result.read", lambda: with_lora_steps([1] * 8_000_000), "not a result"),
     "keys in a file": ("Result.read", lambda: {f"{n:x}": 0 for n in range(490_000)}, "unknown"),
+    "keys in format 1": (
+        "Result.read",
+        lambda: {"format_version": 1} | {f"{n:x}": 0 for n in range(490_000)},
+        "unknown",
+    ),
     "space": ("read_search_space", lambda: ["ab"] * 3_000_000, "too large"),
     "space values": ("read_search_space", lambda: {"num_warps": [1.5] * 4_000_000}, "1024 values"),
     "counts": ("read_expert_counts", lambda: ["ab"] * 3_000_000, "too large"),

@@ -90,6 +90,17 @@ def explained(start: str) -> Iterator[None]:
         raise MoetuneError(f"{start} {explain(error)}.") from None
 
 
+@contextmanager
+def not_copied() -> Iterator[None]:
+    """Sum up very many errors inside a validator, since pydantic would copy each on its way out."""
+    try:
+        yield
+    except ValidationError as error:
+        if error.error_count() <= _MAX_ERRORS:
+            raise
+        raise ValueError(explain(error)) from None
+
+
 def digest(*parts: object, length: int = 16) -> str:
     text = json.dumps(to_jsonable_python(parts), sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:length]

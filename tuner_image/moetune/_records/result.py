@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from moetune._base.files import prepare_folder, read_json, write_text
-from moetune._base.schema import Record, explained
+from moetune._base.schema import Record, explained, not_copied
 from moetune._base.version import has_current_method
 from moetune._formats.engine import Engine, down_name
 from moetune._formats.engines import ENGINES
@@ -85,8 +85,9 @@ class Result(Record):
     @model_validator(mode="wrap")
     @classmethod
     def _of_any_format(cls, data: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
-        data, verified = from_format_1(data) if is_format_1(data) else (data, {})
-        result = handler(data)
+        with not_copied():
+            data, verified = from_format_1(data) if is_format_1(data) else (data, {})
+            result = handler(data)
         result._check()
         if not result.setups:
             setups = result._setups(lambda s: verified.get((s.backend, bool(s.kernels)), ()))
