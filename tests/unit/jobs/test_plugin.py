@@ -225,3 +225,14 @@ def test_a_second_call_keeps_what_other_admission_steps_made_of_the_plugin(polic
     assert (
         inject_first(copy.deepcopy(spec), PodFacts.of(spec), [("qwen3", world.status)]).spec == spec
     )
+
+
+def test_a_server_that_pins_a_backend_gets_the_plugin_on_that_backend():
+    line = "acme/moe --moe-backend cutlass"
+    world = following(line, settings=ALLOWED, apply={"kernels": True, "backend": True})
+    assert world.work.options.moe_backend == "cutlass"
+    end(world, verified(with_plugin(against(0.9, 0.9, options=world.work.options)), None, **WITH))
+    pod, flags, files = admit(world, line)
+    assert (flags, [name.partition(",")[0] for name in files]) == ([], ["moetune-table"])
+    log = f"{SERVES}E=128,N=768: decode at 5-12\n{server_log(moe='CutlassExpertsFp8')}"
+    assert run(world, pod, log).state == "Confirmed"
