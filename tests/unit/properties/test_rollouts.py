@@ -41,7 +41,7 @@ class Rollouts(RuleBasedStateMachine):
         replicas=st.integers(1, 3),
         spare=st.integers(0, 2),
         method=METHODS,
-        outcome=OUTCOMES,
+        outcome=st.just("good") | OUTCOMES,
         downtime=st.sampled_from([False, False, False, True]),
     )
     def start(self, workload, replicas, spare, method, outcome, downtime):
@@ -204,5 +204,5 @@ class Rollouts(RuleBasedStateMachine):
 
 TestRollouts = Rollouts.TestCase
 TestRollouts.settings = settings(
-    seeded, max_examples=seeded.max_examples // 3, stateful_step_count=12
+    seeded, max_examples=seeded.max_examples // 4, stateful_step_count=20
 )
