@@ -227,6 +227,19 @@ def test_a_rollout_is_paused_when_another_tenant_comes_to_wait(cluster, new_user
     wait_for_pods(cluster, user, 2, 2)
 
 
+def test_a_workload_gets_its_own_pace_back_when_its_job_is_deleted(cluster, user):
+    def pace():
+        spec = user.get("deployment", "server")["spec"]
+        return spec.get("minReadySeconds", 0), spec["progressDeadlineSeconds"]
+
+    user.apply(server(replicas=2))
+    wait_for_pods(cluster, user, 2, 0)
+    user.tuned(rollout={"policy": "OnChange", "soak": "1h"})
+    wait_for("the restart", lambda: pace() == (3600, 4200))
+    user.kubectl("delete", "mtj", "--all")
+    wait_for("its own pace", lambda: pace() == (0, 600))
+
+
 def test_the_ranks_of_a_stateful_set_are_one_replica(cluster, user):
     user.apply(with_gpu(server(replicas=2, kind="StatefulSet"), args=["--nnodes=2"]))
     wait_for_pods(cluster, user, 2, 0)

@@ -26,6 +26,7 @@ from moetune_operator._controller.traffic_reader import TrafficReader
 from moetune_operator._injection import certificate
 from moetune_operator._jobs.publish.sweep import sweep
 from moetune_operator._jobs.reconcile import JobReconciler, demand_of
+from moetune_operator._jobs.rollout import orphans
 from moetune_operator._kube.client import API_VERSIONS, Api, NotLeaderError, plural
 from moetune_operator._kube.name_index import NameIndex
 from moetune_operator._kube.nodes import Node
@@ -308,6 +309,9 @@ class _Controller:
     async def _sweep(self, key: Key) -> ReconcileResult:
         scopes = self._settings.watch_namespaces or [""]
         self._unused = await asyncio.to_thread(sweep, self._api, scopes, self._unused)
+        if self._settings.may_restart:
+            is_free = all(each.node for each in self._servers.gpu_requests().values())
+            await asyncio.to_thread(orphans.restore, self._api, scopes, may_resume=is_free)
         return ReconcileResult(again_in=self._timers.sweep)
 
     async def _resync(self, key: Key) -> ReconcileResult:

@@ -8,7 +8,9 @@ import pytest
 
 from moetune_operator._injection.inject import annotated_files
 from moetune_operator._jobs.observe.serving_pods import ServingPod
+from moetune_operator._jobs.rollout import orphans
 from moetune_operator._kube import progress
+from moetune_operator._resource.names import KIND
 from tests.simulation.cluster import Cluster
 
 METHODS = pytest.mark.parametrize("method", ["Template", "Evict"])
@@ -110,6 +112,24 @@ def test_a_pod_that_comes_to_wait_in_mid_restart_holds_it_up_until_it_goes(metho
     gaps = [(later - sooner).seconds for (sooner, _), (later, _) in pairwise(cluster.replaced)]
     assert (cluster.counts(), gaps[1:], cluster.rollout().restarting) == ((4, 4), [360, 360], ())
     assert not cluster.workload()["metadata"].get("annotations")
+
+
+@KINDS
+def test_a_workload_gets_its_own_pace_back_once_its_job_is_deleted(kind):
+    cluster = Cluster(gpus=4)
+    cluster.deploy(replicas=4, kind=kind, minReadySeconds=7)
+    cluster.add_job(rollout=on_change())
+    cluster.add_rival()
+
+    def after_sweep(may_resume):
+        orphans.restore(cluster.api, [""], may_resume=may_resume)
+        body = cluster.workload()
+        is_paused = body["spec"].get("paused") or progress.why_template_is_unused(body)
+        return body["spec"]["minReadySeconds"], bool(is_paused), bool(body["metadata"]["labels"])
+
+    assert after_sweep(True) == (300, True, True)
+    cluster.delete(KIND, "job")
+    assert (after_sweep(False), after_sweep(True)) == ((300, True, True), (7, False, False))
 
 
 def test_a_held_workload_is_resumed_when_its_owner_changes_its_template():

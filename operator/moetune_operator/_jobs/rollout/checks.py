@@ -63,6 +63,7 @@ class Checks:
     def __init__(self, draft: Draft, files: PodFiles, withdrawals: Iterable[Withdrawal]) -> None:
         seen, self._plan, self._files = draft.seen, draft.plan, files
         self._seen, self.rollout, self.now = seen, draft.spec.rollout, seen.now
+        self.job_uid = seen.job.uid
         self._apply = draft.settings.consented(draft.spec.apply)
         self._withdrawn = {part for each in withdrawals for part in each.parts}
         self._room = Room(seen.gpus, seen.nodes)

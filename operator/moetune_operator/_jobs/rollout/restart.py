@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from moetune_operator._injection.inject import annotations_of, files_annotation, parse_files
 from moetune_operator._jobs.actions import DeletePod, Evict, PatchTemplate
 from moetune_operator._jobs.observe.serving_pods import ServingPod
-from moetune_operator._jobs.rollout import template
+from moetune_operator._jobs.rollout import orphans, template
 from moetune_operator._jobs.rollout.checks import Checks, Subject
 from moetune_operator._kube import progress
 from moetune_operator._resource.names import HELD_ANNOTATION, Manifest
@@ -212,6 +212,8 @@ class Progress:
     def _send(self, verb: str, patch: Manifest) -> str | None:
         workload = self._subject.workload
         assert workload is not None
+        assert self._body is not None
+        patch = orphans.noted(patch, self._body, self._entry, self._checks.job_uid)
         error = self._checks.do(PatchTemplate(f"{verb} {self._subject.name}", workload, patch))
         return error and f"It cannot be patched: {error}"
 
