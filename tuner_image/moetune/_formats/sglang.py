@@ -34,7 +34,6 @@ _ARGUMENTS = Arguments(
         Flag("lora-paths", Role.LORA, Kind.PRESENCE),
         Flag("moe-dp-size", Role.CONFIG, Kind.OPAQUE, "1", ("moe-data-parallel-size",)),
         *(Flag(name, Role.CONFIG, Kind.OPAQUE) for name in ("modelopt-quant", "kt-weight-path")),
-        Flag("speculative-draft-model-quantization", Role.CONFIG, Kind.OPAQUE),
         Flag("enable-paged-experts", Role.CONFIG, Kind.OPAQUE),
         Flag("dwdp-size", Role.CONFIG, Kind.OPAQUE, "1"),
         *config_flags("json-model-override-args", "text_config."),
