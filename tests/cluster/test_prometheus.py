@@ -78,7 +78,7 @@ def query(tmp_path_factory):
             for namespace, name in (("moetune", "controller"), *(("ml", name) for name in PAGES))
         ]
         config = {
-            "global": {"scrape_interval": "1s", "evaluation_interval": "300ms"},
+            "global": {"scrape_interval": "2s", "evaluation_interval": "300ms"},
             "rule_files": ["rules.yaml"],
             "scrape_configs": [{"job_name": "pods", "static_configs": targets}],
         }
@@ -124,5 +124,5 @@ def test_a_panel_shows_what_each_set_ups_pages_say(query, title, expected):
     (panel,) = (each for each in panels if each["title"].startswith(title))
     expression = panel["targets"][0]["expr"].replace("$__rate_interval", "10m")
     shown = query(re.sub(r"\$namespace|\$workload", ".*", expression))
-    # Prometheus extrapolates a rate by up to a scrape.
-    assert shown == pytest.approx({n: expected(pages) for n, pages in PAGES.items()}, rel=0.12)
+    # Prometheus extrapolates a rate by up to 1.6 of the 11 intervals between these pages.
+    assert shown == pytest.approx({n: expected(pages) for n, pages in PAGES.items()}, rel=0.15)
