@@ -59,9 +59,9 @@ def at_rest(user, name="qwen3"):
     return user.wait(lambda status: not status.get("rollout", {}).get("restarting"), name)
 
 
-def reason_of(user):
-    status = user.wait(lambda status: status.get("rollout", {}).get("waiting"))
-    return status["rollout"]["waiting"][0]["reason"]
+def wait_for_reason(user, text):
+    """Another reason may come first, as while the webhook has not yet seen the status."""
+    user.wait(lambda s: any(text in w["reason"] for w in s.get("rollout", {}).get("waiting", ())))
 
 
 @contextmanager
@@ -191,7 +191,7 @@ def test_on_a_full_node_no_gpu_is_freed_while_another_tenant_waits(cluster, new_
     other.apply(theirs)
     wait_for("the other pod", lambda: pods_of(cluster, other))
     user.tuned(rollout=EVICT)
-    assert "a pending pod could take" in reason_of(user)
+    wait_for_reason(user, "a pending pod could take")
     assert pods_of(cluster, other) == [("server", False, None)]
     other.kubectl("delete", "deployment", "server")
     wait_for_pods(cluster, user, 2, 2)
@@ -211,7 +211,7 @@ def test_a_rollout_is_paused_when_another_tenant_comes_to_wait(cluster, new_user
     user.tuned(rollout={"policy": "OnChange", "soak": "1h"})
     wait_for_pods(cluster, user, 2, 1)
     other.apply(theirs)
-    assert "a pending pod could take" in reason_of(user)
+    wait_for_reason(user, "a pending pod could take")
     user.patch("statefulset", "server", spec={"minReadySeconds": 0})  # As if it had soaked.
 
     def has_looked():
@@ -244,7 +244,7 @@ def test_the_ranks_of_a_stateful_set_are_one_replica(cluster, user):
     user.apply(with_gpu(server(replicas=2, kind="StatefulSet"), args=["--nnodes=2"]))
     wait_for_pods(cluster, user, 2, 0)
     user.tuned(rollout=EVICT)
-    assert "only one replica" in reason_of(user)
+    wait_for_reason(user, "only one replica")
     user.edit(rollout={"allowDowntime": True})
     wait_for_pods(cluster, user, 2, 2)
 
@@ -267,7 +267,7 @@ def test_an_undo_is_never_fought(cluster, user):
     wait_for_pods(cluster, user, 2, 0)
     generation = user.get("deployment", "server")["metadata"]["generation"]
     cluster.start("controller")
-    assert reason_of(user) == "It was restarted for these files, which is done only once."
+    wait_for_reason(user, "It was restarted for these files, which is done only once.")
     assert user.get("deployment", "server")["metadata"]["generation"] == generation
 
 
@@ -278,7 +278,7 @@ def test_evicting_honours_a_budget_and_leaves_an_undo_its_old_image(cluster, use
     user.apply(head | {"metadata": {"name": "all"}, "spec": budget})
     wait_for_pods(cluster, user, 2, 0)
     user.tuned(engine={}, workloadRef={"name": "server"}, rollout=EVICT)
-    assert "disruption budget" in reason_of(user)
+    wait_for_reason(user, "disruption budget")
     wait_for_pods(cluster, user, 2, 0)
 
     user.kubectl("delete", "pdb", "all")
@@ -322,7 +322,7 @@ def test_nothing_restarts_while_a_new_pod_would_get_no_files(cluster, user):
     cluster.stop("webhook")
     try:
         user.edit(rollout=WITH_DOWNTIME)
-        assert "as when the webhook is down" in reason_of(user)
+        wait_for_reason(user, "as when the webhook is down")
         assert revisions(user) == 1
     finally:
         cluster.start("webhook")
