@@ -41,6 +41,7 @@ def main() -> None:
         say("Waiting for moetune to replace the server's pods, one at a time, with a short soak")
         cluster.kubectl.patch("mtj", job, patch={"spec": {"rollout": {"soak": "2s"}}})
         wait_for_state(cluster, job, "Mounted", 2)
+        _plugin(cluster, "status", "-A")
         _show_files(cluster)
 
 

@@ -44,19 +44,19 @@ spec:
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: qwen3-cutlass
+  name: qwen3-deepep
 spec:
   replicas: 1
   selector:
-    matchLabels: {app: qwen3-cutlass}
+    matchLabels: {app: qwen3-deepep}
   template:
     metadata:
-      labels: {app: qwen3-cutlass}
+      labels: {app: qwen3-deepep}
     spec:
       containers:
         - name: vllm
           image: vllm/vllm-openai:v0.36.0
-          args: [/model, --moe-backend=flashinfer_cutlass]
+          args: [/model, --enable-expert-parallel, --all2all-backend=deepep_low_latency]
           resources:
             limits: {nvidia.com/gpu: 1}
           volumeMounts:
