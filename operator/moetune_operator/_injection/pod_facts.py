@@ -13,12 +13,12 @@ from moetune._formats.engines import ENGINES
 from moetune._planning.server_args import OF_A_POD, OF_A_STEP
 from moetune_operator._injection.backend_flag import why_no_flag
 from moetune_operator._injection.mounts import MOUNT_ROOT, without_mounts
+from moetune_operator._kube.nodes import gpu_count
 from moetune_operator._kube.workloads import Group, has_gpu
 from moetune_operator._resource.model import Model
 from moetune_operator._resource.names import (
     ARGS_ANNOTATION,
     FILES_ANNOTATION,
-    GPU_RESOURCES,
     IGNORE_ANNOTATION,
     MODEL_ANNOTATION,
     Manifest,
@@ -142,7 +142,7 @@ class PodFacts:
                 why_no_flag(each, server, others, budget),
                 _may_load_plugin(each, server),
                 _mount_paths(each),
-                _gpus(each),
+                gpu_count(each.get("resources", {}).get("limits") or {}),
             )
             for each, server in zip(own, servers, strict=True)
         )
@@ -226,12 +226,6 @@ def _may_load_plugin(container: Manifest, server: Server) -> bool:
     lists = (each for each in container.get("env", ()) if each["name"] == "VLLM_PLUGINS")
     is_listed = all("moetune" in each.get("value", "").split(",") for each in lists)
     return is_listed and not server.omits_plugin
-
-
-def _gpus(container: Manifest) -> int:
-    limits = container.get("resources", {}).get("limits") or {}
-    counts = (str(limits.get(name))[:6] for name in GPU_RESOURCES)
-    return sum(int(each) for each in counts if each.isdecimal())
 
 
 def _mount_paths(container: Manifest) -> tuple[str, ...] | None:

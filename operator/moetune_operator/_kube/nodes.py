@@ -116,7 +116,7 @@ class Node:
 
 def gpu_count(amounts: Manifest) -> int:
     # Kubernetes writes a whole number of GPUs in digits alone, or 1000 as 1k.
-    texts = (str(amounts.get(name, 0)).replace("k", "000") for name in GPU_RESOURCES)
+    texts = (str(amounts.get(name, 0)).replace("k", "000")[:6] for name in GPU_RESOURCES)
     return sum(int(text) for text in texts if text.isdecimal())
 
 
