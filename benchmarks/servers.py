@@ -1,17 +1,18 @@
 """Tunes nine servers, and prints each one's gain over its default backend. Needs a GPU.
 
-    python -m benchmarks.servers OUT [--only NAME ...] [--decode-kernel] [--beside [NAME ...]]
-        [--counts 100] [--engine sglang]
+    python -m benchmarks.servers OUT [--only NAME ...] [--beside [NAME ...]] [--counts 100]
+        [--engine sglang]
 
 OUT gets each result. A line of JSON is printed for each server, and tables at the end. --only also
 takes the suite's other shapes. For SGLang it tunes four shapes. The roofline and the backends of
 --beside, by default DeepGEMM, are listed for each server that they take. The mean leaves out
 Mixtral and the expert-parallel layer, on which the kernels were not developed.
 
-The gains are of the files alone, and of the plugin with no flag. They are timed again on routings
-that the tuning did not see, and are geometric means over `TOKENS`. The worst is the plugin's lowest
-median over 16 routing samples, at --counts random token counts. The gain of a refinement is over
-the steps before it. That is by the search's own rough timings, and so is an upper bound.
+The gains are of the files alone, with the decode kernel, and with all the plugin's kernels. None
+has a flag. They are timed again on routings that the tuning did not see, and are geometric means
+over `TOKENS`. The worst is the lowest median over 16 routing samples, at --counts random token
+counts. The gain of a refinement is over the steps before it. That is by the search's own rough
+timings, and so is an upper bound.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from statistics import geometric_mean
@@ -125,7 +127,11 @@ def measure(
         configs_tried=part.configs_tried,
         shapes=(part,),
     )
-    return result, audit(benchmarker, part, counts, beside) | {
+    tunings = {"files": part.model_copy(update={"tables": ()}), "plugin": part}
+    if options.kernel_names:
+        alone = options.model_copy(update={"decode_kernel": True})
+        tunings["decode_kernel"] = with_tables(benchmarker, part, alone, SearchHooks())
+    return result, audit(benchmarker, tunings, counts, beside) | {
         "configs_tried": part.configs_tried,
         "seconds": {phase: round(ms / 1000, 1) for phase, ms in seconds.items()},
         "refinements": _gains(tried, searches[-1]),
@@ -134,59 +140,66 @@ def measure(
 
 
 def audit(
-    benchmarker: BackendBenchmarker, part: ShapeResult, counts: int, beside: Sequence[str]
+    benchmarker: BackendBenchmarker,
+    tunings: Mapping[str, ShapeResult],
+    counts: int,
+    beside: Sequence[str],
 ) -> dict[str, Any]:
-    """Time a tuning's files and its plugin again, each beside the server's default."""
+    """Time each tuning of one shape again, beside the server's default."""
+    part = tunings["plugin"]
     spec, rng = BenchmarkSpec(part.shape, DEFAULT_TOKENS, seed=_SEED), random.Random(1)
-    untuned, tuned = (
-        _Schedule(benchmarker.load(spec).baseline.steps),
-        _Schedule(part.schedule.steps),
-    )
+    untuned = _Schedule(benchmarker.load(spec).baseline.steps)
+    tuned, tokens = _Schedule(part.schedule.steps), set[int]()
     own = part.default.name if part.default and part.stock_us else None
-    stock, files = (_Schedule(((1, OnBackend(own)),)),) * 2 if own else (untuned, tuned)
-    table = part.table(None, plugin=True)
-    ours, ranges = files, table.plugin.ranges if table and table.plugin else ()
-    if (own or ranges) and isinstance(layer := benchmarker.prepare(own or TRITON), Failure):
+    stock, files = (_always(own),) * 2 if own else (untuned, tuned)
+    if part.tables and isinstance(layer := benchmarker.prepare(own or TRITON), Failure):
         raise RuntimeError(f"The default backend cannot be built: {layer.reason}")
-    for each in ranges:
-        kernel = OnBackend(own or TRITON, each.kernel, tuple(sorted(each.parameters.items())))
-        ours = ours.replace(each.first, each.last, kernel)
-    between = {round(spec.max_tokens ** rng.random()) for _ in range(counts)}
-    speedups = _speedups(benchmarker, stock, ours, sorted({*TOKENS, *between}))
-    worst = min(speedups, key=speedups.__getitem__)
-    floors = {row.tokens: row.floor_us for row in part.rows if row.floor_us and part.stock_us}
+    while len(tokens) < counts:
+        tokens.add(round(spec.max_tokens ** rng.random()))
+
+    @cache
+    def speedup(baseline: Candidate, ours: Candidate, count: int) -> float:
+        if baseline == ours:
+            return 1.0
+        request = BenchmarkRequest((baseline, ours), count, 1 + _SAMPLES, held_out=True)
+        (outcome,) = benchmarker.run([request])
+        if (paired := paired_timing(outcome)) is None:
+            raise RuntimeError(f"A candidate fails at {count} tokens: {outcome}")
+        return round(median_speedup(paired[0].repetitions, paired[1].repetitions), 3)
+
+    def over(baseline: _Schedule, ours: _Schedule, more: Iterable[int] = ()) -> dict[int, float]:
+        return {n: speedup(baseline.at(n), ours.at(n), n) for n in sorted({*TOKENS, *more})}
+
+    gains = {
+        name: over(stock, _with_plugin(files, each, own or TRITON), tokens)
+        for name, each in tunings.items()
+        if part.stock_us
+    }
     others = {t.backend: t.speedups for t in part.tables if t.backend and not t.plugin}
     for name in (name for name in beside if name != own):
         if not isinstance(benchmarker.prepare(name), Failure):
-            others[name] = _speedups(benchmarker, stock, _Schedule(((1, OnBackend(name)),)), TOKENS)
+            others[name] = over(stock, _always(name))
             benchmarker.release(name)
-    return {
+    floors = {row.tokens: row.floor_us for row in part.rows if row.floor_us and part.stock_us}
+    others["roofline"] = {n: round(part.stock_us[n] / us, 3) for n, us in floors.items()}
+    return {name: _mean(each) for name, each in gains.items()} | {
         "default": part.backend and part.backend.name,
-        "tuned_over_untuned": _mean(_speedups(benchmarker, untuned, tuned, TOKENS)),
-        "files": _mean(_speedups(benchmarker, stock, files, TOKENS)) if part.stock_us else None,
-        "plugin": _mean(speedups) if part.stock_us else None,
-        "worst": {"tokens": worst, "speedup": round(speedups[worst], 3)},
-        "by_tokens": {"ours": speedups}
-        | {name: each for name, each in others.items() if each}
-        | {"roofline": {n: part.stock_us[n] / us for n, us in floors.items()}},
+        "tuned_over_untuned": _mean(over(untuned, tuned)),
+        "worst": {name: min(each.items(), key=lambda x: x[1]) for name, each in gains.items()},
+        "by_tokens": gains | others,
     }
 
 
-def _speedups(
-    benchmarker: BackendBenchmarker, baseline: _Schedule, ours: _Schedule, tokens: Iterable[int]
-) -> dict[int, float]:
-    speedups = dict.fromkeys(tokens, 1.0)
-    requests = [
-        BenchmarkRequest((baseline.at(n), ours.at(n)), n, 1 + _SAMPLES, held_out=True)
-        for n in speedups
-        if baseline.at(n) != ours.at(n)
-    ]
-    for request, outcome in zip(requests, benchmarker.run(requests), strict=True):
-        if (paired := paired_timing(outcome)) is None:
-            raise RuntimeError(f"A candidate fails at {request.tokens} tokens: {outcome}")
-        speedup = median_speedup(paired[0].repetitions, paired[1].repetitions)
-        speedups[request.tokens] = round(speedup, 3)
-    return speedups
+def _always(backend: str) -> _Schedule:
+    return _Schedule(((1, OnBackend(backend)),))
+
+
+def _with_plugin(schedule: _Schedule, part: ShapeResult, backend: str) -> _Schedule:
+    table = part.table(None, plugin=True)
+    for each in table.plugin.ranges if table and table.plugin else ():
+        kernel = OnBackend(backend, each.kernel, tuple(sorted(each.parameters.items())))
+        schedule = schedule.replace(each.first, each.last, kernel)
+    return schedule
 
 
 def _mean(speedups: Mapping[int, float]) -> float:
@@ -194,9 +207,10 @@ def _mean(speedups: Mapping[int, float]) -> float:
 
 
 def _print_tables(lines: Sequence[dict[str, Any]]) -> None:
-    columns = ("server", "default", "tuned_over_untuned", "files", "plugin")
-    known = [line for line in lines if line["plugin"] and line["server"] not in _HELD_OUT]
-    means = {c: f"{geometric_mean(line[c] for line in known):.3f}" for c in columns[2:] if known}
+    columns = ("server", "default", "tuned_over_untuned", "files", "decode_kernel", "plugin")
+    known = [line for line in lines if line["server"] not in _HELD_OUT]
+    whole = (c for c in columns[2:] if known and all(c in line for line in known))
+    means = {c: f"{geometric_mean(line[c] for line in known):.3f}" for c in whole}
     for row in [dict(zip(columns, columns, strict=True)), *lines, {"server": "mean"} | means]:
         print(*(f"{row.get(column, '')!s:22}" for column in columns))
     print(f"\n{'Over the default':42}", *(f"{count:5}" for count in TOKENS))
@@ -212,11 +226,10 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--only", nargs="+", choices=shapes)
     parser.add_argument("--engine", type=EngineName, choices=EngineName, default=EngineName.VLLM)
-    parser.add_argument("--decode-kernel", action="store_true", help="leave out the other kernels")
     parser.add_argument("--beside", nargs="*", default=["deep_gemm"], metavar="BACKEND")
     parser.add_argument("--counts", type=int, default=100)
     args = parser.parse_args()
-    options = Options(engine=args.engine, decode_kernel=args.decode_kernel)
+    options = Options(engine=args.engine)
     lines, is_vllm = [], args.engine is EngineName.VLLM
     names = args.only or ([*SERVERS, *_HELD_OUT] if is_vllm else SGLANG_SHAPES)
     with open_benchmarker(WORKERS[options.engine]) as benchmarker:

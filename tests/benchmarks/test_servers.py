@@ -17,12 +17,14 @@ def test_a_faster_default_and_a_loss_on_new_routings_are_both_reported():
         return (50 if is_new else 20) if config.kernel else 40
 
     benchmarker = Simulated(time, backend=CUTLASS, min_block_m=4)
-    _, figures = measure(benchmarker, SHAPE, Options(decode_kernel=True), 50, ["deep_gemm"])
-    gains = [figures[key] for key in ("default", "tuned_over_untuned", "files", "plugin")]
+    _, figures = measure(benchmarker, SHAPE, Options(), 50, ["deep_gemm"])
+    gains = [figures[key] for key in ("default", "tuned_over_untuned", "files", "decode_kernel")]
     assert gains == ["VLLM_CUTLASS", 1.25, 1, round(2 ** (5 / 11), 3)]
+    assert figures["plugin"] == 2
     assert [figures["by_tokens"][name][8] for name in ("triton", "deep_gemm")] == [0.5, 1]
-    assert (figures["worst"], figures["refinements"]["SmallTiles"]) == (
-        {"tokens": 3, "speedup": 0.8},
+    assert figures["worst"] == {"files": (1, 1), "plugin": (3, 0.8), "decode_kernel": (3, 0.8)}
+    assert (len(figures["by_tokens"]["plugin"]) >= 50, figures["refinements"]["SmallTiles"]) == (
+        True,
         1,
     )
 
