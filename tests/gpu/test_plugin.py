@@ -2,22 +2,24 @@
 
 import json
 import logging
+import os
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 
+from moetune._base.plugin_folder import PACKAGE, write_plugin
 from moetune._kernel.setup import BenchmarkSpec
 from moetune._kernel.shape import Shape
 from moetune._plugin.kernels import KERNELS
 from moetune._plugin.layer import Layer
 from moetune._plugin.log_lines import SERVES, STANDS_ASIDE, log_once
-from moetune._plugin.table import Range, Table
+from moetune._plugin.table import Range, Table, file_name, file_text
 from moetune._records.verification import MAX_OUTPUT_ERROR
-from tests.gpu.engine import OFFLINE_ENGINE, REST_OF_MODEL
+from tests.gpu.engine import OFFLINE_ENGINE, REST_OF_MODEL, serve_and_generate
 from tests.gpu.test_verify import LITTLE_MEMORY
-from tests.samples import QWEN_FP8, write_json
+from tests.samples import QWEN, QWEN_FP8, write_json
 
 torch = pytest.importorskip("torch")
 from tests.kernel_cases import candidates  # noqa: E402
@@ -50,21 +52,25 @@ def tables():
         yield installed
 
 
-def started(name, tables):
-    """Return a layer after a server's memory profile, which is the backend's to compute."""
+def untuned(layer, experts_class):
     from vllm.platforms import current_platform
 
+    spans = (1, 3, "decode"), (4, 64, "grouped"), (65, LARGEST, "grouped")
+    ranges = tuple(Range(a, b, k, candidates(k, layer, b)[0]) for a, b, k in spans)
+    return Table(
+        current_platform.get_device_name(0), layer, experts_class, "", "", ranges
+    ).checked()
+
+
+def started(name, tables):
+    """Return a layer after a server's memory profile, which is the backend's to compute."""
     from moetune._worker.gpu.reference import Reference
     from moetune._worker.gpu.workload import Workload
     from moetune._worker.vllm.backends.layer import BackendLayer
 
     backend, experts_class, shape, weights = LAYERS[name]
     sizes = shape.experts, shape.routed_experts, shape.top_k, shape.hidden, shape.intermediate
-    layer = Layer(*sizes, "silu", "bfloat16", weights, shape.clamped)
-    spans = (1, 3, "decode"), (4, 64, "grouped"), (65, LARGEST, "grouped")
-    ranges = tuple(Range(a, b, k, candidates(k, layer, b)[0]) for a, b, k in spans)
-    device = current_platform.get_device_name(0)
-    tables[:] = [Table(device, layer, experts_class, "", "", ranges).checked()]
+    tables[:] = [untuned(Layer(*sizes, "silu", "bfloat16", weights, shape.clamped), experts_class)]
     spec = BenchmarkSpec(shape, (LARGEST,))
     work = Workload(spec, torch.float8_e4m3fn, DEVICE)
     built, batch = BackendLayer(spec, shape, backend, work.up, work.down), work.uneven.head(LARGEST)
@@ -109,6 +115,26 @@ def test_with_a_wrong_layout_it_stands_aside_and_the_backend_serves(tables):
     (line,) = layer.log
     assert (line.startswith(STANDS_ASIDE), "differs from" in line) == (True, True)
     assert error < layer.reference.tolerance
+
+
+@pytest.mark.parametrize("gate_first", [True, False])
+def test_a_server_answers_whether_the_plugin_has_the_right_layout_or_not(
+    tmp_path, monkeypatch, gate_first
+):
+    write_plugin(site := tmp_path / "site")
+    with (site / PACKAGE / "backend_weights.py").open("a") as source:
+        source.write(f"LAYOUTS[TRITON_EXPERTS] = Layout(gate_first={gate_first})\n")
+    # vLLM's own dummy weights are so small that no layout changes an output.
+    weights = "--worker-extension-cls=moetune._worker.vllm.server.extension.Extension"
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+    layer = Layer(128, 128, 8, 2048, 768, "silu", "bfloat16", "unquantized")
+    table, log = untuned(layer, "TritonExperts"), tmp_path / "vllm.log"
+    (tmp_path / file_name(table)).write_text(file_text(table))
+    model = write_json(tmp_path / "model" / "config.json", QWEN | REST_OF_MODEL).parent
+    assert serve_and_generate([model, "--moe-backend=triton", weights], tmp_path, log) == 4
+    said = log.read_text()
+    print(*(line for line in said.splitlines() if "moetune's plugin" in line), sep="\n")
+    assert (SERVES in said, "differs from that of" in said) == (gate_first, not gate_first)
 
 
 def test_its_largest_buffer_is_the_backends_workspace(tables):
