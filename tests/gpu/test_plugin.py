@@ -33,6 +33,7 @@ LAYERS = {
     "triton-bf16": ("triton", "TritonExperts", replace(SMALL, clamped=True), "unquantized"),
     "triton-static": ("triton", "TritonExperts", replace(FP8, static_inputs=True), "fp8 by tensor"),
     "triton-blocks": ("triton", "TritonExperts", BLOCKS, "fp8 by 128x128"),
+    "triton-fine": ("triton", "TritonExperts", replace(FP8, block_shape=(64, 64)), "fp8 by 64x64"),
     "cutlass": ("cutlass", "TritonOrCutlassExperts", BY_CHANNEL, "fp8 by channel"),
     "cutedsl": ("flashinfer_cutedsl", "FlashInferCuteDSLSm90Experts", SMALL, "unquantized"),
     "flashinfer": ("flashinfer_cutlass", "FlashInferExperts", BLOCKS, "fp8 by 128x128"),

@@ -7,7 +7,7 @@ the tensor memory accelerator for them where there is one, and plain loads elsew
 import triton
 import triton.language as tl
 
-from .grouped_routing import find_tile, normalised
+from .grouped_routing import find_tile, in_fp8
 from .shared_triton import gated
 
 
@@ -147,7 +147,8 @@ def project_up(  # noqa: C901  (All branches but one are taken at compile time.)
     result, places = gated(gate, value, ACTIVATION, LIMIT), row + places
     tl.store(sorted_rows + pairs, places, is_real & (part == 0))
     if scales is not None:
-        result, scale = normalised(result, 0 if SWAP else 1, LARGEST)
+        FP8: tl.constexpr = inner.dtype.element_ty
+        result, scale = in_fp8(result, 0 if SWAP else 1, FP8, LARGEST, ROWS > BLOCK_COLUMNS)
         tl.store(inner_scales + places * PARTS + part, scale, is_real)
     inner += _by_token(places.to(tl.int64) * PARTS + part, SWAP) * ROWS
     inner += _by_token(tl.arange(0, ROWS), not SWAP)

@@ -11,6 +11,7 @@ from .shared_triton import local_experts
 
 SPACING = tl.constexpr(8)  # Counters that share a sector of L2 would queue for it.
 SUMMED = tl.constexpr(1024)  # by a program of `total`: 16 bytes for each thread
+_SMALLER = tl.constexpr(416 / 448)  # fp8's two largest values
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -39,6 +40,7 @@ def route(
     GROUP: tl.constexpr,
     GROUPS: tl.constexpr,
     LARGEST: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Append a token to its experts' lists, and quantise it if the weights are."""
@@ -55,18 +57,31 @@ def route(
     places = tl.atomic_add(counts + experts * SPACING, 1, experts >= 0, sem="relaxed")
     if scales is not None:
         ACROSS: tl.constexpr = (HIDDEN + GROUP - 1) // GROUP
-        values, scale = normalised(values, 1, LARGEST)
-        tl.store(quantised + start + at, values.to(quantised.dtype.element_ty), at < HIDDEN)
+        FP8: tl.constexpr = quantised.dtype.element_ty
+        values, scale = in_fp8(values, 1, FP8, LARGEST, min(GROUP, HIDDEN) > BLOCK_COLUMNS)
+        tl.store(quantised + start + at, values, at < HIDDEN)
         tl.store(scales + token * ACROSS + groups, scale, groups < ACROSS)
     tl.store(sorted_rows + pairs, -1, slots < TOP_K)
     tl.store(lists + experts * capacity + places, pairs, experts >= 0)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def normalised(values: tl.tensor, AXIS: tl.constexpr, LARGEST: tl.constexpr) -> tl.tensor:
-    """Return values that reach LARGEST along an axis, and the scales that restore them."""
+def in_fp8(
+    values: tl.tensor,
+    AXIS: tl.constexpr,
+    FP8: tl.constexpr,
+    LARGEST: tl.constexpr,
+    IS_COARSE: tl.constexpr,
+) -> tl.tensor:
+    """Return the values quantised, and one scale for all that lie along an axis."""
     scales = tl.max(tl.abs(values), AXIS) * (1 / LARGEST) + 1e-30  # `maximum` would drop a NaN.
-    return values * tl.expand_dims(1 / scales, AXIS), scales
+    values *= tl.expand_dims(1 / scales, AXIS)
+    if IS_COARSE:  # vLLM would round in smaller groups. The better of two scales is as exact.
+        first = values.to(FP8).to(tl.float32) - values
+        second = (values * _SMALLER).to(FP8).to(tl.float32) * (1 / _SMALLER) - values
+        factors = tl.where(tl.sum(second * second - first * first, AXIS) < 0, _SMALLER, 1.0)
+        values, scales = values * tl.expand_dims(factors, AXIS), scales / factors
+    return values.to(FP8), scales
 
 
 @triton.jit  # type: ignore[untyped-decorator]

@@ -62,7 +62,8 @@ def _up(
     route[inputs.shape[0],](
         *(given.inputs, inputs, input_scales, given.ids, given.expert_map, counts, lists),
         *(sorted_rows, pairs, hidden, layer.top_k, next_power_of_two(layer.top_k)),
-        *(layer.routed_experts, group, next_power_of_two(groups), largest, form.has_pdl),
+        *(layer.routed_experts, group, next_power_of_two(groups), largest),
+        *(tile["BLOCK_COLUMNS"], form.has_pdl),
         **form.launch_early,
     )
     halves, stride = 1 if run else 2, weights.stride(1)
