@@ -12,7 +12,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from moetune._base.errors import MoetuneError
-from moetune._cli.server import from_server_args, read_server_args
+from moetune._cli.server import ServerOptions
 from moetune._planning.source import describe
 from moetune._runner.process import EngineProcess
 from moetune._runner.ray_runtime import local_worker_env
@@ -22,14 +22,14 @@ _LAYOUTS = ("-tp 4", "-tp 2 -dp 4 --enable-expert-parallel")
 
 
 def compare(engine: EngineProcess, model: str, layout: str) -> dict[str, object]:
-    args, started = read_server_args(layout, model, "vllm", {}), time.monotonic()
+    server, started = ServerOptions(model, server_args=layout), time.monotonic()
     try:
-        planned = from_server_args(args, lora=False, will_ask=False).shapes
+        planned = server.estimate().shapes
     except MoetuneError:
         planned = []
     try:
         files = describe(model).files
-        layers = engine.call("layers", files, args.words())
+        layers = engine.call("layers", files, server.args.words())
     except MoetuneError as error:
         return {"plan": list(map(str, planned)), "error": str(error)}
     # The method's name only helps to guess the backend, which the engine tells anyway.

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from io import TextIOWrapper
 
-from moetune._base.errors import MoetuneError, printable
+from moetune._base.errors import errors_as_messages
 
 # Imported on use, so that each part loads only what it needs.
 _PARTS = {
@@ -52,16 +52,10 @@ def kubectl_plugin() -> None:
 @contextmanager
 def _errors_as_messages(program: str) -> Iterator[None]:
     try:
-        yield
+        with errors_as_messages(program):
+            yield
     except ModuleNotFoundError as error:
         sys.exit(f"{program} needs {error.name}: install moetune with the extra 'operator'.")
-    except OSError as error:
-        if error.filename is None:
-            raise
-        sys.exit(f"{program}: cannot use {printable(str(error.filename))}: {error.strerror}.")
-    except MoetuneError as error:
-        print(f"{program}: {printable(str(error))}", file=sys.stderr)
-        sys.exit(error.exit_code)
 
 
 if __name__ == "__main__":

@@ -2,11 +2,12 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from hack.paths import OLD_VLLMS
-from moetune._cli.server import from_server_args, read_server_args
+from moetune._cli.server import ServerOptions
 from moetune._kernel.shape import Shape
 from moetune._planning.layers import TESTED_FAMILIES
 from moetune._planning.likely_backend import likely_backend
@@ -106,14 +107,15 @@ SERVERS = {
 def planned(tmp_path_factory):
     folder, targets = tmp_path_factory.mktemp("models"), {}
     for name, (config, line) in SERVERS.items():
-        args = read_server_args(line, str(write_json(folder / f"{name}.json", config)), "vllm", {})
-        targets[name] = from_server_args(args, lora=False, will_ask=False)
+        path = write_json(folder / f"{name}.json", config)
+        server = ServerOptions(str(path), server_args=line)
+        targets[name] = SimpleNamespace(args=server.args, **server.estimate()._asdict())
     return targets
 
 
 @pytest.fixture(scope="module")
 def answers(in_vllm, planned, tmp_path_factory):
-    questions = {name: (SERVERS[name][0], t.server.flags[0]) for name, t in planned.items()}
+    questions = {name: (SERVERS[name][0], t.args.for_tuner()) for name, t in planned.items()}
     questions["marlin-only"] = gptq(), []
     questions["dense"] = model("qwen3", "Qwen3"), []
     questions["pinned"] = qwen(BLOCK_FP8), ["-tp=4", "--moe-backend=marlin"]
@@ -157,7 +159,7 @@ def test_a_layer_that_triton_cannot_serve_has_no_shape(answers):
 @pytest.mark.parametrize("version", OLD_VLLMS)
 def test_older_versions_answer_too(in_vllm, planned, tmp_path, version):
     names = "tp", "uneven-ep", "channel"
-    questions = {name: (SERVERS[name][0], planned[name].server.flags[0]) for name in names}
+    questions = {name: (SERVERS[name][0], planned[name].args.for_tuner()) for name in names}
     path = write_json(tmp_path / "some.json", questions)
     answers, _ = in_vllm("ask_layers.py", path, version=version, VLLM_HOST_IP="127.0.0.1")
     for name in names:

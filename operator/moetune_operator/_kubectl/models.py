@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from moetune._base.errors import DenseModelError, MoetuneError, NothingToTuneError
-from moetune._formats.engines import EngineName
-from moetune._planning.fields import CONFIG, family_of
-from moetune._planning.layers import read_model
-from moetune._planning.sharding import shard
+from moetune._planning.fields import CONFIG
+from moetune._planning.plan import estimate_server
 from moetune._planning.source import QUANT_CONFIG, Description, check_hub, describe, from_hub
 from moetune_operator._jobs.tune.target import check_known
 from moetune_operator._kubectl.survey import Row
@@ -50,14 +48,11 @@ def _assess(
         raise MoetuneError("It does not show which engine it runs.")
     if why := why_skipped(server):
         return Assessment(False, why), ()
-    layout = args.parallelism()
-    check_known(row.container, has_layout=layout is not None, has_job=False)
-    assert layout is not None
+    check_known(row.container, has_layout=args.parallelism() is not None, has_job=False)
     assert source is not None
     model = on_hub[source.name, source.revision].result() if source.name else _stored(row, source)
-    layers, doubts = read_model(model, args.overrides(), str(source), args.layer_flags)
-    shapes = shard(layers, [layout], EngineName(args.engine), lora=server.has_lora)
-    return assess(server, shapes, row["gpu_types"], family_of(model.config)), doubts
+    shapes, doubts, family = estimate_server(model, str(source), args, lora=server.has_lora)
+    return assess(server, shapes, row["gpu_types"], family), doubts
 
 
 def _stored(row: Row, model: Model) -> Description:

@@ -1,5 +1,9 @@
 """Failures whose message is written for the user."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class MoetuneError(Exception):
     """Bad input, or a machine that cannot do the work. Trying again will not help."""
@@ -31,6 +35,22 @@ class EngineError(MoetuneError):
     """The engine or Ray failed while tuning."""
 
     exit_code = 1
+
+
+@contextmanager
+def errors_as_messages(program: str) -> Iterator[None]:
+    """End a command that fails with one line and an exit code."""
+    try:
+        try:
+            yield
+        except OSError as error:
+            if error.filename is None:
+                raise
+            name = str(error.filename)[:200]
+            raise MoetuneError(f"Cannot use {name}: {error.strerror}.") from None
+    except MoetuneError as error:
+        print(f"{program}: {printable(str(error))}", file=sys.stderr)
+        sys.exit(error.exit_code)
 
 
 def printable(text: str) -> str:

@@ -8,9 +8,9 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from moetune._base.errors import MoetuneError, printable
+from moetune._base.errors import errors_as_messages
 from moetune._base.version import VERSION
-from moetune._cli import results, tuning
+from moetune._cli import plan, results, tuning
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
@@ -20,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # Its tables cut option names short in 80 columns.
 )
-app.command()(tuning.plan)
+app.command()(plan.plan)
 app.command()(tuning.tune)
 app.command()(tuning.compare)
 app.command()(results.report)
@@ -58,19 +58,8 @@ def main() -> None:
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # It would log each retry.
     # numpy would spin a thread on each of the node's CPUs, which the compilers need.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    try:
+    with errors_as_messages("moetune"):
         app(prog_name="moetune")
-    except MoetuneError as error:
-        _fail(error)
-    except OSError as error:
-        if error.filename is None:
-            raise
-        _fail(MoetuneError(f"Cannot use {str(error.filename)[:200]}: {error.strerror}."))
-
-
-def _fail(error: MoetuneError) -> NoReturn:
-    print(f"moetune: {printable(str(error))}", file=sys.stderr)
-    sys.exit(error.exit_code)
 
 
 def _exit_on_signal(number: int, frame: object) -> NoReturn:

@@ -10,7 +10,7 @@ import typer
 from moetune._base.errors import EngineError, MoetuneError, printable
 from moetune._cli import flags
 from moetune._cli.option_files import read_engine_args, read_traffic
-from moetune._cli.server import files_of_draft, read_server_args
+from moetune._cli.server import ServerOptions, files_of_draft, with_server_options
 from moetune._export import run
 from moetune._export.sources import find_results
 from moetune._export.targets import Target
@@ -19,7 +19,7 @@ from moetune._formats.engines import EngineName
 from moetune._kernel.candidate import TRITON
 from moetune._output import console
 from moetune._output.html import render_report, write_report
-from moetune._planning.server_args import ServerArgs
+from moetune._planning.plan import Choices
 from moetune._planning.source import describe
 from moetune._records.result import RESULT_FILE, Result, result_path
 from moetune._records.verdict import choose
@@ -29,6 +29,7 @@ from moetune._tuning.engine_plan import Server, Sizes
 from moetune._tuning.verify_server import Change
 
 _MAX_REPORTED = 16
+_ONLY_BY_SERVER_ARGS = {*Choices._fields, "engine"} - {"tp", "dp", "ep"}
 
 
 def report(
@@ -56,14 +57,10 @@ def report(
     print(printable(str(page)))
 
 
+@with_server_options(without=_ONLY_BY_SERVER_ARGS)
 def verify(
+    options: ServerOptions,
     configs: Annotated[Path, typer.Option(help="The folder that `tune` wrote.")],
-    model: flags.Model = None,
-    tp: flags.Tp = 1,
-    dp: flags.Dp = 1,
-    ep: flags.Ep = False,
-    moe_backend: Annotated[str, typer.Option(help="The server's --moe-backend.")] = "auto",
-    server_args: flags.ServerArgsOption = None,
     decode: Annotated[str, typer.Option(help="Batch sizes to decode at.")] = "1,16,128",
     prefill: Annotated[str, typer.Option(help="Prompt lengths to prefill.")] = "512,4096",
     context: Annotated[
@@ -81,17 +78,10 @@ def verify(
     as_json: flags.AsJson = False,
 ) -> None:
     """Time the whole engine on random weights: as it is, and with the fastest set-up."""
-    given = {Role.TENSOR: tp, Role.DATA: dp, Role.EXPERT: ep, Role.MOE_BACKEND: moe_backend.lower()}
-    args = ServerArgs(EngineName.VLLM).with_values(given)
-    if server_args is not None:
-        replaced = {"tp": tp != 1, "dp": dp != 1, "ep": ep, "moe_backend": moe_backend != "auto"}
-        args = read_server_args(server_args, model, EngineName.VLLM, replaced)
-        if args.engine != EngineName.VLLM:
-            raise MoetuneError("moetune verify is for vLLM.")
-        model = args.model
-        os.environ.update(args.known_variables)  # The engine's processes inherit them.
-    if model is None:
-        raise MoetuneError("Name the model to verify.")
+    args, model = options.args, options.name
+    if args.engine != EngineName.VLLM:
+        raise MoetuneError("moetune verify is for vLLM.")
+    os.environ.update(args.known_variables)  # The engine's processes inherit them.
     more = read_engine_args(engine_args) if engine_args else {}
     steps = flags.parse_counts("--decode", decode), flags.parse_counts("--prefill", prefill)
     sizes = Sizes(*steps, context)

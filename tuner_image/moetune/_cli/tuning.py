@@ -1,4 +1,4 @@
-"""The commands that start from a model."""
+"""The commands that tune a model."""
 
 import json
 from dataclasses import asdict, replace
@@ -12,18 +12,16 @@ from moetune._base.errors import MoetuneError
 from moetune._base.files import prepare_folder
 from moetune._cli import flags
 from moetune._cli.option_files import read_candidate, read_search_space, read_traffic
-from moetune._cli.plan_output import print_plan
-from moetune._cli.server import Target, from_options, from_server_args, read_server_args
+from moetune._cli.server import ServerOptions, with_server_options
 from moetune._export.sources import kept_with_model
-from moetune._formats.engines import EngineName
-from moetune._kernel.serving import Quantization, ServedDtype
 from moetune._kernel.setup import Routing
+from moetune._kernel.shape import Shape
 from moetune._output import console, text
-from moetune._planning.plan import Choices
 from moetune._planning.server_args import ServerArgs, largest_data_size
 from moetune._records.headline import advice_of, own_backends
 from moetune._records.options import MAX_LORA_SIZE, Effort, Options
 from moetune._records.result import Result, result_path
+from moetune._records.server import ServerWork
 from moetune._records.verdict import choose
 from moetune._store.runs import open_store
 
@@ -31,55 +29,12 @@ if TYPE_CHECKING:
     from moetune._tuning.run import RunContext
 
 
-def plan(
-    model: flags.Model = None,
-    tp: flags.Tp = 1,
-    dp: flags.Dp = 1,
-    pcp: flags.Pcp = 1,
-    ep: flags.Ep = False,
-    redundant_experts: flags.Redundant = 0,
-    revision: flags.Revision = None,
-    dtype: flags.DtypeOption = ServedDtype.AUTO,
-    quantization: flags.QuantizationOption = Quantization.AUTO,
-    engine: flags.EngineOption = EngineName.VLLM,
-    ep_size: flags.EpSize = None,
-    fuse_shared_experts: flags.Fuse = None,
-    server_args: flags.ServerArgsOption = None,
-    device_name: Annotated[
-        str, typer.Option(help="The GPU's name, as nvidia-smi prints it.")
-    ] = "<device>",
-    as_json: flags.AsJson = False,
-) -> None:
-    """Show each GPU's share of the MoE layer, and its file's name. Needs no GPU."""
-    layout = tp, dp, pcp, ep, ep_size, redundant_experts
-    choices = Choices(*layout, revision, dtype, quantization, fuse_shared_experts)
-    if args := _server_args(server_args, model, engine, choices):
-        target = from_server_args(args, lora=False, will_ask=False)
-    elif model is not None:
-        target = from_options(model, engine, choices, lora=False)
-    else:
-        raise MoetuneError("Name a model to plan.")
-    print_plan(target, device_name.strip(), as_json=as_json)
-
-
+@with_server_options()
 def tune(
-    out: flags.Out,
-    model: flags.Model = None,
-    tp: flags.Tp = 1,
-    dp: flags.Dp = 1,
-    pcp: flags.Pcp = 1,
-    ep: flags.Ep = False,
-    redundant_experts: flags.Redundant = 0,
-    revision: flags.Revision = None,
-    dtype: flags.DtypeOption = ServedDtype.AUTO,
-    quantization: flags.QuantizationOption = Quantization.AUTO,
-    engine: flags.EngineOption = EngineName.VLLM,
-    ep_size: flags.EpSize = None,
-    fuse_shared_experts: flags.Fuse = None,
-    server_args: flags.ServerArgsOption = None,
+    server: ServerOptions,
+    out: Annotated[Path, typer.Option(help="The folder for the engine's files and result.json.")],
     tokens: flags.Tokens = None,
     traffic: flags.TrafficOption = None,
-    moe_backend: flags.MoeBackend = "auto",
     max_loras: Annotated[
         str | None, typer.Option(help="Also tune LoRA, for servers with these --max-loras.")
     ] = None,
@@ -126,65 +81,49 @@ def tune(
     from moetune._tuning import replay as recordings
     from moetune._tuning import run as tuning
 
-    layout = tp, dp, pcp, ep, ep_size, redundant_experts
-    choices = Choices(*layout, revision, dtype, quantization, fuse_shared_experts)
-    replaced = {"moe_backend": moe_backend != "auto"}
-    args = _server_args(server_args, model, engine, choices, replaced)
     lora = tuning.lora_of(
         flags.optional_counts("--max-loras", max_loras, MAX_LORA_SIZE),
         flags.optional_counts("--lora-ranks", lora_ranks, MAX_LORA_SIZE),
     )
-    if args and not lora and (adapters := args.adapters()):
+    if not lora and (adapters := server.args.adapters()):
         lora = tuning.lora_of(adapters[:1], adapters[1:])
     options = tuning.options_of(
         tokens=flags.optional_counts("--tokens", tokens),
-        moe_backend=args.moe_backend if args else moe_backend.lower(),
+        moe_backend=server.args.moe_backend,
         effort=effort,
         search_space=read_search_space(search_space) if search_space else None,
         expert_counts=read_expert_counts(expert_counts) if expert_counts else None,
         routing=routing,
         time_limit=flags.parse_duration(time_limit),
         portable=portable,
-        engine=args.engine if args else engine,
+        engine=server.args.engine,
         lora=lora,
         kernels=kernels,
         decode_kernel=decode_kernel,
         candidate=read_candidate(candidate) if candidate else None,
     )
     context = tuning.RunContext(ray_address=ray_address)
-    if replay is not None:
-        if model is not None or args or choices != Choices():
-            raise MoetuneError("--replay takes no model or parallelism: a recording has its shape.")
+    if replay is None:
+        work = server.work(lora=lora is not None)
+    elif server.given("engine", "moe_backend"):
+        raise MoetuneError("--replay takes no model or parallelism: a recording has its shape.")
+    else:
         recording = recordings.read_recording(replay)
         recordings.refuse_to_replace_measurement(recording, out)
-        target = Target("", ServerArgs(engine), [recording.shape])
+        work = [recording.shape], None
         context = replace(context, workers=recordings.replay_workers(options, recording))
-    elif args:
-        target = from_server_args(args, lora=lora is not None, will_ask=True)
-    elif model is not None:
-        target = from_options(model, engine, choices, lora=lora is not None)
-    else:
-        raise MoetuneError("Name a model to tune, or a recording with --replay.")
-    _run(target, options, context, out, store, traffic, as_json=False)
+    _run(server.args, *work, options, context, out, store, traffic, as_json=False)
 
 
+@with_server_options(without=["engine", "ep_size", "fuse_shared_experts", "moe_backend"])
 def compare(
-    model: flags.Model = None,
+    server: ServerOptions,
     configs: Annotated[
         Path | None, typer.Option(help="The folder that `tune` wrote, in place of MODEL.")
     ] = None,
     out: Annotated[
         Path | None, typer.Option(help="A folder for the tuned files and result.json.")
     ] = None,
-    tp: flags.Tp = 1,
-    dp: flags.Dp = 1,
-    pcp: flags.Pcp = 1,
-    ep: flags.Ep = False,
-    redundant_experts: flags.Redundant = 0,
-    revision: flags.Revision = None,
-    dtype: flags.DtypeOption = ServedDtype.AUTO,
-    quantization: flags.QuantizationOption = Quantization.AUTO,
-    server_args: flags.ServerArgsOption = None,
     tokens: flags.Tokens = None,
     traffic: flags.TrafficOption = None,
     effort: flags.EffortOption = Effort.STANDARD,
@@ -196,24 +135,15 @@ def compare(
     _check_extra()
     from moetune._tuning import run as tuning
 
-    choices = Choices(tp, dp, pcp, ep, None, redundant_experts, revision, dtype, quantization)
-    args = _server_args(server_args, model, EngineName.VLLM, choices)
     context = tuning.RunContext(ray_address=ray_address)
-    if (args or model is not None) and configs is None:
-        counts = flags.optional_counts("--tokens", tokens)
-        target = (
-            from_server_args(args, lora=False, will_ask=True)
-            if args
-            else from_options(str(model), EngineName.VLLM, choices, lora=False)
-        )
-        options = tuning.options_of(
-            tokens=counts, effort=effort, compare_backends=True, engine=target.args.engine
-        )
-        _run(target, options, context, out, store, traffic, as_json=as_json)
-        return
     if configs is None:
-        raise MoetuneError("Name a model to tune and compare, or a tuning with --configs.")
-    if model or args or tokens or store or choices != Choices() or effort is not Effort.STANDARD:
+        counts, work = flags.optional_counts("--tokens", tokens), server.work(lora=False)
+        options = tuning.options_of(
+            tokens=counts, effort=effort, compare_backends=True, engine=server.args.engine
+        )
+        _run(server.args, *work, options, context, out, store, traffic, as_json=as_json)
+        return
+    if server.given() or tokens or store or effort is not Effort.STANDARD:
         raise MoetuneError("--configs takes no model or tuning options: its result.json has them.")
     tuned = Result.read(result_path(configs))
     tuned = tuned.under(read_traffic(traffic, tuned.traffic.ranks)) if traffic else tuned
@@ -225,7 +155,9 @@ def compare(
 
 
 def _run(
-    target: Target,
+    args: ServerArgs,
+    shapes: list[Shape],
+    server: ServerWork | None,
     options: Options,
     context: "RunContext",
     out: Path | None,
@@ -237,17 +169,17 @@ def _run(
     from moetune._tuning import checkpoint
     from moetune._tuning import run as tuning
 
-    options.check(target.shapes)
-    weights = read_traffic(traffic, largest_data_size([target.args]), target.args)
+    options.check(shapes)
+    weights = read_traffic(traffic, largest_data_size([args]), args)
     if out:
         prepare_folder(out)
-    if target.model:
-        context = replace(context, earlier=kept_with_model(target.model))
+    if args.model:
+        context = replace(context, earlier=kept_with_model(args.model))
     kept = open_store(store) if store else None
     checkpoint_store = checkpoint.CheckpointFile(out) if out else None
     with console.showing_progress(replay=context.workers is not None) as listener:
         context = replace(context, listener=listener, store=kept, checkpoint_store=checkpoint_store)
-        result = tuning.run(target.shapes, options, context, target.server).under(weights)
+        result = tuning.run(shapes, options, context, server).under(weights)
     _finish(result, out, as_json=as_json)
     if checkpoint_store:
         checkpoint_store.remove()
@@ -292,18 +224,3 @@ def _finish(result: Result, out: Path | None, *, as_json: bool) -> None:
 def _check_extra() -> None:
     if missing := [name for name in ("ray", "numpy") if find_spec(name) is None]:
         raise MoetuneError(f"Tuning needs {missing[0]}: install moetune with the extra 'tuner'.")
-
-
-def _server_args(
-    words: str | None,
-    model: str | None,
-    engine: EngineName,
-    choices: Choices,
-    replaced: dict[str, bool] | None = None,
-) -> ServerArgs | None:
-    if words is None:
-        return None
-    given = {
-        name: value != Choices._field_defaults[name] for name, value in choices._asdict().items()
-    }
-    return read_server_args(words, model, engine, given | (replaced or {}))

@@ -12,7 +12,6 @@ from rich.text import Text
 
 from moetune._base.errors import printable
 from moetune._base.progress import Listener, Progress
-from moetune._kernel.shape import Shape
 from moetune._output import text
 from moetune._records.result import Result
 from moetune._records.verification import MAX_OUTPUT_ERROR
@@ -59,14 +58,10 @@ def showing_progress(*, replay: bool) -> Iterator[Listener]:
         yield update
 
 
-def print_plan(shapes: Sequence[tuple[Shape, Sequence[str]]], doubts: Sequence[str]) -> None:
-    """Print each shape with its lines, and then where the plan may be wrong."""
-    console = _console()
-    for shape, lines in shapes:
-        console.print(str(shape), style="bold")
-        console.print(*(f"  {line}" for line in lines), sep="\n")
-    for doubt in doubts:
-        console.print(f"Unsure: {doubt}", style="yellow")
+def print_lines(*lines: tuple[str, str]) -> None:
+    """Print each text in its style."""
+    for line, style in lines:
+        _console().print(line, style=style)
 
 
 def print_result(result: Result) -> None:
@@ -80,20 +75,15 @@ def print_result(result: Result) -> None:
         for note, warning in text.notes(result, shape_result):
             console.print(f"Warning: {note}" if warning else note, style="yellow" * warning)
         for index, section in enumerate(text.sections(result, shape_result)):
-            console.print("\n" * bool(index) + "\n".join(section.lines))
-            if section.rows:
-                console.print(_table(section))
+            _print_section(console, section, gap=bool(index))
     for section in text.setup_sections(result):
-        console.print("", *section.lines, sep="\n")
-        if section.rows:
-            console.print(_table(section))
+        _print_section(console, section)
     console.print("", *text.closing(result), sep="\n", style="bold")
 
 
 def print_verification(outcome: Outcome, flags: Sequence[str], change: str) -> None:
     console, section = _console(), text.steps_section(flags, change, outcome.scope, outcome.steps)
-    console.print(*section.lines, sep="\n")
-    console.print(_table(section))
+    _print_section(console, section, gap=False)
     if (error := outcome.output_error) is None:
         console.print("The MoE layers' outputs could not be compared.")
     else:
@@ -101,11 +91,13 @@ def print_verification(outcome: Outcome, flags: Sequence[str], change: str) -> N
         console.print(f"The worst expert's outputs differ by {error:.1%}. {limit}")
 
 
-def _table(section: text.Section) -> Table:
+def _print_section(console: Console, section: text.Section, *, gap: bool = True) -> None:
+    console.print("\n" * gap + "\n".join(section.lines))
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for heading in section.columns:
         is_text = section.ends_in_text and heading == section.columns[-1]
         table.add_column(heading, justify="left" if is_text else "right", no_wrap=True)
     for row in section.rows:
         table.add_row(*row)
-    return table
+    if section.rows:
+        console.print(table)

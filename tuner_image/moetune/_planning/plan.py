@@ -12,8 +12,9 @@ from moetune._kernel.serving import Overrides
 from moetune._kernel.shape import Shape
 from moetune._planning.fields import family_of
 from moetune._planning.layers import read_model
+from moetune._planning.server_args import ServerArgs
 from moetune._planning.sharding import shard
-from moetune._planning.source import describe
+from moetune._planning.source import Description, describe
 
 
 class Choices(NamedTuple):
@@ -29,6 +30,12 @@ class Choices(NamedTuple):
     dtype: str = "auto"
     quantization: str = "auto"
     fuse_shared_experts: bool | None = None
+
+
+class Estimate(NamedTuple):
+    shapes: list[Shape]
+    doubts: tuple[str, ...]  # sentences that say where they may be wrong
+    family: str  # the model's type
 
 
 def plan(
@@ -50,13 +57,10 @@ def plan(
     """Return the per-rank shapes of a hub model, a folder or a config.json, one for each file."""
     layout = tp, dp, pcp, ep, ep_size, redundant_experts
     choices = Choices(*layout, revision, dtype, quantization, fuse_shared_experts)
-    return estimate(os.fspath(model), engine, choices, lora=lora)[0]
+    return estimate(os.fspath(model), engine, choices, lora=lora).shapes
 
 
-def estimate(
-    model: str, engine: str, choices: Choices, *, lora: bool = False
-) -> tuple[list[Shape], tuple[str, ...], str]:
-    """Return the shapes, sentences that say where they may be wrong, and the model's type."""
+def estimate(model: str, engine: str, choices: Choices, *, lora: bool) -> Estimate:
     if engine not in list(EngineName):
         raise MoetuneError(f"The engine is {' or '.join(EngineName)}, not {engine[:40]!r}.")
     fusion = Feature.SHARED_EXPERT_FUSION
@@ -80,4 +84,13 @@ def estimate(
             raise MoetuneError(f"{error} For its LoRA kernels, add --quantization none.") from None
         raise
     shapes = shard(layers, [parallelism], EngineName(engine), lora=lora)
-    return shapes, doubts, family_of(description.config)
+    return Estimate(shapes, doubts, family_of(description.config))
+
+
+def estimate_server(model: Description, name: str, args: ServerArgs, *, lora: bool) -> Estimate:
+    """Plan a server whose parallelism is known. Messages call its model `name`."""
+    parallelism = args.parallelism()
+    assert parallelism is not None
+    layers, doubts = read_model(model, args.overrides(), name, args.layer_flags)
+    shapes = shard(layers, [parallelism], EngineName(args.engine), lora=lora)
+    return Estimate(shapes, doubts, family_of(model.config))
