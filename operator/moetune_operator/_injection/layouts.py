@@ -57,9 +57,7 @@ def mismatch(args: ServerArgs | None, tuned: Sequence[Layout]) -> str | None:
 
 
 def _words(args: ServerArgs, *roles: Role) -> str:
-    names = [f"--{flag.name}" for role in roles for flag in flags_of(args.engine, role)]
-    given = (word for word in args.words() if word.partition("=")[0] in names)
-    return " ".join(given) or f"no {names[0]}"
+    return " ".join(args.words_of(*roles)) or f"no --{flags_of(args.engine, roles[0])[0].name}"
 
 
 def _quantizations(shape: Shape) -> tuple[Quantization, ...]:

@@ -3,6 +3,7 @@
 Only these are ever copied from a server, so that its keys and tokens stay in its pod.
 """
 
+import re
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -53,17 +54,18 @@ class Role(Enum):
 
 
 class Kind(Enum):
-    """The form of a flag's value."""
+    """The form of a flag's value. Only a value that matches its pattern is copied."""
 
     SWITCH = auto()  # no value
-    NUMBER = auto()
-    DECIMAL = auto()
-    WORD = auto()
-    DTYPE = auto()
-    WORDS = auto()  # one or more, which are kept with commas between them
-    PATH = auto()  # or a hub name
     PRESENCE = auto()  # Only that it is given counts.
     OPAQUE = auto()  # The value matters, but cannot be understood or safely copied.
+    NUMBER = re.compile(r"[0-9]{1,9}")
+    DECIMAL = re.compile(r"[0-9]{1,6}(\.[0-9]{1,6})?")
+    WORD = re.compile(r"[-\w]{1,64}", re.ASCII)
+    WORDS = re.compile(r"\w[-\w.,]{0,255}", re.ASCII)  # kept with commas between them
+    DTYPE = re.compile(r"auto|half|b?float16")
+    # Or a hub name. It has no `?`, `@` or `=`, with which an address could carry credentials.
+    PATH = re.compile(r"(\w+://)?[-+.\w/~ ]{1,500}")
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Flag:
     role: Role
     kind: Kind
     default: str = ""
-    aliases: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()  # of the name before any dot
     yields: bool = False  # to another flag of its role
 
 
@@ -81,7 +83,6 @@ class Arguments:
     programs: tuple[str, ...]  # that start a server with the verb `serve`
     modules: tuple[str, ...]  # that start a server under `python -m`
     flags: tuple[Flag, ...]
-    json_aliases: tuple[tuple[str, str], ...] = ()  # a short name of a JSON flag, and its long one
     variables: tuple[str, ...]
     no_files_variable: str | None = None  # With this set to 1, the engine reads no config.
     all_to_all_implies_expert: bool = False  # Its Triton backend then cannot serve either.
@@ -103,7 +104,7 @@ class Arguments:
     @cached_property
     def spellings(self) -> dict[str, tuple[str, bool]]:
         """The flag's name for each spelling, and False if that spelling turns a switch off."""
-        found = {spelling: (name, True) for spelling, name in self.json_aliases}
+        found: dict[str, tuple[str, bool]] = {}
         for flag in self.flags:
             name = flag.name.partition(".")[0]
             found |= dict.fromkeys((name, *flag.aliases), (name, True))

@@ -15,7 +15,7 @@ TunedLora = tuple[Shape, Adapters, ConfigByTokens]
 
 
 class Feature(Enum):
-    """What moetune can do for some engines only."""
+    """What only some engines can do, or moetune can do only for them."""
 
     LORA = auto()
     COMPARE = auto()  # Time the engine's other MoE backends.
@@ -27,6 +27,10 @@ class Feature(Enum):
     PARTIAL_EXPERT_PARALLELISM = auto()  # Some ranks divide the experts, and the rest their width.
     DATA_PARALLELISM = auto()  # Its data parallelism divides the experts.
     SHARED_EXPERT_FUSION = auto()
+    UNEVEN_EXPERTS = auto()  # Its ranks may have different numbers of experts.
+    PADDED_WIDTH = auto()  # It pads a rank's share of an expert.
+    FINER_GROUPS = auto()  # It splits a group of weights that a rank's share would cut.
+    INT8_BLOCKS = auto()
     KERNELS_EXPORT = auto()  # Its files also suit the kernel in Hugging Face's `kernels`.
 
 
@@ -34,18 +38,6 @@ class RefinedBlocks(NamedTuple):
     finest: int  # the smallest side, or 0 if the blocks cannot be refined
     up: Block
     down: Block | None = None  # where it differs from `up`
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sharding:
-    """The rules by which engines differ when they divide a layer among ranks."""
-
-    # From the checkpoint's block, a rank's width, the whole width and the hidden size.
-    refine_blocks: Callable[[Block, int, int, int], RefinedBlocks]
-    refines_groups: bool
-    pads_width: bool
-    allows_uneven_experts: bool
-    takes_int8_blocks: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +56,8 @@ class Engine:
     name: str  # of its Python package
     title: str
     features: frozenset[Feature]
-    sharding: Sharding
+    # From the checkpoint's block, a rank's width, the whole width and the hidden size.
+    refine_blocks: Callable[[Block, int, int, int], RefinedBlocks]
 
     folder_variable: str  # names the folder that it reads config files from
     package_folder: str  # in its package: the folder that it reads when the variable is not set

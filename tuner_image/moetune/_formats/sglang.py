@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from moetune._formats.arguments import Arguments, Flag, Kind, Role, config_flags
-from moetune._formats.engine import Block, Engine, Feature, LogFormat, RefinedBlocks, Sharding
+from moetune._formats.engine import Block, Engine, Feature, LogFormat, RefinedBlocks
 from moetune._kernel.config import Settings
 from moetune._kernel.parameters import KEYS, PARAMETERS
 from moetune._kernel.shape import Shape
@@ -92,14 +92,10 @@ def _refine_blocks(block: Block, width: int, whole_width: int, hidden: int) -> R
 ENGINE = Engine(
     name="sglang",
     title="SGLang",
-    features=frozenset({Feature.SHARED_EXPERT_FUSION, Feature.PARTIAL_EXPERT_PARALLELISM}),
-    sharding=Sharding(
-        refine_blocks=_refine_blocks,
-        refines_groups=False,
-        pads_width=False,
-        allows_uneven_experts=False,
-        takes_int8_blocks=True,
+    features=frozenset(
+        {Feature.SHARED_EXPERT_FUSION, Feature.PARTIAL_EXPERT_PARALLELISM, Feature.INT8_BLOCKS}
     ),
+    refine_blocks=_refine_blocks,
     folder_variable=FOLDER_VARIABLE,
     package_folder="srt/layers/moe/moe_runner/triton_utils",
     hidden_folder="configs",

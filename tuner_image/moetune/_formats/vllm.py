@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Mapping
 
-from moetune._formats.engine import Block, Engine, Feature, LogFormat, RefinedBlocks, Sharding
+from moetune._formats.engine import Block, Engine, Feature, LogFormat, RefinedBlocks
 from moetune._formats.vllm_arguments import ARGUMENTS
 from moetune._formats.vllm_lora import lora_files
 from moetune._kernel.config import Settings
@@ -67,13 +67,8 @@ ENGINE = Engine(
     name="vllm",
     title="vLLM",
     features=frozenset(Feature)
-    - {Feature.SHARED_EXPERT_FUSION, Feature.PARTIAL_EXPERT_PARALLELISM},
-    sharding=Sharding(
-        refine_blocks=_refine_blocks,
-        refines_groups=True,
-        pads_width=True,
-        allows_uneven_experts=True,
-    ),
+    - {Feature.SHARED_EXPERT_FUSION, Feature.PARTIAL_EXPERT_PARALLELISM, Feature.INT8_BLOCKS},
+    refine_blocks=_refine_blocks,
     folder_variable=FOLDER_VARIABLE,
     package_folder="model_executor/layers/fused_moe/configs",
     file_name=file_name,

@@ -11,15 +11,6 @@ from moetune._formats.arguments import Flag, Kind, Role
 from moetune._formats.engines import ENGINES
 from moetune._planning.command_line import UNKNOWN, UNKNOWN_FLAGS, UNKNOWN_WORDS, UNSET, is_known
 
-_VALUES = {
-    Kind.NUMBER: re.compile(r"[0-9]{1,9}"),
-    Kind.DECIMAL: re.compile(r"[0-9]{1,6}(\.[0-9]{1,6})?"),
-    Kind.WORDS: re.compile(r"\w[-\w.,]{0,255}", re.ASCII),
-    Kind.WORD: re.compile(r"[-\w]{1,64}", re.ASCII),
-    Kind.DTYPE: re.compile(r"auto|half|b?float16"),
-    # No `?`, `@` or `=`, with which an address could carry credentials.
-    Kind.PATH: re.compile(r"(\w+://)?[-+.\w/~ ]{1,500}"),
-}
 _NUMBER = re.compile(r"\s*\+?([0-9][0-9_]{0,12}(?:\.[0-9]{1,9}(?=[km]))?)([kKmM]?)\s*")
 _FACTORS = {"": 1, "k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 # Flags that are not listed, and are sure to take a value. After any other, a word may be a flag.
@@ -152,7 +143,7 @@ class FlagParser:
         elif flag.kind is Kind.PRESENCE:
             self.values[flag.name] = "true"
         else:
-            is_plain = flag.kind in _VALUES and _VALUES[flag.kind].fullmatch(text)
+            is_plain = isinstance(form := flag.kind.value, re.Pattern) and form.fullmatch(text)
             self.values[flag.name] = text if is_plain else None
 
     def _hide_flags(self) -> None:

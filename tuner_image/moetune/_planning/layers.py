@@ -70,14 +70,14 @@ def read_model(
         model_fields = _language_model(_changed(description.config, flags.config))
         found = dict[Layer, None]()
         blocks = _blocks(model_fields)
-        served = served_weights(model_fields, description.quant_config, overrides, flags)
-        for fields, weights in product(blocks, served.kinds):
+        kinds, doubts = served_weights(model_fields, description.quant_config, overrides, flags)
+        for fields, weights in product(blocks, kinds):
             found |= dict.fromkeys(_layers(fields, weights, overrides, flags))
             if len(found) > MAX_LAYERS:
                 raise MoetuneError(f"it has more than {MAX_LAYERS} kinds of layer")
         if not found:
             raise _dense()
-        return list(found), (*served.doubts, *_family_doubts(model_fields))
+        return list(found), (*doubts, *_family_doubts(model_fields))
     except ValidationError as error:
         problem: MoetuneError = UnsureError(f"its config is not usable: {explain(error)}")
     except RecursionError:

@@ -138,10 +138,9 @@ class ServerArgs:
         """The flag or variable under which it reads no config file, whatever its backend."""
         listed = ENGINES[self.engine].arguments
         roles = (Role.NO_FILES, *[Role.ALL_TO_ALL] * listed.all_to_all_implies_expert)
-        names = {f"--{flag.name}" for role in roles for flag in flags_of(self.engine, role)}
         if self.variables.get(variable := listed.no_files_variable or "") == "1":
             return f"{variable}=1"
-        return next((word for word in self.words() if word.partition("=")[0] in names), None)
+        return next(iter(self.words_of(*roles)), None)
 
     def check_reads_files(self) -> None:
         if why := self.why_no_file:
@@ -252,11 +251,14 @@ class ServerArgs:
         that change only the rest of a step come `with_step`.
         """
         left_out = (*OF_A_POD, *_NOT_OF_A_LAYER * (not with_model), *OF_A_STEP * (not with_step))
+        return self.words_of(*(role for role in Role if role not in left_out))
+
+    def words_of(self, *roles: Role) -> tuple[str, ...]:
         return tuple(
             f"--{flag.name}" + ("" if flag.kind in (Kind.SWITCH, Kind.PRESENCE) else f"={value}")
             for flag in ENGINES[self.engine].arguments.flags
             if (value := self.values.get(flag.name)) and value != flag.default
-            if flag.role not in left_out
+            if flag.role in roles
         )
 
     def unknown_of_step(self) -> list[str]:

@@ -33,16 +33,16 @@ def shard(
 
 
 def _shard(layer: Layer, parallelism: Parallelism, engine: Engine) -> list[Shape]:
-    rules = engine.sharding
+    can, pads = engine.features, Feature.PADDED_WIDTH in engine.features
     _check_layout(parallelism, engine)
-    if layer.dtype == "int8_w8a8" and layer.block_shape and not rules.takes_int8_blocks:
+    if layer.dtype == "int8_w8a8" and layer.block_shape and Feature.INT8_BLOCKS not in can:
         raise UnsureError(f"{engine.title} has no kernel for int8 weights in blocks.")
     total, groups = layer.experts + parallelism.redundant_experts, parallelism.expert_ranks
-    width, counts = _width(layer, parallelism, pads=rules.pads_width), {total}
+    width, counts = _width(layer, parallelism, pads=pads), {total}
     if parallelism.expert or groups > 1:
         if groups > total:
             raise MoetuneError(f"{parallelism} is more ranks than the model's {total} experts.")
-        uneven = rules.allows_uneven_experts
+        uneven = Feature.UNEVEN_EXPERTS in can
         if total % groups and (parallelism.redundant_experts or not uneven):
             who = "balancing" if uneven else engine.title
             raise MoetuneError(
@@ -52,17 +52,17 @@ def _shard(layer: Layer, parallelism: Parallelism, engine: Engine) -> list[Shape
         counts = {math.ceil(total / groups), total // groups}
     elif parallelism.redundant_experts:
         raise MoetuneError("Redundant experts need expert parallelism.")
-    if layer.pads_to_blocks and layer.block_shape and rules.pads_width:
+    if layer.pads_to_blocks and layer.block_shape and pads:
         block = layer.block_shape[0]
         width += -width % block
         layer = layer.model_copy(update={"hidden": layer.hidden + -layer.hidden % block})
     facts = layer.model_dump(by_alias=False, include=_SHAPE_FIELDS)
     facts |= _refined_blocks(layer, width, parallelism, engine)
-    fuses = Feature.SHARED_EXPERT_FUSION in engine.features
-    fused = _fused_shared(layer, parallelism) if fuses else 0
+    is_fused = layer.shared_fusion == "always" or groups == 1
+    fused = layer.shared_experts if is_fused and Feature.SHARED_EXPERT_FUSION in can else 0
     facts |= {
         "intermediate": width,
-        "group_size": _served_group(layer, width, parallelism, refines=rules.refines_groups),
+        "group_size": _served_group(layer, width, parallelism, refines=Feature.FINER_GROUPS in can),
         "ranks": parallelism.ranks,
         "shared_experts": fused,
         "top_k": layer.top_k + fused,
@@ -89,11 +89,6 @@ def _check_layout(parallelism: Parallelism, engine: Engine) -> None:
         )
 
 
-def _fused_shared(layer: Layer, parallelism: Parallelism) -> int:
-    fuses = layer.shared_fusion == "always" or parallelism.expert_ranks == 1
-    return layer.shared_experts if fuses else 0
-
-
 def _width(layer: Layer, parallelism: Parallelism, *, pads: bool) -> int:
     if (parts := parallelism.ranks // parallelism.expert_ranks) == 1:
         return layer.intermediate
@@ -116,7 +111,7 @@ def _refined_blocks(
     rows, columns = layer.block_shape or (1, 1)
     if not (width % rows or (width != layer.intermediate and width % columns)):
         return {}
-    blocks = engine.sharding.refine_blocks((rows, columns), width, layer.intermediate, layer.hidden)
+    blocks = engine.refine_blocks((rows, columns), width, layer.intermediate, layer.hidden)
     _check_finer(layer, blocks.finest, width, parallelism, f"{rows}x{columns} fp8 blocks")
     return {"block_shape": blocks.up, "down_block_shape": blocks.down}
 

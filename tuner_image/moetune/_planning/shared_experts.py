@@ -1,10 +1,11 @@
 """Tells whether SGLang serves a model's shared experts as routed ones, on NVIDIA GPUs."""
 
+import re
 from typing import Any
 
 from moetune._kernel.layer import Weights
+from moetune._planning.checkpoint_formats import excluded_modules
 from moetune._planning.fields import Fields
-from moetune._planning.weights import excludes_shared_experts
 from moetune._records.server import LayerFlags
 
 _LIKE_DEEPSEEK = ("DeepseekV3ForCausalLM", "GlmMoeDsaForCausalLM")
@@ -33,10 +34,8 @@ def shared_experts(
         fusion = "never" if weights.dtype == "int4_w4a16" else "tensor"
     else:
         fusion = "tensor" if family.startswith(_UNDER_TENSOR) else "never"
-    if (
-        not fuse
-        and weights.quant_method == "compressed-tensors"
-        and excludes_shared_experts(fields)
-    ):
+    unquantised = excluded_modules(Fields([fields.section("quantization_config")]))
+    differs = any(re.search(r"shared_expert(?!_gate)", pattern) for pattern in unquantised)
+    if differs and weights.quant_method == "compressed-tensors" and not fuse:
         fusion = "never"
     return {} if fusion == "never" else {"shared_experts": count, "shared_fusion": fusion}

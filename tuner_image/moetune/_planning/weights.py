@@ -1,59 +1,41 @@
 """Finds the kinds of weights that a server holds for a model's experts."""
 
-import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from moetune._base.errors import MoetuneError, NothingToTuneError, UnsureError
 from moetune._kernel.layer import Weights
 from moetune._kernel.serving import QUANTIZED, Overrides, Quantization, ServedDtype
-from moetune._planning.checkpoint_formats import (
-    Checkpoint,
-    check_method,
-    excluded_modules,
-    reads_no_config,
-)
+from moetune._planning.checkpoint_formats import Checkpoint, check_method, reads_no_config
 from moetune._planning.fields import Fields
 from moetune._planning.modules import MAX_SECONDS, draft_module, expert_modules
 from moetune._records.server import LayerFlags
 
 _UNLISTED = "Layers that the checkpoint's quantisation does not list were taken to have no experts."
 
-
-@dataclass(frozen=True)
-class ServedWeights:
-    kinds: list[Weights]
-    doubts: tuple[str, ...] = ()
+_Served = tuple[list[Weights], tuple[str, ...]]  # with sentences that say where they may be wrong
 
 
 def served_weights(
     fields: Fields, quant_config: Mapping[str, Any] | None, overrides: Overrides, flags: LayerFlags
-) -> ServedWeights:
+) -> _Served:
     """Return the distinct weights of the MoE layers, and of the draft layer if that runs."""
     declared = fields.get("quantization_config", "compression_config") or quant_config
     asked = QUANTIZED.get(overrides.quantization)
     if asked is None and flags.quant_method:
         check_method(flags.quant_method, declared)
     if asked is None or overrides.quantization is Quantization.FP8:
-        served = _stored(fields, declared, draft=flags.draft)
+        stored, doubts = _stored(fields, declared, draft=flags.draft)
         # On a checkpoint that is fp8 already, vLLM's --quantization fp8 changes nothing.
-        kinds = [w if asked is None or w.dtype == "fp8_w8a8" else asked for w in served.kinds]
+        kinds = [w if asked is None or w.dtype == "fp8_w8a8" else asked for w in stored]
     else:
         is_online = bool(asked.block_shape) and not declared
-        served = ServedWeights([asked.model_copy(update={"pads_to_blocks": is_online})])
-        kinds = served.kinds
+        kinds, doubts = [asked.model_copy(update={"pads_to_blocks": is_online})], ()
     half = overrides.dtype is ServedDtype.FLOAT16
     if overrides.dtype is ServedDtype.AUTO:  # vLLM serves a float32 checkpoint in bfloat16.
         half = fields.word("dtype", "torch_dtype") in ("float16", "torch.float16", "half")
-    return ServedWeights(list(dict.fromkeys(map(_half, kinds) if half else kinds)), served.doubts)
-
-
-def excludes_shared_experts(fields: Fields) -> bool:
-    """Return whether the shared experts are left unquantised, unlike the routed ones."""
-    patterns = excluded_modules(Fields([fields.section("quantization_config")]))
-    return any(re.search(r"shared_expert(?!_gate)", pattern) for pattern in patterns)
+    return list(dict.fromkeys(map(_half, kinds) if half else kinds)), doubts
 
 
 def _half(weights: Weights) -> Weights:
@@ -62,13 +44,13 @@ def _half(weights: Weights) -> Weights:
     return weights.model_copy(update={"float16_inputs": True})
 
 
-def _stored(fields: Fields, declared: Any, *, draft: bool) -> ServedWeights:
+def _stored(fields: Fields, declared: Any, *, draft: bool) -> _Served:
     # DeepSeek V4 declares block fp8, but that is for its other layers.
     is_v4 = (fields.word("model_type") or "").startswith("deepseek_v4")
     if (fields.word("expert_dtype") or ("fp4" if is_v4 else None)) == "fp4":
         raise reads_no_config("mxfp4")
     if not declared:
-        return ServedWeights([Weights()])
+        return [Weights()], ()
     if not isinstance(declared, dict):
         raise MoetuneError("its quantization_config is no JSON object")
     checkpoint = Checkpoint(Fields([declared, Fields([declared]).section("quantization")]))
@@ -81,7 +63,7 @@ def _stored(fields: Fields, declared: Any, *, draft: bool) -> ServedWeights:
         ) from None
 
 
-def _by_layer(fields: Fields, checkpoint: Checkpoint, *, draft: bool) -> ServedWeights:
+def _by_layer(fields: Fields, checkpoint: Checkpoint, *, draft: bool) -> _Served:
     modules = expert_modules(fields, checkpoint.named_layers)
     modules += filter(None, [draft_module(fields)] * draft)
     kinds: list[Weights] = []
@@ -102,7 +84,7 @@ def _by_layer(fields: Fields, checkpoint: Checkpoint, *, draft: bool) -> ServedW
     if not kinds:
         refusals[0].add_note(_draft_hint(fields, checkpoint))
         raise refusals[0]
-    return ServedWeights(kinds, (_UNLISTED,) * is_doubtful)
+    return kinds, (_UNLISTED,) * is_doubtful
 
 
 def _draft_hint(fields: Fields, checkpoint: Checkpoint) -> str:
