@@ -6,7 +6,7 @@ from hack.paths import SGLANG, VLLM
 from moetune import Shape, plan
 from moetune._formats.sglang import ENGINE
 from moetune._records.options import Options
-from moetune_operator._injection.sglang_merge import build_merger
+from moetune_operator._injection.init_containers import build_merger
 from tests.samples import FAST, H200, QWEN_FP8, result, write_json
 
 KIMI = Shape(experts=16, top_k=6, hidden=2048, intermediate=1408)

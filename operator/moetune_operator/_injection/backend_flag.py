@@ -1,8 +1,8 @@
 """Adds a MoE backend's flag to a container's command, and removes it again."""
 
-import copy
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from moetune._formats.arguments import Role
@@ -20,9 +20,7 @@ _PARTS = ("command", "args")
 _TRIAL = "triton"  # Where one backend's flag can go, any other's can.
 
 
-def why_no_flag(
-    container: Manifest, server: Server, annotations: Mapping[str, str], budget: Budget
-) -> str | None:
+def why_no_flag(container: Manifest, server: Server, budget: Budget) -> str | None:
     """Return why the flag cannot be added to a container, or None if it can."""
     args = server.args
     if args is None or not server.is_launched:
@@ -35,29 +33,21 @@ def why_no_flag(
         return "its server spans several pods"
     if not args.is_complete or server.may_get_more:
         return "it may get further flags from a file or variable"
-    edited = with_flag(container, server, _TRIAL, annotations, budget)
+    edited = with_flag(container, server, _TRIAL, budget)
     return None if edited else "moetune does not fully understand its command"
 
 
-def with_flag(
-    container: Manifest,
-    server: Server,
-    backend: str,
-    annotations: Mapping[str, str],
-    budget: Budget,
-) -> Manifest | None:
+def with_flag(container: Manifest, server: Server, backend: str, budget: Budget) -> Manifest | None:
     """Return the container with the flag, if reading it again shows just that one change."""
     assert server.args is not None
     flag = ENGINES[server.args.engine].backend_flag(backend)
-    own = read_server(container, annotations, budget)  # without what ConfigMaps add
+    own = read_server(container, budget)  # without what ConfigMaps add
     expected = own.args and replace(own, args=own.args.with_values({Role.MOE_BACKEND: backend}))
-    try:
+    with suppress(TooComplexError):
         for edited in _edits(container, flag, budget):
-            if read_server(edited, annotations, budget) == expected:
+            if read_server(edited, budget) == expected:
                 env = [*(edited.get("env") or ()), {"name": ADDED_VARIABLE, "value": flag}]
                 return edited | {"env": env}
-    except TooComplexError:
-        pass
     return None
 
 
@@ -84,9 +74,8 @@ def _edits(container: Manifest, flag: str, budget: Budget) -> Iterator[Manifest]
     for part in parts:
         for index, word in enumerate(container[part]):
             if " " in word and (script := _with_argument(word, flag, budget)):
-                edited = copy.copy(container[part])
-                edited[index] = script
-                yield container | {part: edited}
+                words = container[part]
+                yield container | {part: [*words[:index], script, *words[index + 1 :]]}
 
 
 def _with_argument(script: str, argument: str, budget: Budget) -> str | None:

@@ -1,6 +1,6 @@
 """Decides which of a job's files a pod gets, and computes its new spec."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import PurePosixPath
@@ -11,18 +11,22 @@ from moetune._formats.engines import ENGINES
 from moetune._kernel.candidate import TRITON
 from moetune_operator._injection.backend_flag import with_flag
 from moetune_operator._injection.layouts import lora_server, mismatch
-from moetune_operator._injection.mounts import add_mount, additions, without_mounts
-from moetune_operator._injection.plugin import plugin_paths
+from moetune_operator._injection.mounts import add_mount, additions, plugin_paths, without_mounts
 from moetune_operator._injection.pod_facts import TOO_LARGE, ContainerFacts, PodFacts
 from moetune_operator._kube.workloads import Group
 from moetune_operator._resource.images import named_digest, same_image
 from moetune_operator._resource.names import BACKEND_KEY, FILES_ANNOTATION, Manifest, is_plugin_key
 from moetune_operator._resource.status import Mount, MountedFile, Status
+from moetune_operator._servers.container import PLUGINS_VARIABLE
 from moetune_operator._servers.shell_state import Budget
 
 # The digest of each file's content, by its key in the ConfigMap, and any backend by BACKEND_KEY.
 Files = dict[str, str]
 _UNREAD = "it would read none of the files."
+_AMBIGUOUS = (
+    "GPU types that were tuned apart share the name {}. "
+    "Give the pod the nodeSelector of one device."
+)
 _NOT_VERIFIED = "its model, flags or variables are not plainly those that were verified"
 _MAX_ANNOTATION = 2**15  # of ours, which users can write too. That is room for 450 files.
 
@@ -116,7 +120,7 @@ def inject_first(
     new = spec if pod.is_too_large else without_mounts(spec)
     for index, backend in choice.backends.items():
         container, server = new["containers"][index], pod.containers[index].server
-        new["containers"][index] = with_flag(container, server, backend, {}, Budget()) or container
+        new["containers"][index] = with_flag(container, server, backend, Budget()) or container
     for index, mount in choice.mounts.items():
         assert status is not None
         add_mount(new, new["containers"][index], mount, mount.config_map or str(status.config_map))
@@ -150,14 +154,8 @@ def choose_mounts(
             continue
         files = tuple(file for file in read if pod.lands_on(file.node_selectors))
         withheld = sorted({file.name for file in read} - {file.name for file in files})
-        ambiguous = (
-            f"GPU types that were tuned apart share the name {withheld[0]}. "
-            "Give the pod the nodeSelector of one device."
-            if withheld
-            else None
-        )
-        why = _skip_reason(container, mount) or _lora_skip_reason(pod, mount)
-        why = why or _other_layers(container, mount, status)
+        ambiguous = _AMBIGUOUS.format(withheld[0]) if withheld else None
+        why = next(_objections(pod, container, mount, status), None)
         if why := why or (None if files else ambiguous or _UNREAD):
             choice.backends.pop(index, None)  # It was proven together with the files.
             choice.warnings.append(f"moetune mounted no tuned configs in {container.name}: {why}")
@@ -198,8 +196,8 @@ def why_no_plugin(pod: PodFacts, container: ContainerFacts, mount: Mount) -> str
         return "it is not proven"
     if container.set_up not in plugin.servers or container.server.has_lora:
         return _NOT_VERIFIED
-    if not container.may_load_plugin:
-        return "its VLLM_PLUGINS does not name moetune"
+    if PLUGINS_VARIABLE in container.server.blocking:
+        return f"its {PLUGINS_VARIABLE} does not name moetune"
     if plugin.pull_secrets and not set(plugin.pull_secrets) & set(pod.pull_secrets):
         return f"it lacks the pull secret {plugin.pull_secrets[0]}, for the plugin's image"
     if container.mount_paths is None:
@@ -247,46 +245,34 @@ def _pod_skip_reason(pod: PodFacts, job: str, status: Status) -> str | None:
     return None
 
 
-def _skip_reason(container: ContainerFacts, mount: Mount) -> str | None:
+def _objections(
+    pod: PodFacts, container: ContainerFacts, mount: Mount, status: Status
+) -> Iterator[str]:
+    """Yield each reason why a container must not get a mount's files."""
     engine, server = ENGINES[mount.engine], container.server
     if not mount.files:
-        return f"{mount.why_none or f'nothing beat the choice of {engine.title}'}."
+        yield f"{mount.why_none or f'nothing beat the choice of {engine.title}'}."
     if conflict := container.conflicts.get(mount.engine):
-        return conflict
+        yield conflict
     if Feature.LORA in engine.features and server.may_hide_lora and not server.has_lora:
-        return (
+        yield (
             "it takes flags from a file or variable, which may enable LoRA. "
             "If it does not, add --no-enable-lora."
         )
-    return None
-
-
-def _other_layers(container: ContainerFacts, mount: Mount, status: Status) -> str | None:
-    """Return how a server is known to differ. It might read a file that was not timed for it."""
-    if why := mismatch(container.server.args, mount.layouts):
-        return f"{why}."
+    if with_lora := [each.server for each in pod.containers if each.server.has_lora]:
+        # The folder variable changes the LoRA kernels' configs, so only a timed set-up is served.
+        if mount.lora is None:
+            cure = " Set spec.lora in the job." if Feature.LORA in engine.features else ""
+            yield f"the pod enables LoRA, whose kernels the files could slow down.{cure}"
+        elif any(lora_server(each.args) not in mount.lora.servers for each in with_lora):
+            yield "the pod's LoRA flags or parallelism are not plainly those that the job tuned."
+        elif not pod.lands_on(mount.lora.node_selectors):
+            yield (
+                "the pod enables LoRA, and may land on a GPU type without LoRA files. "
+                "Give it the nodeSelector of a tuned device."
+            )
+    # A server with other layers might read a file that was not timed for it.
+    if why := mismatch(server.args, mount.layouts):
+        yield f"{why}."
     if status.withheld_from and container.identity in status.withheld_from:
-        return "its model has another MoE layer than was tuned, under the same file's name."
-    return None
-
-
-def _lora_skip_reason(pod: PodFacts, mount: Mount) -> str | None:
-    """Return why a pod that enables LoRA gets no files, or None if it may get them.
-
-    Setting the folder variable changes the LoRA kernels' configs, so only a set-up that was timed
-    is served.
-    """
-    if not (servers := [each.server for each in pod.containers if each.server.has_lora]):
-        return None
-    if mount.lora is None:
-        can_tune = Feature.LORA in ENGINES[mount.engine].features
-        cure = " Set spec.lora in the job." if can_tune else ""
-        return f"the pod enables LoRA, whose kernels the files could slow down.{cure}"
-    if any(lora_server(each.args) not in mount.lora.servers for each in servers):
-        return "the pod's LoRA flags or parallelism are not plainly those that the job tuned."
-    if not pod.lands_on(mount.lora.node_selectors):
-        return (
-            "the pod enables LoRA, and may land on a GPU type without LoRA files. "
-            "Give it the nodeSelector of a tuned device."
-        )
-    return None
+        yield "its model has another MoE layer than was tuned, under the same file's name."

@@ -1,20 +1,24 @@
-"""Adds the volumes, mounts and variable for a job's files to a pod spec, and removes them."""
+"""Adds the volumes, mounts and variable for a set-up to a pod spec, and removes them."""
 
 import copy
 import re
 from itertools import product
+from pathlib import PurePosixPath
 
+from moetune._base.plugin_folder import METADATA, PACKAGE
 from moetune._base.schema import digest
 from moetune._formats.engines import ENGINES, EngineName
 from moetune_operator._injection.backend_flag import added_flag, remove_flag
-from moetune_operator._injection.plugin import add_plugin, remove_plugin
-from moetune_operator._injection.sglang_merge import build_merger, merged_volume
-from moetune_operator._resource.names import Manifest, is_plugin_key, variable_map_name
-from moetune_operator._resource.status import Mount
+from moetune_operator._injection.init_containers import build_copier, build_merger, merged_volume
+from moetune_operator._resource.names import (
+    PLUGIN_CONTAINER,
+    Manifest,
+    is_plugin_key,
+    variable_map_name,
+)
+from moetune_operator._resource.status import Mount, MountedPlugin
 
 MOUNT_ROOT = "/etc/moetune"
-
-
 _OUR_VOLUME = re.compile(r"moetune-[0-9a-f]{8}")
 
 
@@ -37,6 +41,24 @@ def add_mount(spec: Manifest, container: Manifest, mount: Mount, config_map: str
         container["envFrom"].insert(0, _variable_source(config_map))
     else:
         container.setdefault("env", []).append(variable_of(mount.engine))
+
+
+def add_plugin(spec: Manifest, container: Manifest, plugin: MountedPlugin) -> None:
+    """Mount the package beside vLLM's own, as if it were installed.
+
+    A variable such as PYTHONPATH would replace the image's value, which the webhook cannot see.
+    """
+    if all(each["name"] != PLUGIN_CONTAINER for each in spec.get("volumes", ())):
+        spec.setdefault("volumes", []).append({"name": PLUGIN_CONTAINER, "emptyDir": {}})
+        spec.setdefault("initContainers", []).append(build_copier(container, plugin))
+    container["volumeMounts"] = container.get("volumeMounts", []) + [
+        {"name": PLUGIN_CONTAINER, "mountPath": str(path), "subPath": path.name, "readOnly": True}
+        for path in plugin_paths(plugin)
+    ]
+
+
+def plugin_paths(plugin: MountedPlugin) -> list[PurePosixPath]:
+    return [PurePosixPath(plugin.site_packages, name) for name in (PACKAGE, METADATA)]
 
 
 def variable_of(engine: EngineName) -> Manifest:
@@ -68,25 +90,29 @@ def additions(spec: Manifest) -> object:
 def without_mounts(spec: Manifest) -> Manifest:
     """Return a copy of the spec without anything that moetune has added."""
     new = copy.deepcopy(spec)
-    remove_plugin(new)
+    ours = {
+        each["name"]: each["configMap"].get("name", "")
+        for each in spec.get("volumes", ())
+        if "configMap" in each and _OUR_VOLUME.fullmatch(each["name"])
+    }
     for container in new["containers"]:
         remove_flag(container)
-    for volume in spec.get("volumes", ()):
-        if "configMap" not in volume or not _OUR_VOLUME.fullmatch(volume["name"]):
-            continue
-        name = volume["name"]
-        for container, engine in product(new["containers"], EngineName):
-            if _remove(container, "volumeMounts", _volume_mount(name, engine)):
+        for (volume, config_map), engine in product(ours.items(), EngineName):
+            if _remove(container, "volumeMounts", _volume_mount(volume, engine)):
                 _remove(container, "env", variable_of(engine))
-                _remove(container, "envFrom", _variable_source(volume["configMap"].get("name", "")))
-        for merger in (each for each in spec.get("initContainers", ()) if each["name"] == name):
-            _remove(new, "initContainers", merger)
-        others = (*new["containers"], *new.get("initContainers", ()))
-        unused = {name, merged_volume(name)}
-        unused -= {each["name"] for c in others for each in c.get("volumeMounts", ())}
-        for each in (each for each in spec["volumes"] if each["name"] in unused):
-            _remove(new, "volumes", each)
+                _remove(container, "envFrom", _variable_source(config_map))
+    _remove_named(new, "initContainers", {*ours, PLUGIN_CONTAINER})
+    unused = {*ours, *map(merged_volume, ours), PLUGIN_CONTAINER}
+    for container in (*new["containers"], *new.get("initContainers", ())):
+        _remove_named(container, "volumeMounts", {PLUGIN_CONTAINER})
+        unused -= {each["name"] for each in container.get("volumeMounts", ())}
+    _remove_named(new, "volumes", unused)
     return new
+
+
+def _remove_named(body: Manifest, key: str, names: set[str]) -> None:
+    for entry in [each for each in body.get(key) or () if each["name"] in names]:
+        _remove(body, key, entry)
 
 
 def _remove(body: Manifest, key: str, entry: Manifest) -> bool:

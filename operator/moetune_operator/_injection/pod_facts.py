@@ -57,11 +57,10 @@ class ContainerFacts:
     sources: ModelSources = field(default_factory=ModelSources)
     has_gpu: bool = False
     pull_policy: str | None = None
-    hub_name: str | None = None  # from the pod's annotation
     why_no_flag: str | None = "its command cannot be read"
-    may_load_plugin: bool = False
     mount_paths: tuple[str, ...] | None = None  # None if it has too many to keep
     gpus: int = 0  # by its limits
+    hub_name: str | None = None  # from the pod's annotation
 
     @property
     def identity(self) -> str:
@@ -80,8 +79,11 @@ class ContainerFacts:
     def under(self, annotations: Mapping[str, str]) -> Self:
         """Return the facts with what the annotations of a pod or its workload say of a server."""
         given = describing(annotations)
-        name = given.get(MODEL_ANNOTATION, "")[:_MAX_TEXT] or self.hub_name
-        return replace(self, server=self.server.annotated(given), hub_name=name)
+        new = replace(self, hub_name=given.get(MODEL_ANNOTATION, "")[:_MAX_TEXT] or self.hub_name)
+        if text := given.get(ARGS_ANNOTATION):
+            why = "its arguments come from an annotation"
+            return replace(new, server=self.server.annotated(text), why_no_flag=why)
+        return new
 
     @cached_property
     def set_up(self) -> str | None:
@@ -128,7 +130,7 @@ class PodFacts:
         used = sum(len(f"{key}{value}".encode(errors="replace")) for key, value in others.items())
         volumes, budget = {each["name"]: each for each in spec.get("volumes") or ()}, Budget()
         own, around = without_mounts(spec)["containers"], Surroundings(volumes, _a_few(config_maps))
-        servers = [read_server(each, others, budget, around) for each in own]
+        servers = [read_server(each, budget, around) for each in own]
         stored = stored_model(spec, others)
         containers = (
             ContainerFacts(
@@ -138,12 +140,10 @@ class PodFacts:
                 ModelSources.of(each, volumes, stored),
                 has_gpu(each),
                 each.get("imagePullPolicy"),
-                describing(others).get(MODEL_ANNOTATION, "")[:_MAX_TEXT] or None,
-                why_no_flag(each, server, others, budget),
-                _may_load_plugin(each, server),
+                why_no_flag(each, server, budget),
                 _mount_paths(each),
                 gpu_count(each.get("resources", {}).get("limits") or {}),
-            )
+            ).under(others)
             for each, server in zip(own, servers, strict=True)
         )
         secrets = {each.get("name", "")[:_MAX_TEXT] for each in spec.get("imagePullSecrets") or ()}
@@ -222,19 +222,12 @@ def _identity(container: Manifest) -> tuple[str, str]:
     return container["name"][:_MAX_TEXT], container.get("image", "")[:_MAX_TEXT]
 
 
-def _may_load_plugin(container: Manifest, server: Server) -> bool:
-    lists = (each for each in container.get("env", ()) if each["name"] == "VLLM_PLUGINS")
-    is_listed = all("moetune" in each.get("value", "").split(",") for each in lists)
-    return is_listed and not server.omits_plugin
-
-
 def _mount_paths(container: Manifest) -> tuple[str, ...] | None:
     paths = tuple(each["mountPath"][:_MAX_TEXT] for each in container.get("volumeMounts", ()))
     return paths if len(paths) <= _MAX_MOUNTS else None
 
 
 def _conflicts(container: Manifest, server: Server) -> dict[str, str]:
-    variables = {variable["name"] for variable in container.get("env", ())}
     paths = [PurePosixPath(each["mountPath"]) for each in container.get("volumeMounts", ())]
     paths += [PurePosixPath(each["devicePath"]) for each in container.get("volumeDevices", ())]
     conflicts = {}
@@ -242,7 +235,7 @@ def _conflicts(container: Manifest, server: Server) -> dict[str, str]:
         ours = PurePosixPath(MOUNT_ROOT, name)
         # A mount inside another, read-only one would keep the container from starting.
         nested = (path for path in paths if path.is_relative_to(ours) or ours.is_relative_to(path))
-        if engine.folder_variable in variables or server.has_own_folder:
+        if engine.folder_variable in server.blocking:
             conflicts[name] = f"it sets {engine.folder_variable} itself."
         elif path := next(nested, None):
             conflicts[name] = f"it has a mount of its own at {str(path)[:_MAX_TEXT]}."

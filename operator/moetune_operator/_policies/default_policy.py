@@ -6,9 +6,8 @@ The chart cannot hold it, since Helm cannot install a resource together with its
 from moetune._base.cluster_names import GROUP
 from moetune._base.schema import digest
 from moetune_operator._kube.client import Api
-from moetune_operator._policies.merge import APPLIED_ANNOTATION, applied, merged
+from moetune_operator._policies.merge import APPLIED_ANNOTATION, applied, updated
 from moetune_operator._resource.names import API_VERSION, POLICY_KIND, Manifest
-from moetune_operator._resource.policy import PolicySpec
 
 NAME = "default"
 _WRITTEN = f"{GROUP}/from-chart"  # a digest of the values that it was last given
@@ -26,13 +25,11 @@ def keep_default_policy(api: Api, spec: Manifest | None, policies: list[Manifest
         return False
     if not spec:
         api.delete(POLICY_KIND, "", NAME)
-    elif present:
-        body = merged(present, spec, PolicySpec().manifest())
-        body["metadata"]["annotations"][_WRITTEN] = digest(spec)
-        api.replace(body)
+        return True
+    metadata = {"name": NAME, "annotations": {_WRITTEN: digest(spec), **applied(spec)}}
+    wanted = {"apiVersion": API_VERSION, "kind": POLICY_KIND, "metadata": metadata, "spec": spec}
+    if present:
+        api.replace(updated(present, wanted))
     else:
-        metadata = {"name": NAME, "annotations": {_WRITTEN: digest(spec), **applied(spec)}}
-        api.create(
-            {"apiVersion": API_VERSION, "kind": POLICY_KIND, "metadata": metadata, "spec": spec}
-        )
+        api.create(wanted)
     return True

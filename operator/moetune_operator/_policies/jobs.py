@@ -9,11 +9,11 @@ from moetune._base.schema import digest
 from moetune._formats.engine import Feature
 from moetune._formats.engines import ENGINES
 from moetune_operator._policies.discovery import Found, Policy
-from moetune_operator._policies.merge import APPLIED_ANNOTATION, applied, merged
+from moetune_operator._policies.merge import APPLIED_ANNOTATION, applied
 from moetune_operator._resource.images import same_repository
 from moetune_operator._resource.job import MODE_ANNOTATION, policies_of
 from moetune_operator._resource.names import API_VERSION, KIND, Key, Manifest, slug
-from moetune_operator._resource.spec import MAX_NEXT_IMAGES, Spec
+from moetune_operator._resource.spec import MAX_NEXT_IMAGES
 
 POLICY_LABEL = f"{GROUP}/policy"
 _SPEC_ANNOTATION = f"{GROUP}/policy-spec"  # a digest of what the policy last wrote
@@ -118,16 +118,3 @@ def build_job(
         ],
     }
     return {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": spec}
-
-
-def updated(present: Manifest, wanted: Manifest) -> Manifest:
-    """Return a job with the policy's changes, except in the fields that someone else has set."""
-    job = merged(present, wanted["spec"], Spec().manifest())
-    theirs, ours = job["metadata"], wanted["metadata"]
-    notes = {key: text for key, text in ours["annotations"].items() if key != APPLIED_ANNOTATION}
-    metadata = {
-        "labels": theirs.get("labels", {}) | ours["labels"],
-        "annotations": theirs["annotations"] | notes,
-        "ownerReferences": ours["ownerReferences"],
-    }
-    return job | {"metadata": theirs | metadata}

@@ -9,28 +9,30 @@ from contextlib import suppress
 from typing import Any
 
 from moetune._base.cluster_names import GROUP
-from moetune_operator._resource.names import Manifest
+from moetune_operator._resource.names import KIND, Manifest
+from moetune_operator._resource.policy import PolicySpec
+from moetune_operator._resource.spec import Spec
 
 APPLIED_ANNOTATION = f"{GROUP}/last-applied"
+_MAPS = {"labels", "annotations"}
 
 
 def applied(spec: Manifest) -> dict[str, str]:
     return {APPLIED_ANNOTATION: json.dumps(spec, sort_keys=True, separators=(",", ":"))}
 
 
-def merged(present: Manifest, wanted: Manifest, defaults: Manifest) -> Manifest:
-    """Return the object with those fields of the `wanted` spec that nobody else has set."""
-    metadata = present["metadata"]
-    annotations = metadata.get("annotations") or {}
+def updated(present: Manifest, wanted: Manifest) -> Manifest:
+    """Return a job or policy as it is `wanted`, except in the fields that someone else has set."""
+    theirs, ours = present["metadata"], wanted["metadata"]
     # Without the annotation, any difference in an edited object may be someone else's.
-    last = present["spec"] if metadata.get("generation") == 1 else wanted
+    last = present["spec"] if theirs.get("generation") == 1 else wanted["spec"]
     with suppress(ValueError, TypeError, RecursionError):
-        last = dict(json.loads(annotations.get(APPLIED_ANNOTATION, "")))
-    spec, last = _merge(present["spec"], last, wanted, defaults)
-    return present | {
-        "metadata": metadata | {"annotations": annotations | applied(last)},
-        "spec": spec,
-    }
+        last = dict(json.loads((theirs.get("annotations") or {}).get(APPLIED_ANNOTATION, "")))
+    defaults = Spec() if wanted["kind"] == KIND else PolicySpec()
+    spec, last = _merge(present["spec"], last, wanted["spec"], defaults.manifest())
+    maps = {key: (theirs.get(key) or {}) | ours[key] for key in ours.keys() & _MAPS}
+    maps["annotations"] |= applied(last)
+    return present | {"metadata": theirs | ours | maps, "spec": spec}
 
 
 def _merge(present: Any, last: Any, wanted: Any, default: Any) -> tuple[Any, Any]:

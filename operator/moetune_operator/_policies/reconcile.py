@@ -16,7 +16,8 @@ from moetune_operator._policies.assessment import Assessment
 from moetune_operator._policies.default_policy import keep_default_policy
 from moetune_operator._policies.departures import Departures
 from moetune_operator._policies.discovery import Found, Policy, discover
-from moetune_operator._policies.jobs import OwnedJob, build_job, from_pods, job_name, updated
+from moetune_operator._policies.jobs import OwnedJob, build_job, from_pods, job_name
+from moetune_operator._policies.merge import updated
 from moetune_operator._policies.status import Row, absent_row, held_row, policy_status, row_of
 from moetune_operator._policies.survey import SurveyResult, requester_key, survey
 from moetune_operator._resource.names import KIND, POLICY_KIND, Key, Manifest
@@ -80,7 +81,8 @@ class PolicyReconciler:
         rows: dict[str, list[Row]] = {name: [] for name in policies}
         for found in servers:
             if found.users_job:
-                row = passed_over = _users_row(found, cluster)
+                summary = cluster.jobs.get((found.namespace, found.users_job))
+                row = passed_over = row_of(found, Assessment(), found.users_job, summary, "")
             else:
                 row = self._serve(found, assessments[found.key], jobs.get(found.key), cluster)
                 passed_over = held_row(found)
@@ -220,8 +222,3 @@ def _matched(
             jobs[found.key] = own[0]
             alike.remove(own[0])
     return jobs, {(key[0], job.name): job for key, alike in left.items() for job in alike}
-
-
-def _users_row(found: Found, cluster: Cluster) -> Row:
-    job = str(found.users_job)
-    return row_of(found, Assessment(), job, cluster.jobs.get((found.namespace, job)), "")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import accumulate
 from typing import Any
 
 from moetune_operator._jobs.report.status import condition_of
@@ -127,10 +128,6 @@ def _listed(rows: Sequence[Row]) -> tuple[SurveyedServer, ...]:
         own = row.server
         return not row.is_stalled, -(own.gpus or 0), own.namespace, own.workloads, own.job or ""
 
-    servers, size = [], 0
-    for row in sorted(rows, key=order)[:_MAX_SERVERS]:
-        if (
-            size := size + len(row.server.model_dump_json(exclude_none=True).encode())
-        ) < _MAX_BYTES:
-            servers.append(row.server)
-    return tuple(servers)
+    servers = [row.server for row in sorted(rows, key=order)[:_MAX_SERVERS]]
+    sizes = accumulate(len(each.model_dump_json(exclude_none=True).encode()) for each in servers)
+    return tuple(each for each, size in zip(servers, sizes, strict=True) if size < _MAX_BYTES)

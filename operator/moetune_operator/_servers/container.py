@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 
@@ -19,7 +19,7 @@ from moetune._planning.command_line import (
 )
 from moetune._planning.flag_parser import flags_of
 from moetune._planning.server_args import OF_A_POD, ServerArgs
-from moetune_operator._resource.names import ARGS_ANNOTATION, Manifest
+from moetune_operator._resource.names import Manifest
 from moetune_operator._servers.config_maps import Surroundings, expand
 from moetune_operator._servers.shell import Command, Files, commands_of, file_at
 from moetune_operator._servers.shell_state import Budget, TooComplexError, Variables
@@ -32,6 +32,9 @@ _OTHER_PROGRAM = re.compile(
 )
 _PROGRAM = re.compile(r"(.*/)?((python|ray|sleep)[\d.]*|(ba)?sh|.*\.(sh|py))")
 MAX_ANNOTATION = 2**14
+PLUGINS_VARIABLE = "VLLM_PLUGINS"
+_FOLDER_VARIABLES = {engine.folder_variable for engine in ENGINES.values()}
+_ALONE = Surroundings()
 _LISTED = [name for engine in ENGINES.values() for name in engine.arguments.variables]
 _BATCHED = re.compile("|".join(name for e in ENGINES.values() for name in e.batched_backends))
 _LORA_FLAGS = "|".join(flag.name for engine in ENGINES for flag in flags_of(engine, Role.LORA))
@@ -54,8 +57,7 @@ class Server:
     mentions_batched: bool = False
     mentions_more_flags: bool = False  # in a file or variable, for a program that is not known
     may_get_more: bool = False  # whether an argument is a variable that only its image could set
-    has_own_folder: bool = False  # whether it sets the engine's variable for config files
-    omits_plugin: bool = False  # whether it lists vLLM's plugins, without ours
+    blocking: frozenset[str] = frozenset()  # its variables that keep out our files or our plugin
     is_other: bool = False  # a router, a load test or the like
     env: Mapping[str, str | None] = field(default_factory=dict)  # listed ones, if `args` is None
 
@@ -83,16 +85,13 @@ class Server:
             ENGINES[self.args.engine].batched_backends
         )
 
-    def annotated(self, annotations: Mapping[str, str]) -> "Server":
+    def annotated(self, text: str) -> "Server":
         """Return the server with an annotation's arguments in place of its own."""
-        if not (text := annotations.get(ARGS_ANNOTATION, "")).strip():
-            return self
         own = self.args or ServerArgs(EngineName.VLLM, variables=self.env)
-        args = _annotated(text[: MAX_ANNOTATION + 1], own.engine).with_variables(own.variables)
+        args = _annotated(text, own.engine).with_variables(own.variables)
         names = {flag.name for role in OF_A_POD for flag in flags_of(args.engine, role)}
         values = {name: own.values[name] for name in names & own.values.keys()} | {**args.values}
-        new = Server(replace(args, values=values), is_launched=True)
-        return replace(new, has_own_folder=self.has_own_folder, omits_plugin=self.omits_plugin)
+        return Server(replace(args, values=values), is_launched=True, blocking=self.blocking)
 
     def filled_from(self, other: ServerArgs | None) -> "Server":
         """Return the server with what it cannot tell taken from other arguments."""
@@ -106,12 +105,7 @@ class Server:
         return replace(self, args=args)
 
 
-def read_server(
-    container: Manifest,
-    annotations: Mapping[str, str],
-    budget: Budget,
-    around: Surroundings = Surroundings(),  # noqa: B008
-) -> Server:
+def read_server(container: Manifest, budget: Budget, around: Surroundings = _ALONE) -> Server:
     line = [*(container.get("command") or ()), *(container.get("args") or ())]
     image = container.get("image") or ""
     engine = _engine_named_in([image, *line])
@@ -135,12 +129,18 @@ def read_server(
         unseen = ServerArgs(engine or EngineName.VLLM, is_complete=False).with_variables(env)
         server = replace(server, args=unseen if engine else None, env=unseen.variables)
     own = server.args
+    given = [(each["name"], each.get("value") or "") for each in container.get("env") or ()]
     if not (container.get("command") and own and own.is_complete) or None in own.values.values():
-        given = (f"{each['name']}= {each.get('value', '')}" for each in container.get("env") or ())
-        text = " ".join([*line, *given])
+        text = " ".join([*line, *map("= ".join, given)])
         mentions = _LORA.search(text) is not None, _BATCHED.search(text) is not None
         server = replace(server, mentions_lora=mentions[0], mentions_batched=mentions[1])
-    return server.annotated(annotations)
+    return replace(server, blocking=server.blocking | _blocking(given))
+
+
+def _blocking(env: Iterable[tuple[str, str]]) -> frozenset[str]:
+    """Return the variables that name another folder, or list vLLM's plugins without ours."""
+    given = {name for name, v in env if name != PLUGINS_VARIABLE or "moetune" not in v.split(",")}
+    return frozenset(given & {*_FOLDER_VARIABLES, PLUGINS_VARIABLE})
 
 
 class _Reader:
@@ -193,15 +193,13 @@ class _Reader:
         self._budget.spend(100 + 3 * len(rest) + sum(map(len, rest)) // 8)
         # Among the wrappers there may be `env NAME=value`.
         given = dict(word.split("=", 1) for word in words[:at] if "=" in word)
-        env = {name: "".join(variables.only(name) or ()) for name in _LISTED} | given
-        named = {name for name, options in variables.values.items() if options != {None}}
-        plugins = given.get("VLLM_PLUGINS", "".join(variables.only("VLLM_PLUGINS") or ()))
+        named = (name for name, options in variables.values.items() if options != {None})
+        env = {name: "".join(variables.only(name) or ()) for name in (*_LISTED, *named)} | given
         return Server(
             ServerArgs.parse(engine, rest).with_variables(env),
             is_launched=True,
             may_get_more=any(word and not word.strip(UNSET) for word in rest),
-            has_own_folder=ENGINES[engine].folder_variable in {*named, *given},
-            omits_plugin="VLLM_PLUGINS" in {*named, *given} and "moetune" not in plugins.split(","),
+            blocking=_blocking(env.items()),
         )
 
     def _flags_in(self, text: str) -> Iterator[str]:
@@ -237,8 +235,7 @@ def _agreed(servers: Sequence[Server]) -> Server:
         ServerArgs(every[0].engine, values, all(args.is_complete for args in every), variables),
         is_launched=True,
         may_get_more=any(each.may_get_more for each in servers),
-        has_own_folder=any(each.has_own_folder for each in servers),
-        omits_plugin=any(each.omits_plugin for each in servers),
+        blocking=frozenset().union(*(each.blocking for each in servers)),
     )
 
 

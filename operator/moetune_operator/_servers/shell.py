@@ -14,13 +14,13 @@ from typing import NamedTuple
 from tree_sitter import Node
 
 from moetune._planning.command_line import UNSET, find_launch, is_known
-from moetune_operator._servers.shell_assignments import (
+from moetune_operator._servers.shell_effects import (
     after_assignment,
+    after_builtin,
     after_declaration,
     after_words,
     expanders,
 )
-from moetune_operator._servers.shell_builtins import after_builtin
 from moetune_operator._servers.shell_state import (
     ARGUMENTS,
     FUNCTION,

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from moetune_operator._injection.backend_flag import remove_flag, why_no_flag, with_flag
+from moetune_operator._injection.pod_facts import PodFacts
 from moetune_operator._servers.container import read_server
 from moetune_operator._servers.shell_state import Budget
 from tests.samples import IMAGE
@@ -19,11 +20,11 @@ def script(text, *more, **container):
     return {"command": ["bash", "-c"], "args": [text, *more]} | container
 
 
-def edit(container, annotations=None):
-    container, notes = {"name": "vllm", "image": IMAGE} | container, annotations or {}
-    server = read_server(container, notes, Budget())
-    why = why_no_flag(container, server, notes, Budget())
-    return container, why or with_flag(container, server, "deep_gemm", notes, Budget())
+def edit(container):
+    container = {"name": "vllm", "image": IMAGE} | container
+    server = read_server(container, Budget())
+    why = why_no_flag(container, server, Budget())
+    return container, why or with_flag(container, server, "deep_gemm", Budget())
 
 
 @pytest.mark.parametrize(
@@ -89,5 +90,6 @@ def test_other_commands_are_left_alone(container, why):
 
 
 def test_an_annotation_does_not_show_where_a_flag_would_go():
-    _, why = edit({"command": ["/start.sh"]}, {"moetune.dev/args": "vllm serve acme/moe"})
-    assert "does not fully understand" in why
+    spec = {"containers": [{"name": "vllm", "command": ["/start.sh"]}]}
+    pod = PodFacts.of(spec, {"moetune.dev/args": "vllm serve acme/moe"})
+    assert pod.serving.why_no_flag == "its arguments come from an annotation"

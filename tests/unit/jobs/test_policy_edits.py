@@ -6,8 +6,8 @@ import pytest
 
 from moetune_operator._policies.default_policy import keep_default_policy
 from moetune_operator._policies.discovery import Policy
-from moetune_operator._policies.jobs import build_job, updated
-from moetune_operator._policies.merge import APPLIED_ANNOTATION
+from moetune_operator._policies.jobs import build_job
+from moetune_operator._policies.merge import APPLIED_ANNOTATION, updated
 from moetune_operator._resource.spec import Spec
 
 ON_CHANGE = {"policy": "OnChange"}

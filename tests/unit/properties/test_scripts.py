@@ -154,7 +154,7 @@ def test_what_is_read_of_a_script_is_what_bash_runs(folder):
             "env": [{"name": name, "value": value} for name, value in env.items()],
             "volumeMounts": [{"name": "files", "mountPath": str(folder)}],
         }
-        server = read_server(container, {}, Budget(), around)
+        server = read_server(container, Budget(), around)
         real = [each for each in started_by(container, folder) if not each.unknown(*ROLES)]
         if not (real and server.args) or server.may_get_more:
             continue
@@ -164,9 +164,9 @@ def test_what_is_read_of_a_script_is_what_bash_runs(folder):
             value = args.variables.get(VARIABLE, "")
             assert server.args.variables.get(VARIABLE, "") in (None, value), (seed, script)
         known += not server.args.unknown(*ROLES)
-        plain = read_server(container, {}, Budget())  # as the webhook sees it
-        if not (why_no_flag(container, plain, {}, Budget()) or plain.args.unknown(*ROLES)):
-            edited = with_flag(container, server, "triton", {}, Budget())
+        plain = read_server(container, Budget())  # as the webhook sees it
+        if not (why_no_flag(container, plain, Budget()) or plain.args.unknown(*ROLES)):
+            edited = with_flag(container, server, "triton", Budget())
             pinned = [replace(a, values={**a.values, "moe-backend": "triton"}) for a in real]
             after = [each for each in started_by(edited, folder) if not each.unknown(*ROLES)]
             assert after == pinned, (seed, script)

@@ -21,7 +21,8 @@ from moetune_operator._jobs.observe.run_records import read_records
 from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._kube.nodes import Node
 from moetune_operator._policies.discovery import Policy
-from moetune_operator._policies.jobs import build_job, updated
+from moetune_operator._policies.jobs import build_job
+from moetune_operator._policies.merge import updated
 from moetune_operator._resource.job import TuningJob
 from moetune_operator._resource.policy import PolicySpec, PolicyStatus
 from moetune_operator._resource.spec import Spec

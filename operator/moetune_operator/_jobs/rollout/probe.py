@@ -4,8 +4,7 @@ from kubernetes.dynamic.exceptions import ForbiddenError
 
 from moetune._base.errors import MoetuneError
 from moetune_operator._injection.inject import Files, annotated_files, annotations_of
-from moetune_operator._injection.mounts import without_mounts
-from moetune_operator._injection.plugin import add_plugin
+from moetune_operator._injection.mounts import add_plugin, without_mounts
 from moetune_operator._jobs.actions import TryPlugin
 from moetune_operator._kube.client import Api, refusal
 from moetune_operator._kube.workloads import has_gpu
