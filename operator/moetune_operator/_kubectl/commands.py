@@ -4,12 +4,11 @@ import json
 import sys
 import textwrap
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
-from kubernetes.dynamic.exceptions import ForbiddenError
 from rich.console import Console
 from rich.table import Column, Table
 
@@ -18,13 +17,11 @@ from moetune._base.cluster_names import check_names
 from moetune._base.errors import MoetuneError, printable
 from moetune._base.files import read_yaml_documents
 from moetune._output.html import render_servers, write_report
-from moetune._planning.likely_backend import GPUS, gpu_label
+from moetune._planning.likely_backend import GPUS, gpu_label, gpu_model
 from moetune_operator._kube.client import Api, as_user
-from moetune_operator._kube.nodes import Node
 from moetune_operator._kubectl import fleet
 from moetune_operator._kubectl.models import add_verdicts
-from moetune_operator._kubectl.survey import in_cluster, in_manifests
-from moetune_operator._kubectl.survey_table import add_gpu_types, table_of
+from moetune_operator._kubectl.survey import Row, in_cluster, in_manifests
 from moetune_operator._resource.job import TuningJob
 from moetune_operator._resource.names import KIND, Manifest
 
@@ -42,6 +39,7 @@ _Namespace = Annotated[
 _Everywhere = Annotated[bool, typer.Option("--all-namespaces", "-A", help="In all namespaces.")]
 _AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _WIDTH = 120
+_STARTED = ("engine", "tp", "dp", "ep", "quantization", "moe_backend", "lora")
 
 
 @app.command()
@@ -73,13 +71,15 @@ def survey(
             rows = in_manifests(_documents(files)) if files else in_cluster(Api(), namespace or "")
         except RecursionError:
             raise MoetuneError("A manifest is nested too deeply.") from None
-        add_gpu_types(rows, {} if files else _nodes(), device_name)
+        for row in rows:
+            if device_name and not any(map(gpu_label, row["gpu_types"])):
+                row["gpu_types"] = [device_name]
         if read_models:
             add_verdicts(rows)
     if as_json:
         print(json.dumps({"servers": rows}, indent=2))
     elif rows:
-        _print_table(*table_of(rows, wide=bool(output)), width=10_000 if output else _WIDTH)
+        _print_survey(rows, wide=bool(output))
     else:
         print("No server was found.")
 
@@ -98,10 +98,26 @@ def _documents(paths: Sequence[Path]) -> Iterator[Any]:
                     print(printable(f"Skipped: {error}"), file=sys.stderr)
 
 
-def _nodes() -> dict[str, Node]:
-    with suppress(ForbiddenError):
-        return {each["metadata"]["name"]: Node.of(each) for each in Api().scan("Node")}
-    return {}
+def _print_survey(rows: Sequence[Row], *, wide: bool) -> None:
+    """Print the most GPUs first. Without verdicts, show how each server is started."""
+    last = ["verdict"] if "verdict" in rows[0] else ["advice"] * any("advice" in r for r in rows)
+    more = [*_STARTED] if wide or last != ["verdict"] else []
+    more += ["layer", "likely_backend"] if wide and last == ["verdict"] else []
+    columns = ["name", "gpus", "model", *more, *last]
+    ordered = sorted(rows, key=lambda row: -row["gpus"])
+    cells = [[_cell(row, column) for column in columns] for row in ordered]
+    _print_table(columns, cells, 10_000 if wide else _WIDTH)
+
+
+def _cell(row: Row, field: str) -> str:
+    if field == "name":
+        return "/".join(filter(None, [row.get("namespace"), row["name"]]))
+    if field == "gpus":
+        names = dict.fromkeys(gpu_model(each) or each for each in row["gpu_types"])
+        return f"{row['gpus'] or '?'} x {'/'.join(names) or '?'}"
+    if field in row["unknown"] or (value := row.get(field)) is None:
+        return "?" if field in row["unknown"] else "-"
+    return ("yes" if value else "no") if isinstance(value, bool) else str(value)
 
 
 @app.command()

@@ -1,16 +1,14 @@
 """Reads servers' models on the user's own machine, for the assessment that a policy would make."""
 
 import logging
-import tempfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 from moetune._base.errors import DenseModelError, MoetuneError, NothingToTuneError
-from moetune._planning.fields import CONFIG
+from moetune._base.files import parse_json
 from moetune._planning.plan import estimate_server
-from moetune._planning.source import QUANT_CONFIG, Description, check_hub, describe, from_hub
+from moetune._planning.source import QUANT_CONFIG, Description, check_hub, from_hub
 from moetune_operator._jobs.tune.target import check_known
 from moetune_operator._kubectl.survey import Row
 from moetune_operator._policies.assessment import Assessment, assess, why_skipped
@@ -61,11 +59,8 @@ def _stored(row: Row, model: Model) -> Description:
     data = (row.config_maps and row.config_maps(source.name)) or {}
     if source.key not in data:
         raise MoetuneError(f"{source.key} cannot be read from the ConfigMap {source.name}.")
-    with tempfile.TemporaryDirectory() as folder:
-        for name, key in ((CONFIG, source.key), (QUANT_CONFIG, QUANT_CONFIG)):
-            if key in data:
-                Path(folder, name).write_text(data[key], "utf-8")
-        return describe(folder)
+    keys = filter(data.__contains__, (source.key, QUANT_CONFIG))
+    return Description(*(parse_json(data[k].encode(errors="replace"), k) for k in keys))
 
 
 def _verdict(row: Row, found: Assessment, unsure: Sequence[str]) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from kubernetes.dynamic.exceptions import ForbiddenError, NotFoundError
 
@@ -17,13 +17,16 @@ from moetune._planning.server_args import ServerArgs
 from moetune_operator._injection.pod_facts import ContainerFacts, PodFacts, describing
 from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._kube.client import Api
+from moetune_operator._kube.nodes import Node
 from moetune_operator._kube.workloads import as_created
+from moetune_operator._policies.assessment import gpu_types
 from moetune_operator._resource.names import JOB_LABEL, Manifest
 from moetune_operator._servers.config_maps import ConfigMaps
 from moetune_operator._servers.model_source import HUB_ADDRESS
 from moetune_operator._servers.placement import Placement
 
 _NO_SERVER = ("initContainers", "ephemeralContainers", "metadata", "status")
+_LEADERS, _WORKERS = {"leaderTemplate", "headGroupSpec"}, {"workerTemplate", "workerGroupSpecs"}
 _ASK_CLUSTER = "Its controller completes it, so survey the cluster."
 
 
@@ -31,9 +34,14 @@ class Row(dict[str, Any]):
     """A server's fields as `--json` prints them. Its attributes are for its assessment."""
 
     container: ContainerFacts
-    placement: Placement = Placement()
     config_maps: ConfigMaps | None = None
-    nodes: frozenset[str] = frozenset()  # that its pods are on
+
+
+class _Template(NamedTuple):
+    path: tuple[str, ...]
+    body: Manifest
+    replicas: int
+    is_part: bool  # of a pod, which a controller completes
 
 
 def in_manifests(documents: Iterable[Any]) -> list[Row]:
@@ -46,7 +54,9 @@ def in_manifests(documents: Iterable[Any]) -> list[Row]:
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             errors.append(f"{name[:100]} has a pod template that is not valid: {error}.")
             if _names_engine(body):
-                rows.append(_row(name, ContainerFacts("", ""), advice=errors[-1], gpus=0))
+                rows.append(
+                    _row(name, ContainerFacts("", ""), advice=errors[-1], gpus=0, gpu_types=[])
+                )
     if errors and not rows:
         raise MoetuneError(errors[0])
     return rows
@@ -100,52 +110,45 @@ def in_cluster(api: Api, namespace: str) -> list[Row]:
     leaders = {
         (ns, pod.group.name): pod for ns, pod in serving if pod.group and pod.group.is_leader
     }
-    rows: dict[str, Row] = {}
+    servers: dict[str, tuple[Row, list[ServingPod]]] = {}
     for space, pod in serving:
         leader = pod.group and leaders.get((space, pod.group.name))
-        whole = pod.led_by(leader) if leader else pod
-        container = whole.serving
+        container = (pod.led_by(leader) if leader else pod).serving
         if _may_serve(container) or (pod.job and container.server.args):
-            row = _row(pod.owner, container, namespace=space, pods=0, gpus=0)
-            row = rows.setdefault(str(row), row)
-            row.update(pods=row["pods"] + 1, gpus=row["gpus"] + pod.facts.serving.gpus)
-            row.placement, row.config_maps = pod.facts.placement, partial(data_of, space)
-            row.nodes |= {pod.node}
-    return list(rows.values())
+            row = _row(pod.owner, container, namespace=space)
+            row.config_maps = partial(data_of, space)
+            servers.setdefault(str(row), (row, []))[1].append(pod)
+    nodes: dict[str, Node] = {}
+    with suppress(ForbiddenError):
+        nodes = {each["metadata"]["name"]: Node.of(each) for each in api.scan("Node")}
+    for row, own in servers.values():
+        used = (nodes[pod.node].gpu_type for pod in own if pod.node in nodes)
+        types = sorted({each[1] for each in used if each})
+        row.update(pods=len(own), gpus=sum(pod.facts.serving.gpus for pod in own))
+        row["gpu_types"] = types or gpu_types([own[-1].facts.placement], nodes.values())
+    return [row for row, _ in servers.values()]
 
 
 def _rows(name: str, body: Manifest, config_maps: ConfigMaps) -> list[Row]:
-    found = [(p, *_serving(p, each, body, config_maps), each) for p, each in _templates(body, ())]
-    leaders = [each for path, each, *_ in found if _role(path) == "leader"]
+    found = [(each, *_serving(each, body, config_maps)) for each in _templates(body)]
+    leaders = [container for each, container, _ in found if _LEADERS.intersection(each.path)]
     rows = []
-    for path, container, is_whole, template in found:
-        if leaders and _role(path) == "worker":
+    for (path, template, replicas, _), container, is_whole in found:
+        if leaders and _WORKERS.intersection(path):
             server = container.server.filled_from(leaders[0].server.args)
             container = replace(container, server=server)
         is_labelled = JOB_LABEL in (_metadata(template).get("labels") or ())
         is_meant = not (is_whole or container.server.is_other) and _names_engine(template)
-        if _may_serve(container) or is_meant or is_labelled or _role(path):
+        if _may_serve(container) or is_meant or is_labelled or {*path} & (_LEADERS | _WORKERS):
             hub = {each[1] for each in HUB_ADDRESS.finditer("" if is_whole else str(body))}
             if len(hub) == 1 and _row(name, container)["model"] in (None, KSERVE_FOLDER):
                 container = replace(container, hub_name=hub.pop())
-            gpus = container.gpus * _replicas(body, path)
-            rows.append(row := _row(name, container, path=".".join(path), gpus=gpus))
+            row = _row(name, container, path=".".join(path), gpus=container.gpus * replicas)
             row.update({"advice": _ASK_CLUSTER} if row["unknown"] and not is_whole else {})
-            row.placement, row.config_maps = Placement.of(_valid_spec(template)), config_maps
+            row["gpu_types"] = gpu_types([Placement.of(_valid_spec(template))], ())
+            row.config_maps = config_maps
+            rows.append(row)
     return rows
-
-
-def _replicas(node: Any, path: Sequence[str]) -> int:
-    """Return how many pods the template at this path gives."""
-    if not path:
-        return 1
-    if isinstance(node, list):
-        return _replicas(node[int(path[0])], path[1:])
-    count = node.get("replicas", node.get("minReplicas"))
-    if path[0] == "workerTemplate" and isinstance(node.get("size"), int):
-        count = node["size"] - ("leaderTemplate" in node)
-    inner = next(each for key, each in node.items() if str(key) == path[0])
-    return (count if isinstance(count, int) else 1) * _replicas(inner, path[1:])
 
 
 def _valid_spec(template: Manifest) -> Manifest:
@@ -162,29 +165,37 @@ def _may_serve(container: ContainerFacts) -> bool:
     return not container.server.is_other and (container.has_gpu or container.server.is_launched)
 
 
-def _templates(node: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Manifest]]:
+def _templates(node: Any, path: tuple[str, ...] = (), pods: int = 1) -> Iterator[_Template]:
     """Yield whatever looks like a pod template or a container, in a resource of any kind."""
     if isinstance(node, list):
         for index, each in enumerate(node):
-            yield from _templates(each, (*path, str(index)))
+            yield from _templates(each, (*path, str(index)), pods)
     elif isinstance(node, dict):
         spec = node["spec"] if isinstance(node.get("spec"), dict) else node
         if isinstance(spec.get("containers"), list) and spec["containers"]:
-            yield path, node if spec is not node else {"spec": spec, "isPart": True}
+            yield _Template(path, {"spec": spec} if spec is node else node, pods, spec is node)
         elif any(isinstance(node.get(key), list) for key in ("command", "args")) or (
             "storageUri" in node
         ):
-            yield path, {"spec": {"containers": [node]}, "isPart": True}
+            yield _Template(path, {"spec": {"containers": [node]}}, pods, is_part=True)
         else:
             for key, each in node.items():
                 if key not in _NO_SERVER:
-                    yield from _templates(each, (*path, str(key)))
+                    yield from _templates(each, (*path, str(key)), pods * _replicas(node, key))
+
+
+def _replicas(node: Manifest, key: str) -> int:
+    count = node.get("replicas", node.get("minReplicas"))
+    if key == "workerTemplate" and isinstance(node.get("size"), int):
+        count = node["size"] - ("leaderTemplate" in node)
+    return count if isinstance(count, int) else 1
 
 
 def _serving(
-    path: Sequence[str], template: Manifest, body: Manifest, config_maps: ConfigMaps
+    found: _Template, body: Manifest, config_maps: ConfigMaps
 ) -> tuple[ContainerFacts, bool]:
     """Return the container that serves, and whether the manifest has all of it."""
+    path, template, _, is_part = found
     spec = _valid_spec(template)
     kind, notes = str(body.get("kind") or "Pod"), _metadata(template).get("annotations") or {}
     notes = notes | describing(_metadata(body).get("annotations"))
@@ -195,8 +206,8 @@ def _serving(
         return PodFacts.of(whole, notes, config_maps).serving
 
     own = read()
-    if not (own.server.args and (template.get("isPart") or (not path and kind != "Pod"))):
-        return own, own.server.args is not None or not template.get("isPart")
+    if not (own.server.args and (is_part or (not path and kind != "Pod"))):
+        return own, own.server.args is not None or not is_part
     # Its controller may add arguments and variables. Others override the flags of a base.
     whole = read(args=[UNKNOWN_FLAGS], envFrom=[{"secretRef": {}}]).server.args
     if whole and not kind.endswith(("Runtime", "Config", "Template")):
@@ -222,12 +233,6 @@ def _as_valid(container: Manifest) -> Manifest:
 def _text(value: Any) -> str:
     """YAML reads a bare 4 or true as another type than the text that was meant."""
     return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def _role(path: Sequence[str]) -> str | None:
-    if {"leaderTemplate", "headGroupSpec"}.intersection(path):
-        return "leader"
-    return "worker" if {"workerTemplate", "workerGroupSpecs"}.intersection(path) else None
 
 
 def _row(name: str, container: ContainerFacts, **more: Any) -> Row:

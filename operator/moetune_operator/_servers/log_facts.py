@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Container, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import Self
 
@@ -42,23 +42,19 @@ class LogFacts:
         start = list(takewhile(lambda line: not started.search(line[:_MAX_LINE]), lines))
         short = [line[:_MAX_LINE] for line in start]
         said = [line for line in short if ANY in line]
-        facts = cls(
-            has_started=len(start) < len(lines),
+        engines, has_started = ENGINES.values(), len(start) < len(lines)
+        missing = (path for each in engines for path in _captures(each.log.missing, short))
+        backends = next((b for each in engines if (b := _backends(each, short)) is not None), None)
+        return cls(
+            args=next(filter(None, (_arguments(each, start) for each in engines)), None),
+            loaded=_paths(path for each in engines for path in _captures(each.log.loaded, short)),
+            missing=_paths(path.rpartition("/")[2] for path in missing),
+            backends=backends if has_started else backends or None,  # More rows may follow.
+            has_started=has_started,
             has_plugin=bool(said),
             plugin_serves=next(_captures(re.escape(SERVES) + "(.{1,300})", said), ""),
             plugin_problem=next(_captures(re.escape(STANDS_ASIDE) + "(.{1,300})", said), ""),
         )
-        for engine in ENGINES.values():
-            missing = (paths.rpartition("/")[2] for paths in _captures(engine.log.missing, short))
-            facts = replace(
-                facts,
-                args=facts.args or _arguments(engine, start),
-                loaded=facts.loaded or _paths(_captures(engine.log.loaded, short)),
-                missing=facts.missing or _paths(missing),
-                backends=facts.backends if facts.backends is not None else _backends(engine, short),
-            )
-        is_cut = facts.backends == () and not facts.has_started  # The table may have more rows.
-        return replace(facts, backends=None) if is_cut else facts
 
     @property
     def wanted(self) -> list[str]:

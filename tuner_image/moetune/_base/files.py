@@ -33,12 +33,16 @@ def check_value_count(text: str | bytes) -> str | bytes:
 
 def read_json(path: Path) -> dict[str, Any]:
     """Read a JSON object: plain or gzipped, in UTF-8, -16 or -32, with or without a BOM."""
+    return parse_json(read_bytes(path), str(path))
+
+
+def parse_json(data: bytes, name: str) -> dict[str, Any]:
     try:
-        value = json.loads(_read_text(path))
+        value = json.loads(_bounded(data, name))
     except (ValueError, RecursionError) as error:
-        raise MoetuneError(f"{path} is not valid JSON: {error}.") from None
+        raise MoetuneError(f"{name} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
-        raise MoetuneError(f"{path} holds no JSON object.")
+        raise MoetuneError(f"{name} holds no JSON object.")
     return value
 
 
@@ -51,7 +55,7 @@ def read_json_or_yaml(path: Path) -> Any:
 
 def read_yaml_documents(path: Path, max_kib: int = _MAX_MANIFEST_KIB) -> list[Any]:
     """Read the one value of a JSON file, or each document of a YAML file."""
-    data = _read_text(path)
+    data = _bounded(read_bytes(path), str(path))
     with suppress(ValueError, RecursionError):
         return [json.loads(data)]  # YAML takes no tabs, which indent much JSON.
     if len(data) > max_kib * 1024:
@@ -81,12 +85,11 @@ def _load_yaml(data: bytes) -> Iterator[Any]:
         yield loader.construct_document(root)
 
 
-def _read_text(path: Path) -> bytes:
-    data = read_bytes(path)
+def _bounded(data: bytes, name: str) -> bytes:
     try:
         check_value_count(data)
     except ValueError as error:
-        raise MoetuneError(f"{path} is too large: {error}.") from None
+        raise MoetuneError(f"{name} is too large: {error}.") from None
     return data
 
 

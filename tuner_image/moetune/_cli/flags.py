@@ -25,7 +25,9 @@ RayAddress = Annotated[str | None, typer.Option(help="Use the free GPUs of this 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def parse_counts(option: str, text: str, most: int = MAX_TOKENS) -> tuple[int, ...]:
+def parse_counts(option: str, text: str | None, most: int = MAX_TOKENS) -> tuple[int, ...] | None:
+    if text is None:
+        return None
     words = text.replace(",", " ").split()
     for word in words:
         if not (word.isdecimal() and len(word) < 10 and 1 <= int(word) <= most):
@@ -33,12 +35,6 @@ def parse_counts(option: str, text: str, most: int = MAX_TOKENS) -> tuple[int, .
                 f"{option} takes numbers from 1 to {most}, such as 1,8,64, not {word[:20]!r}."
             )
     return tuple(map(int, words))
-
-
-def optional_counts(
-    option: str, text: str | None, most: int = MAX_TOKENS
-) -> tuple[int, ...] | None:
-    return None if text is None else parse_counts(option, text, most)
 
 
 def parse_duration(text: str | None) -> int | None:

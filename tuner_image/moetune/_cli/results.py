@@ -83,8 +83,8 @@ def verify(
         raise MoetuneError("moetune verify is for vLLM.")
     os.environ.update(args.known_variables)  # The engine's processes inherit them.
     more = read_engine_args(engine_args) if engine_args else {}
-    steps = flags.parse_counts("--decode", decode), flags.parse_counts("--prefill", prefill)
-    sizes = Sizes(*steps, context)
+    batches = flags.parse_counts("--decode", decode) or ()
+    sizes = Sizes(batches, flags.parse_counts("--prefill", prefill) or (), context)
     is_pinned = more.get("moe_backend", args.moe_backend) != "auto"
     setup = _change(configs, traffic, is_pinned=is_pinned, plugin=kernels)
     description = describe(model, args.get(Role.REVISION) or None)

@@ -82,13 +82,13 @@ def tune(
     from moetune._tuning import run as tuning
 
     lora = tuning.lora_of(
-        flags.optional_counts("--max-loras", max_loras, MAX_LORA_SIZE),
-        flags.optional_counts("--lora-ranks", lora_ranks, MAX_LORA_SIZE),
+        flags.parse_counts("--max-loras", max_loras, MAX_LORA_SIZE),
+        flags.parse_counts("--lora-ranks", lora_ranks, MAX_LORA_SIZE),
     )
     if not lora and (adapters := server.args.adapters()):
         lora = tuning.lora_of(adapters[:1], adapters[1:])
     options = tuning.options_of(
-        tokens=flags.optional_counts("--tokens", tokens),
+        tokens=flags.parse_counts("--tokens", tokens),
         moe_backend=server.args.moe_backend,
         effort=effort,
         search_space=read_search_space(search_space) if search_space else None,
@@ -137,7 +137,7 @@ def compare(
 
     context = tuning.RunContext(ray_address=ray_address)
     if configs is None:
-        counts, work = flags.optional_counts("--tokens", tokens), server.work(lora=False)
+        counts, work = flags.parse_counts("--tokens", tokens), server.work(lora=False)
         options = tuning.options_of(
             tokens=counts, effort=effort, compare_backends=True, engine=server.args.engine
         )
