@@ -14,7 +14,7 @@ from statistics import mean
 
 from moetune._kernel.benchmark import Benchmarker, BenchmarkRequest, Outcome, Timing
 from moetune._kernel.config import Config, ConfigByTokens, nearest_key_range
-from moetune._search.accept.finalists import Selector
+from moetune._search.accept.finalists import select
 from moetune._search.timings import SearchTimings
 
 _BASELINE, _CANDIDATE = Config(64, 64, 64, 1, 4, 3), Config(64, 128, 64, 1, 4, 3)
@@ -56,11 +56,11 @@ def simulate(truth: Truth, noise: float, repeats: int) -> tuple[float, float]:
     assert last is not None
     shares, losses = [], []
     for seed in range(repeats):
-        selector = Selector(ConfigByTokens.of([(1, _BASELINE)]), _KEYS, probe_edges=True)
         # The search has found it ahead, by luck or not.
         timings = SearchTimings({_TOKENS: {_BASELINE: 100, _CANDIDATE: 96}}, {})
-        (found,) = selector.select(_Noisy(truth, noise, seed), timings)
-        served = range(found.first, (found.last or 0) + 1) if found.winner else range(0)
+        baseline = ConfigByTokens.always(_BASELINE)
+        tuned, _ = select(_Noisy(truth, noise, seed), timings, baseline, _KEYS)
+        served = range(*tuned.starts[1:]) if _CANDIDATE in dict(tuned.steps).values() else range(0)
         shares.append(len(served) / (last + 1 - first))
         losses.append(any(truth(tokens, 1) < 1 for tokens in served))
     return mean(shares), mean(losses)

@@ -4,13 +4,12 @@ import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, product
-from statistics import geometric_mean, mean, stdev
+from statistics import geometric_mean, mean, median, stdev
 from typing import Any
 
 from moetune._kernel.benchmark import BenchmarkRequest, Failure, ShapeBenchmarker, Timing
 from moetune._kernel.config import Config
 from moetune._kernel.setup import BenchmarkSpec
-from moetune._search.accept.paired import median_speedup
 
 _REPETITIONS, RANDOM_COUNTS = 16, 48
 _ROUTINGS = ("uniform", "skewed")
@@ -179,6 +178,11 @@ def _point(tokens: int, timings: Mapping[Config, Timing], *configs: Config) -> P
         _speedups(timings[old], timings[new]) for old in (engine, heuristic)
     )
     return Point(tokens, new != engine, over_engine, over_heuristic)
+
+
+def median_speedup(old: Sequence[float], new: Sequence[float]) -> float:
+    """The first repetition only warms up."""
+    return median(before / after for before, after in zip(old[1:], new[1:], strict=True))
 
 
 def _speedups(old: Timing, new: Timing) -> tuple[float, ...]:

@@ -54,9 +54,7 @@ def climb(benchmarker: ShapeBenchmarker, spec: BenchmarkSpec) -> dict[int, Confi
     ]
 
     timings = SearchTimings.empty(spec.tokens)
-    pending = PendingBatches(
-        benchmarker, timings, {count: kernel_info.baseline.at(count) for count in spec.tokens}
-    )
+    pending = PendingBatches(benchmarker, timings, kernel_info.baseline)
     for by_tokens in filter(None, (kernel_info.baseline, kernel_info.heuristic)):
         pending.start((by_tokens.at(count), count) for count in spec.tokens)
     trials = [(seed, count) for seed in seeds for count in spec.tokens]

@@ -89,8 +89,7 @@ class Replayed(ReplayBenchmarker):
         return super().run(requests)
 
 
-def always(config):
-    return ConfigByTokens.of([(1, config)])
+always = ConfigByTokens.always
 
 
 def distance(config, goal):

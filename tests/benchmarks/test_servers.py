@@ -2,10 +2,8 @@
 
 from benchmarks.servers import measure
 from moetune._kernel.candidate import OnBackend
-from moetune._kernel.config import DOWN_OFF, Config
-from moetune._kernel.setup import DownFile
-from moetune._records.options import DEFAULT_TOKENS, Options
-from tests.benchmarkers import Simulated, always
+from moetune._records.options import Options
+from tests.benchmarkers import Simulated
 from tests.samples import CUTLASS, SHAPE, SLOW
 
 
@@ -30,15 +28,10 @@ def test_a_faster_default_and_a_loss_on_new_routings_are_both_reported():
 
 
 def test_a_refinement_is_credited_with_its_gain_over_the_steps_before_it():
-    tma, off = (("USE_TMA", True),), Config.from_settings(DOWN_OFF)
-    how = {"off": off, "independent": True, "toggles": (tma,)}
-    file = DownFile(baseline=always(off), tokens=DEFAULT_TOKENS, **how)
-
     def time(config, call):
-        if config.extra != tma:
-            return 100
-        return 40 if file.served(config, call.tokens).warps != config.warps else 80
+        return (80 if config.block_m == 4 else 100) / (2 if config.extra else 1)
 
-    benchmarker = Simulated(time, engine="sglang", down=file, optional_keys=(tma,))
-    _, figures = measure(benchmarker, SHAPE, Options(engine="sglang"), counts=0)
-    assert figures["refinements"] == {"OptionalKeys": 1.25, "DownProjection": 2}
+    benchmarker = Simulated(time, min_block_m=4, optional_keys=(("USE_TMA", True),))
+    _, figures = measure(benchmarker, SHAPE, Options(kernels=False), counts=0)
+    # Small tiles are tried at 3 of the 11 token counts, and 8 rows gain nothing here.
+    assert figures["refinements"] == {"SmallTiles": round(1.25 ** (3 / 11), 3), "OptionalKeys": 2}

@@ -41,8 +41,8 @@ def layer(shape):
 
 def read_at(shape, deep_gemm=True):
     with patch.object(triton_moe, "is_deep_gemm_e8m0_used", lambda: deep_gemm):
-        file = layer(shape)[0].down_file(TOKENS)
-    return file and file.tokens
+        experts, _ = layer(shape)
+        return experts.down_file(TOKENS) and list(filter(experts.reads_down, TOKENS))
 
 
 def launched(call):

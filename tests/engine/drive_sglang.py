@@ -73,7 +73,7 @@ def through_files(shape, winner):
     lookup.check_file_name(shape, DEVICE)
     by_tokens = lookup.baseline(shape)[0].replace(49, 80, winner)
     name = files.subfolder("3.6.0") + files.file_name(shape, DEVICE)
-    downs = lookup.down_file(shape, (64,)).table(by_tokens, [64])
+    downs = lookup.down_file(shape).table(by_tokens, [64])
     for path, table in {name: by_tokens.table([64]), down_name(name): downs}.items():
         if table:
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
@@ -96,7 +96,7 @@ def outcomes(timer, changes):
     kernel_info = timer.load(BenchmarkSpec(replace(SMALL, **changes), (4,)))
     plain = Config(16, 64, 64, 1, 4, 3)
     configs = {"theirs": kernel_info.baseline.at(4), "deep": plain._replace(block_k=128)}
-    if kernel_info.down.toggles:
+    if kernel_info.optional_keys:
         configs["apart"] = plain.with_down(plain._replace(block_n=32, extra=TMA))
     outcome = timer.run(BenchmarkRequest(tuple(configs.values()), 4, 2))
     return {
@@ -122,7 +122,7 @@ real_sglang.pretend(DEVICE)
 real_sglang.run_on_cpu()
 timer = SglangTimer(interpreted.gpu())
 answers = {"runs": {name: outcomes(timer, changes) for name, changes in RUN.items()}}
-answers["TMA"] = [name for name, s in LOADED.items() if lookup.down_file(s, (1,)).toggles]
+answers["TMA"] = [name for name, s in LOADED.items() if lookup.optional_keys(s)]
 answers["apart"] = {name: through_files(s, UP.with_down(DOWN)) for name, s in LOADED.items()}
 answers["alone"] = {name: through_files(LOADED[name], UP) for name in ("no file", "bundled down")}
 print(json.dumps(answers | {"merged": merged(sys.argv[1]), "blocks": finer_blocks()}))

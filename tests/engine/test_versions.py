@@ -32,7 +32,7 @@ def test_a_candidate_is_timed_as_its_files_would_be_served(newer, oldest):
 
 
 def test_a_key_is_kept_only_on_a_version_that_takes_it(newer, oldest):
-    assert (newer["optional keys"], oldest["optional keys"]) == ([[["USE_TMA", False]]], [])
+    assert (newer["optional keys"], oldest["optional keys"]) == ([["USE_TMA", False]], [])
 
 
 def test_what_a_version_cannot_serve_with_the_timed_kernel_is_refused(newer, oldest):

@@ -36,7 +36,7 @@ def benchmarker():
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_projections_run_apart_in_each_kind_of_layer(benchmarker, kind):
     kernel_info = benchmarker.load(BenchmarkSpec(replace(SMALL, **KINDS[kind]), TOKENS))
-    extras = ((), *kernel_info.down.toggles)
+    extras = {(), kernel_info.optional_keys}
     pairs = [UP._replace(extra=a).with_down(DOWN._replace(extra=b)) for a in extras for b in extras]
     outcomes = benchmarker.run(
         [BenchmarkRequest((kernel_info.baseline.at(n), *pairs), n, 2) for n in TOKENS]

@@ -71,7 +71,7 @@ def test_values_of_an_extra_key_are_combined_with_the_others():
 
 
 @pytest.mark.parametrize("off", [False, 0])
-@pytest.mark.parametrize(("taken", "extra"), [((NO_TMA,), NO_TMA), ((), ())])
+@pytest.mark.parametrize(("taken", "extra"), [(NO_TMA, NO_TMA), ((), ())])
 def test_use_tma_is_written_as_a_boolean_and_only_if_the_engine_takes_it(off, taken, extra):
     space = {"configs": [FAST.settings() | {"use_tma": off, "SPLIT_K": 1}]}
     found = winner(FAST._replace(extra=extra), {"optional_keys": taken}, search_space=space)

@@ -7,7 +7,7 @@ import pytest
 
 from moetune._kernel.config import Config, ConfigByTokens
 from moetune._records.options import DEFAULT_TOKENS
-from moetune._search.accept.finalists import Selector
+from moetune._search.accept import finalists
 from moetune._search.timings import SearchTimings
 from tests.benchmarkers import Simulated, always, tune
 from tests.samples import FAST, SHAPE, SLOW
@@ -17,10 +17,9 @@ OTHER = Config(64, 64, 64, 1, 4, 3)
 
 def select(time, searched=None, *, tokens=64, keys=(32, 64, 128), baseline=((1, SLOW),)):
     """Return the selection at one token count, and the steps of the file that it gives."""
-    selector = Selector(ConfigByTokens.of(baseline), keys, probe_edges=True)
     timings = SearchTimings({tokens: searched or {SLOW: 100, FAST: 80}}, {})
-    (selection,) = selector.select(Simulated(time), timings)
-    return selection, selector.apply([selection]).steps
+    tuned, (selection,) = finalists.select(Simulated(time), timings, ConfigByTokens(baseline), keys)
+    return selection, tuned.steps
 
 
 def candidate(time):
@@ -48,7 +47,7 @@ NO_WINS = {
 @pytest.mark.parametrize("case", NO_WINS)
 def test_the_baseline_stays(case):
     selection, steps = select(candidate(NO_WINS[case]))
-    assert (selection.winner, selection.before_us, selection.after_us) == (None, 100, 100)
+    assert (selection.before_us, selection.after_us) == (100, 100)
     assert steps == ((1, SLOW),)
 
 
@@ -56,8 +55,8 @@ def test_behind_configs_that_lose_under_one_routing_a_steady_gain_is_found():
     lopsided = {FAST._replace(stages=n): (105, 60) for n in range(5, 10)}
     times = {SLOW: (100, 100), OTHER: (95, 95), **lopsided}
     searched = {config: sum(us) / 2 for config, us in times.items()}
-    selection, _ = select(lambda config, call: times[config][call.skewed], searched, keys=[64])
-    assert (selection.winner, selection.after_us) == (OTHER, 95)
+    selection, steps = select(lambda config, call: times[config][call.skewed], searched, keys=[64])
+    assert (steps, selection.after_us) == (((1, OTHER), (65, SLOW)), 95)
 
 
 @pytest.mark.parametrize("losers", [1, 3])
@@ -68,8 +67,8 @@ def test_if_the_fastest_lose_on_held_out_samples_the_next_one_wins(losers):
     def time(config, call):
         return 103 if call.held_out and config in lucky else times[config]
 
-    selection, _ = select(time, times, keys=[64])
-    assert (selection.winner, selection.after_us) == (OTHER, 95)
+    selection, steps = select(time, times, keys=[64])
+    assert (steps, selection.after_us) == (((1, OTHER), (65, SLOW)), 95)
 
 
 @pytest.mark.parametrize(
@@ -95,15 +94,15 @@ def test_a_winner_ends_where_it_loses():
 )
 def test_a_winner_stops_short_of_a_loss_within_its_range(slower, first, last):
     time = candidate(lambda call: 102 if call.tokens in slower else 96)
-    selection, _ = select(time, {SLOW: 100, FAST: 96}, tokens=512, keys=[256, 512, 1024])
-    assert (selection.first, selection.last) == (first, last)
+    _, steps = select(time, {SLOW: 100, FAST: 96}, tokens=512, keys=[256, 512, 1024])
+    assert steps == ((1, SLOW), (first, FAST), (last + 1, SLOW))
 
 
 def test_every_served_count_lies_within_a_sixteenth_of_a_validated_one():
     benchmarker = Simulated(candidate(lambda c: 103 if c.held_out and c.tokens == 16384 else 80))
-    selector = Selector(always(SLOW), DEFAULT_TOKENS, probe_edges=True)
     timings = SearchTimings({count: {SLOW: 100, FAST: 80} for count in DEFAULT_TOKENS}, {})
-    assert selector.apply(selector.select(benchmarker, timings)).steps == ((1, FAST), (12289, SLOW))
+    tuned, _ = finalists.select(benchmarker, timings, always(SLOW), DEFAULT_TOKENS)
+    assert tuned.steps == ((1, FAST), (12289, SLOW))
     validated = sorted({r.tokens for r in benchmarker.requests if r.held_out} - {16384})
     assert (validated[0], validated[-1]) == (1, 12288)
     assert all(high - low <= max(1, low / 16) for low, high in pairwise(validated))
@@ -121,8 +120,8 @@ def test_at_an_edge_a_few_slow_samples_are_noise_and_a_third_are_not(one_in, end
 
 
 def test_a_failure_on_a_later_sample_is_a_loss():
-    selection, _ = select(candidate(lambda call: {3: 110, 12: None}.get(call.sample, 80)))
-    assert selection.winner is None
+    _, steps = select(candidate(lambda call: {3: 110, 12: None}.get(call.sample, 80)))
+    assert steps == ((1, SLOW),)
 
 
 def test_samples_that_differ_in_their_work_are_neither_noise_nor_gain():
@@ -138,5 +137,5 @@ def test_a_winner_must_also_beat_the_engines_next_config():
 
 def test_noise_alone_almost_never_wins():
     rng = random.Random(0)
-    selections = [select(lambda *_: rng.gauss(100, 3))[0] for _ in range(500)]
-    assert sum(selection.winner is not None for selection in selections) <= 5
+    files = [select(lambda *_: rng.gauss(100, 3))[1] for _ in range(500)]
+    assert sum(steps != ((1, SLOW),) for steps in files) <= 5

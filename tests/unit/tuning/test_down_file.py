@@ -25,16 +25,12 @@ BEST = Config(16, 256, 128, 64, 8, 3, ON)
 BUNDLED = ConfigByTokens.of([(1, OFF), (70, BUNDLED_ON), (2000, OFF)])
 
 
-def down_file(spec):
-    return DownFile(baseline=BUNDLED, tokens=spec.tokens, off=OFF)
-
-
 def kernel(main=SLOW):
     def time(config, call):
         up = {SLOW: 60, main: 50}.get(config.with_down(None), 90)
         return up + (40 if config.down_config == BEST else 50)
 
-    return Simulated(time, down=down_file)
+    return Simulated(time, down=DownFile(BUNDLED))
 
 
 def tuned(benchmarker, tokens=(64,), **options):
@@ -61,7 +57,7 @@ def test_a_winner_ends_where_it_loses_beside_another_down_config():
     def time(config, call):
         return 100 if config == SLOW else 80 if config == FAST and call.tokens != 70 else 120
 
-    main, _ = served(tuned(Simulated(time, down=down_file)))
+    main, _ = served(tuned(Simulated(time, down=DownFile(BUNDLED))))
     assert main.steps == ((1, SLOW), (57, FAST), (70, SLOW))
 
 

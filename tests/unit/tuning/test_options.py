@@ -96,7 +96,7 @@ def test_a_roofline_that_a_measurement_beats_ends_no_search_and_is_not_reported(
 @pytest.mark.parametrize("portable", [False, True])
 def test_a_key_of_newer_engines_is_kept_unless_the_file_must_be_portable(portable):
     space = SearchSpace(configs=[BEST.settings() | dict(NO_TMA)])
-    benchmarker = Simulated(lambda c, call: 90 if c.extra else 100, optional_keys=(NO_TMA,))
+    benchmarker = Simulated(lambda c, call: 90 if c.extra else 100, optional_keys=NO_TMA)
     result = tune(benchmarker, search_space=space, portable=portable)
     assert ('"USE_TMA":false' in result.model_dump_json()) != portable
 

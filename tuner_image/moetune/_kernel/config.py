@@ -1,7 +1,7 @@
 """Kernel configs, and which one serves each token count. Imports only the standard library."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from operator import itemgetter
@@ -75,6 +75,10 @@ class ByTokens(Generic[_C]):
         return cls(tuple(next(equal) for _, equal in groupby(steps, key=itemgetter(1))))
 
     @classmethod
+    def always(cls, config: _C) -> "ByTokens[_C]":
+        return cls(((1, config),))
+
+    @classmethod
     def nearest(cls, table: Mapping[int, _C]) -> "ByTokens[_C]":
         """Read a file as the engines do: the nearest key wins, and on a tie the lower one."""
         keys = sorted(table)
@@ -97,12 +101,12 @@ class ByTokens(Generic[_C]):
         return self.steps[bisect_right(self.starts, tokens) - 1][1]
 
     def replace(self, first: int, last: int | None, config: _C) -> "ByTokens[_C]":
-        """Return a copy with `config` from `first` to `last` tokens. None is no end."""
-        steps = [step for step in self.steps if step[0] < first] + [(first, config)]
-        if last is not None:
-            steps.append((last + 1, self.at(last + 1)))
-            steps += [step for step in self.steps if step[0] > last + 1]
-        return ByTokens.of(steps)
+        return self.splice(first, last, ByTokens.always(config))
+
+    def splice(self, first: int, last: int | None, other: "ByTokens[_C]") -> "ByTokens[_C]":
+        """Return a copy that follows `other` from `first` to `last` tokens. None is no end."""
+        starts = sorted({*self.starts, *other.starts, first, (last or 0) + 1})
+        return self.of((n, (other if first <= n <= (last or n) else self).at(n)) for n in starts)
 
     def table(self, keys: Iterable[int]) -> dict[int, _C]:
         """Return a file that has these keys, and gives exactly these configs by nearest key."""
@@ -120,10 +124,6 @@ def exact_keys(keys: Iterable[int], starts: Iterable[int]) -> list[int]:
         if not (missed := steps - {nearest_key_range(key, ordered)[0] for key in ordered}):
             return ordered
         chosen.update(key for start in missed for key in (start - 1, start))
-
-
-def neighbours_on(axis: Sequence[int], value: int) -> list[int]:
-    return [n for n in axis if n < value][-1:] + [n for n in axis if n > value][:1]
 
 
 def nearest_key_range(key: int, keys: list[int]) -> tuple[int, int | None]:

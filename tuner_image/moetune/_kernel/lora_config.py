@@ -49,10 +49,6 @@ class LoraConfig(NamedTuple):
         }
         return Config.from_settings({"BLOCK_SIZE_M": self.block_m} | values | self._flag())
 
-    def with_tile(self, index: int, tile: Tile) -> "LoraConfig":
-        a, b, c, d = (tile if at == index else old for at, old in enumerate(self.tiles))
-        return self._replace(tiles=(a, b, c, d))
-
     def entry(self, kernel: str) -> dict[str, int]:
         """Return the entry of one kernel's file. Only the first kernel's decides on the sort."""
         settings = {"block_m": self.block_m, **self.tiles[KERNELS.index(kernel)]._asdict()}

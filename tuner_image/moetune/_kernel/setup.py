@@ -9,7 +9,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Literal
 
-from moetune._kernel.config import Config, ConfigByTokens, Extra, Settings
+from moetune._kernel.config import DOWN_OFF, Config, ConfigByTokens, Extra, Settings
 from moetune._kernel.lora_config import Adapters
 from moetune._kernel.parameters import KEYS, Vendor, compiler_options
 from moetune._kernel.shape import Shape
@@ -81,16 +81,14 @@ class BenchmarkSpec:
         return max(self.tokens) * 3 // 2
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class DownFile:
     """A second file, in which the engine takes a config for the down projection alone."""
 
     baseline: ConfigByTokens
-    tokens: tuple[int, ...]  # those of the spec's token counts at which the engine reads it
-    off: Config  # the entry that makes the engine use the main config
     # Each entry is a whole config, except for BLOCK_SIZE_M. No entry can then mean `off`.
     independent: bool = False
-    toggles: tuple[Extra, ...] = ()  # worth trying on either projection alone
+    off = Config.from_settings(DOWN_OFF)
 
     def served(self, config: Config, tokens: int) -> Config:
         """Return the down projection's config that goes with `config`."""
@@ -126,7 +124,7 @@ class KernelInfo:
     backend: Backend | None = None
     shared_memory: int | None = None
     needed_keys: Extra = ()  # in every config
-    optional_keys: tuple[Extra, ...] = ()  # that a user's config may have
+    optional_keys: Extra = ()  # that a user's config may have
     vendor: Vendor = Vendor.NVIDIA
     warp_size: int = 32  # threads
     min_block_m: int | None = None  # set where tiles smaller than the space's are worth trying
@@ -144,6 +142,6 @@ class KernelInfo:
         taken = {*KEYS, *(row.name for row in compiler_options(self.vendor))}
         given = settings.items()
         # An optional key with any other value is at the engine's default, or unknown to it.
-        optional = [pair for extra in self.optional_keys for pair in extra if pair in given]
+        optional = [pair for pair in self.optional_keys if pair in given]
         config = Config.from_settings({key: value for key, value in given if key in taken})
         return config.with_extra((*optional, *self.needed_keys))

@@ -56,7 +56,7 @@ class ShapeResult(Record):
     warnings: Annotated[tuple[str, ...], Field(max_length=8)] = ()
     reused: bool = False
     rows: Annotated[tuple[Row, ...], Field(min_length=1)]
-    # Whether the engine's heuristic won at token counts between those of the rows.
+    # Whether the engine's heuristic won between the rows' token counts. Only release 0.2 sets it.
     won_between: bool = False
     # The file's content, by token count.
     configs: Annotated[dict[Count, Launchable], Field(min_length=1, max_length=1024)]

@@ -52,23 +52,21 @@ class Search:
         The user's `given` configs are timed at their token counts, also outside the space.
         """
         self._timings, self._kernel_info, self._size = timings, kernel_info, len(space)
-        self._baseline = {count: kernel_info.baseline.at(count) for count in timings.times}
-        self._given = [*self._baseline.items(), *given.items()]
+        counts = list(timings.times)
+        self._given = [*((n, kernel_info.baseline.at(n)) for n in counts), *given.items()]
         if kernel_info.heuristic:
-            self._given += [(count, kernel_info.heuristic.at(count)) for count in timings.times]
+            self._given += [(n, kernel_info.heuristic.at(n)) for n in counts]
         others = [config for _, config in self._given]
         self._configs = list(dict.fromkeys([*space, *others]))
         self._index = {config: index for index, config in enumerate(self._configs)}
         self._kernel = MaternKernel(self._configs)
         # By token count and config: what is still worth timing.
-        self._open = np.tile(np.arange(len(self._configs)) < len(space), (len(self._baseline), 1))
-        self._specialization = {
-            count: kernel_info.specializations.get(count, 0) for count in self._baseline
-        }
-        self._pending = PendingBatches(benchmarker, timings, self._baseline)
+        self._open = np.tile(np.arange(len(self._configs)) < len(space), (len(counts), 1))
+        self._specialization = {n: kernel_info.specializations.get(n, 0) for n in counts}
+        self._pending = PendingBatches(benchmarker, timings, kernel_info.baseline)
         if prune:
             block_m = np.array([config.block_m for config in self._configs])
-            bounds = np.array([block_m_bounds(shape, count) for count in self._baseline])
+            bounds = np.array([block_m_bounds(shape, count) for count in counts])
             self._open &= (block_m >= bounds[:, :1]) & (block_m <= bounds[:, 1:])
 
     def run(
@@ -78,13 +76,12 @@ class Search:
         opening = opening_configs(self._configs[: self._size])
         self._pending.start(self._trials([self._index[config] for config in opening]))
         self._pending.start((config, count) for count, config in self._given)
-        finished = True
-        for batch in chain(self._batches(budget), self._refined(refinements)):
-            if not (finished := go_on()):
-                break
+        for batch in self._batches(budget):
+            if not go_on():
+                self._pending.drain()
+                return False
             self._pending.start(batch)
-        self._pending.drain()
-        return finished
+        return self._pending.run(chain(*refinements), go_on)
 
     def _batches(self, budget: int) -> Iterator[list[Trial]]:
         builds = int(
@@ -108,17 +105,11 @@ class Search:
                 break
             yield batch
 
-    def _refined(self, refinements: Iterable[Refinement]) -> Iterator[list[Trial]]:
-        self._pending.drain()
-        for trials in filter(None, chain(*refinements)):
-            yield trials
-            self._pending.drain()
-
     def _next_in_order(self) -> list[Trial]:
         return self._trials(np.flatnonzero(self._open.any(axis=0))[: 4 * _BATCH].tolist())
 
     def _trials(self, indices: Sequence[int]) -> list[Trial]:
-        rows = list(enumerate(self._baseline))
+        rows = list(enumerate(self._timings.times))
         return [(self._configs[i], n) for i in indices for row, n in rows if self._open[row, i]]
 
     def _propose(self, budget: int, builds: int) -> list[Trial]:

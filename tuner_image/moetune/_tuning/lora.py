@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Sequence
 
-from moetune._kernel.benchmark import Benchmarker, ShapeBenchmarker
-from moetune._kernel.config import Config, ConfigByTokens, nearest_key_range
+from moetune._kernel.benchmark import ShapeBenchmarker
+from moetune._kernel.config import ConfigByTokens
 from moetune._kernel.lora_config import NAIVE, LoraConfig
-from moetune._kernel.setup import BenchmarkSpec, LoraKernelInfo
+from moetune._kernel.setup import BenchmarkSpec
 from moetune._records.lora_result import LoraResult, LoraRow
 from moetune._records.options import Effort
-from moetune._search.accept.finalists import Selector
-from moetune._search.accept.paired import rough_speedups
-from moetune._search.accept.token_range import RangeCandidate, validate_ranges
-from moetune._search.refine.lora import LoraSearch
+from moetune._search.accept.finalists import select
+from moetune._search.accept.paired import beside
+from moetune._search.accept.token_range import validate_ranges
+from moetune._search.pending import PendingBatches
+from moetune._search.refine.lora import lora_batches
+from moetune._search.timings import SearchTimings
 
 _STEPS = {Effort.QUICK: 1, Effort.STANDARD: 4, Effort.EXHAUSTIVE: 16}
-_REPETITIONS = 6
 
 
 def tune_lora(
@@ -26,67 +27,41 @@ def tune_lora(
 ) -> tuple[LoraResult, bool]:
     """Return the result, and whether the search ran to its end."""
     kernel_info = benchmarker.load(spec)
+    baseline, lora = kernel_info.baseline, kernel_info.lora
     assert spec.adapters is not None
-    assert kernel_info.lora is not None
-    baseline = {count: kernel_info.baseline.at(count) for count in spec.tokens}
-    search = LoraSearch(benchmarker, baseline, kernel_info.lora.uses_tiles, spec.adapters.rank)
-    finished = search.run(_STEPS[effort], go_on)
-    jumps, recorded = kernel_info.lora.steps, bool(spec.expert_counts)
-    selector = Selector(
-        kernel_info.baseline, keys, probe_edges=True, other_steps=jumps, recorded=recorded
-    )
-    selections = selector.select(benchmarker, search.timings)
-    tuned = selector.apply(selections)
-    tuned, gains = _with_sort_flags(benchmarker, tuned, kernel_info.lora, spec.tokens, keys)
+    assert lora is not None
+    timings = SearchTimings.empty(spec.tokens)
+    batches = lora_batches(baseline, lora.uses_tiles, spec.adapters.rank, _STEPS[effort], timings)
+    finished = PendingBatches(benchmarker, timings, baseline).run(batches, go_on)
+    recorded = bool(spec.expert_counts)
+    tuned, selections = select(benchmarker, timings, baseline, keys, lora.steps, recorded=recorded)
+    gains: dict[int, float] = {}
+    if lora.last_naive is not None:  # The plugin can do the opposite of vLLM's rule for sorting.
+        opposite = {n: _flagged(tuned, naive=n > lora.last_naive) for n in spec.tokens}
+        tuned, gains = validate_ranges(benchmarker, tuned, opposite, keys, lora.steps)
     # The slowdown when the folder variable is set, and these kernels have no files.
-    unfiled = {n: (kernel_info.lora.without_lora_files, own) for n, own in baseline.items()}
-    losses = rough_speedups(benchmarker, unfiled, _REPETITIONS)
-
-    def scaled(us: float, factor: float | None) -> float | None:
-        return None if factor is None else round(us * factor, 2)
-
+    unfiled = ConfigByTokens.always(lora.without_lora_files)
+    tests = beside(benchmarker, unfiled, baseline, spec.tokens)
     rows = (
         LoraRow(
-            tokens=selection.tokens,
-            before_us=round(selection.before_us, 2),
-            unfiled_us=scaled(selection.before_us, losses.get(selection.tokens)),
-            after_us=round(selection.after_us, 2),
-            plugin_us=scaled(selection.after_us, gains.get(selection.tokens)),
+            tokens=each.tokens,
+            before_us=round(each.before_us, 2),
+            unfiled_us=None if test.failure else round(each.before_us * test.speedup, 2),
+            after_us=round(each.after_us, 2),
+            plugin_us=None
+            if lora.last_naive is None
+            else round(each.after_us / gains.get(each.tokens, 1), 2),
         )
-        for selection in selections
+        for each, test in zip(selections, tests.values(), strict=True)
     )
     result = LoraResult(
         **spec.adapters._asdict(),
-        configs_tried=len(search.timings.tried),
+        configs_tried=len(timings.tried),
         rows=tuple(rows),
         steps={start: LoraConfig.unpack(config) for start, config in tuned.steps},
     )
     return result, finished
 
 
-def _with_sort_flags(
-    benchmarker: Benchmarker,
-    tuned: ConfigByTokens,
-    kernel_info: LoraKernelInfo,
-    tokens: Sequence[int],
-    keys: Sequence[int],
-) -> tuple[ConfigByTokens, dict[int, float]]:
-    """Add the opposite of vLLM's rule for sorting where that wins. Also return the time ratios."""
-    if kernel_info.last_naive is None:
-        return tuned, {}
-
-    def whole(flag: Config, count: int) -> Config:
-        return tuned.at(count).with_extra(flag.extra)
-
-    opposite = []
-    for count in tokens:
-        flag = Config.from_settings({NAIVE: count > kernel_info.last_naive})
-        first, last = nearest_key_range(count, list(keys))
-        opposite.append(RangeCandidate(flag, count, first, last or count))
-    flagged, ratios = tuned, dict.fromkeys(tokens, 1.0)
-    accepted = validate_ranges(benchmarker, tuned, opposite, kernel_info.steps, whole)
-    for (flag, count, first, last), ratio in accepted.items():
-        ratios[count] = ratio
-        for start in (first, *(n for n in tuned.starts if first < n <= last)):
-            flagged = flagged.replace(start, last, whole(flag, start))
-    return flagged, ratios
+def _flagged(tuned: ConfigByTokens, *, naive: bool) -> ConfigByTokens:
+    return tuned.of((start, config.with_extra(((NAIVE, naive),))) for start, config in tuned.steps)

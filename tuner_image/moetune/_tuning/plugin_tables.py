@@ -1,7 +1,7 @@
 """Finds the ranges of token counts in which the plugin's kernels beat a backend."""
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from moetune._base.errors import EngineError
 from moetune._kernel.benchmark import Benchmarker, Failure
@@ -13,8 +13,9 @@ from moetune._plugin.layer import Layer
 from moetune._records.backend_comparison import MAX_REASON
 from moetune._records.options import DEFAULT_TOKENS, Options
 from moetune._records.table import PluginTable, Range
-from moetune._search.accept.finalists import Selector
-from moetune._search.kernels import search_kernels, time_again
+from moetune._search.accept.finalists import select
+from moetune._search.kernels import best_on, kernel_batches
+from moetune._search.pending import PendingBatches
 from moetune._search.timings import Timings
 from moetune._tuning.hooks import SearchHooks
 
@@ -44,14 +45,8 @@ class PluginSearch:
             return table.model_copy(update={"problem": timings.reason[:MAX_REASON]}), baseline
         assert isinstance(prepared, Prepared)
         self._hooks.report(0.93, f"validating the plugin's kernels against {backend}")
-        selector = Selector(
-            baseline,
-            sorted({*DEFAULT_TOKENS, *self._tokens}),
-            probe_edges=True,
-            recorded=bool(self._options.expert_counts),
-            limit=_limit,
-        )
-        schedule = selector.apply(selector.select(self._benchmarker, timings))
+        keys, recorded = {*DEFAULT_TOKENS, *self._tokens}, bool(self._options.expert_counts)
+        schedule, _ = select(self._benchmarker, timings, baseline, keys, recorded=recorded)
         found = {"layer": prepared.layer, "experts_class": prepared.experts_class}
         return table.model_copy(update=found | {"ranges": tuple(_ranges(schedule))}), schedule
 
@@ -68,25 +63,21 @@ class PluginSearch:
             return Failure(next(filter(None, reasons), "no kernel takes the tuned token counts"))
         search = f"{backend} {' '.join(names)} {source_digest()}"
         timings: Timings[Candidate] = self._hooks.resume(search, self._tokens)
-        at = {count: baseline.at(count) for count in self._tokens}
+        pending = PendingBatches(self._benchmarker, timings, baseline)
         try:
             if earlier := self._found.get(layer):
-                time_again(self._benchmarker, backend, at, earlier, timings)
+                pending.run([best_on(backend, earlier)])
             else:
                 go_on = self._hooks.watch(search, timings, lambda: 0.92)
-                self.has_ended &= search_kernels(
-                    self._benchmarker, backend, layer, names, at, timings, go_on
-                )
+                searches = (kernel_batches(OnBackend(backend, n), layer, timings) for n in names)
+                self.has_ended &= pending.run(chain(*searches), go_on)
+                self._hooks.save(search, timings)
         except EngineError as error:
             return Failure(str(error))
         self._found[layer] = timings
-        ran = timings.tried - timings.dropped.keys() - set(at.values())
+        ran = timings.tried - timings.dropped.keys() - set(map(baseline.at, self._tokens))
         why = next(iter(timings.dropped.values()), "the time limit was reached")
         return timings if ran else Failure(f"none of its kernels ran: {why}")
-
-
-def _limit(candidate: Candidate) -> int | None:
-    return KERNELS[candidate.kernel].max_tokens if isinstance(candidate, OnBackend) else None
 
 
 def _ranges(schedule: ByTokens[Candidate]) -> Iterator[Range]:

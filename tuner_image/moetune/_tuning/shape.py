@@ -15,8 +15,7 @@ from moetune._kernel.shape import Shape
 from moetune._records.lora_result import LoraResult
 from moetune._records.options import DEFAULT_TOKENS, Effort, Options
 from moetune._records.shape_result import Row, ShapeResult
-from moetune._search.accept.finalists import Selection, Selector
-from moetune._search.accept.heuristic_fallback import token_ranges, with_heuristic
+from moetune._search.accept.finalists import Selection, select
 from moetune._search.bayesian import Search
 from moetune._search.refine.refinements import refinements_for
 from moetune._search.space import candidates
@@ -59,24 +58,16 @@ def tune_shape(
     user_candidates = _user_candidates(options, kernel_info, tokens)
     cut_short = _search(benchmarker, shape, options, kernel_info, timings, user_candidates, hooks)
     hooks.report(0.85, "validating the finalists against the engine's own configs")
-    edges, recorded = kernel_info.grid is None, bool(spec.expert_counts)
-    selector = Selector(
+    by_tokens, selections = select(
+        benchmarker,
+        timings,
         kernel_info.baseline,
         keys,
-        probe_edges=edges,
-        other_steps=steps,
+        steps,
+        probe_edges=kernel_info.grid is None,
         user_candidates=user_candidates,
-        recorded=recorded,
+        recorded=bool(spec.expert_counts),
     )
-    selections = selector.select(benchmarker, timings)
-    by_tokens = selector.apply(selections)
-    ratios: dict[int, float] = {}
-    if kernel_info.heuristic:
-        among = token_ranges(
-            tokens, keys, (*by_tokens.starts, *kernel_info.heuristic.starts, *steps)
-        )
-        by_tokens, ratios = with_heuristic(benchmarker, by_tokens, kernel_info.heuristic, among)
-        selections = [replace(v, after_us=v.after_us * ratios.get(v.tokens, 1)) for v in selections]
     downs = kernel_info.down.table(by_tokens, keys) if kernel_info.down else {}
     lora, lora_cut_short = _tune_loras(benchmarker, spec, keys, options, hooks)
 
@@ -98,13 +89,10 @@ def tune_shape(
                 before=kernel_info.baseline.at(selection.tokens).settings(),
                 after=by_tokens.at(selection.tokens).settings(),
                 down=dict(by_tokens.at(selection.tokens).down) or None,
-                candidate_us=round(ratio * selection.before_us, 2)
-                if (ratio := selector.user_time_ratios.get(selection.tokens))
-                else None,
+                candidate_us=selection.users_us and round(selection.users_us, 2),
             )
             for selection in selections
         ),
-        won_between=bool(ratios.keys() - set(tokens)),
         configs={count: config.settings() for count, config in by_tokens.table(keys).items()},
         down_configs={count: config.settings() for count, config in downs.items()},
         lora=lora,
@@ -112,7 +100,7 @@ def tune_shape(
 
 
 def _roofline(
-    kernel_info: KernelInfo, timings: SearchTimings, selection: Selection[Config]
+    kernel_info: KernelInfo, timings: SearchTimings, selection: Selection
 ) -> float | None:
     """Return the roofline at a token count, unless a measurement has beaten it."""
     us = kernel_info.rooflines.get(selection.tokens)
@@ -198,7 +186,7 @@ def _space(shape: Shape, options: Options, kernel_info: KernelInfo) -> list[Conf
 
 
 def _warnings(
-    kernel_info: KernelInfo, selections: Sequence[Selection[Config]], cut_short: bool
+    kernel_info: KernelInfo, selections: Sequence[Selection], cut_short: bool
 ) -> tuple[str, ...]:
     warnings = []
     if kernel_info.shared_with:

@@ -6,7 +6,6 @@ passes the acceptance test there. A step that an earlier run or a checkpoint has
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from statistics import median
 from typing import Any
 
 from moetune._base.errors import EngineError
@@ -20,7 +19,7 @@ from moetune._records.backend_comparison import MAX_REASON, BackendComparison, D
 from moetune._records.options import Options
 from moetune._records.shape_result import ShapeResult
 from moetune._records.table import Table
-from moetune._search.accept.paired import PairedTest, run_tests
+from moetune._search.accept.paired import PairedTest, beside
 from moetune._tuning.hooks import CUT_SHORT, SearchHooks
 from moetune._tuning.permutes import time_permutes
 from moetune._tuning.plugin_tables import PluginSearch
@@ -84,7 +83,7 @@ class _TableTimer:
         if self.part.is_read:
             return self._untuned
         name, layer = self._own
-        return _always(name) if name and isinstance(layer, Prepared) else None
+        return _Schedule.always(OnBackend(name)) if name and isinstance(layer, Prepared) else None
 
     def time_default(self) -> None:
         """Time tuned Triton beside the server's own backend, which is another."""
@@ -154,15 +153,13 @@ class _TableTimer:
         self._hooks.report(0.95, f"timing {name}")
         if isinstance(layer := self._benchmarker.prepare(name), Failure):
             return layer
-        tests = self._beside(baseline, _always(name))
+        tests = self._beside(baseline, _Schedule.always(OnBackend(name)))
         self._benchmarker.release(name)
         return tests
 
     def _beside(self, baseline: _Schedule, schedule: _Schedule) -> _Tests | Failure:
         """Put the schedule to the acceptance test, at each token count where it differs."""
-        pairs = {count: (baseline.at(count), schedule.at(count)) for count in self._tokens}
-        tests = {n: PairedTest(*pair, n, must_be_faster=True) for n, pair in pairs.items()}
-        run_tests(self._benchmarker, tests.values())
+        tests = beside(self._benchmarker, baseline, schedule, self._tokens)
         return next((test.failure for test in tests.values() if test.failure), tests)
 
     def _add(self, table: Table) -> None:
@@ -175,12 +172,8 @@ class _TableTimer:
         self.part = self.part.model_copy(update=fields)
 
 
-def _always(backend: str) -> _Schedule:
-    return _Schedule(((1, OnBackend(backend)),))
-
-
 def _measured(tests: _Tests) -> dict[int, float]:
-    return {count: round(median(test.speedups), 4) for count, test in tests.items()}
+    return {count: round(test.speedup, 4) for count, test in tests.items()}
 
 
 def _accepted(tests: _Tests) -> dict[int, float]:

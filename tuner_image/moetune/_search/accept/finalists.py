@@ -5,135 +5,86 @@ timed again, interleaved, and the fastest must then beat the baseline on held-ou
 The engine also uses a file's config at nearby token counts, so it is validated there too.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from statistics import median
-from typing import Generic
 
-from moetune._kernel.benchmark import Benchmarker, BenchmarkRequest, Failure, Outcome, Timing
-from moetune._kernel.candidate import C
-from moetune._kernel.config import ByTokens, nearest_key_range
+from moetune._kernel.benchmark import Benchmarker, BenchmarkRequest, Failure, Timing
+from moetune._kernel.candidate import C, Candidate, OnBackend
+from moetune._kernel.config import ByTokens
+from moetune._plugin.kernels import KERNELS
 from moetune._search.accept.paired import MIN_SPEEDUP, NO_WORSE, speedups_by_routing, typical
-from moetune._search.accept.token_range import RangeCandidate, validate_ranges
+from moetune._search.accept.token_range import validate_ranges
 from moetune._search.timings import Timings
 
 _FINALISTS, _PASSES, _REPETITIONS = 3, 4, 5
 
 
-@dataclass(frozen=True)
-class Selection(Generic[C]):
+@dataclass
+class Selection:
+    """The times at one token count."""
+
     tokens: int
     before_us: float
     after_us: float
-    noise: float = 0  # the baseline's median absolute deviation, as a fraction of its time
-    winner: C | None = None
-    # The token counts that the winner serves; None is no end.
-    first: int = 0
-    last: int | None = 0
+    noise: float  # the baseline's median absolute deviation, as a fraction of its time
+    users_us: float | None  # of the user's candidate
 
 
-class Selector(Generic[C]):
-    def __init__(
-        self,
-        baseline: ByTokens[C],
-        keys: Sequence[int],
-        *,
-        probe_edges: bool,
-        other_steps: Sequence[int] = (),
-        user_candidates: Mapping[int, C] | None = None,
-        recorded: bool = False,
-        limit: Callable[[C], int | None] = lambda candidate: None,
-    ) -> None:
-        """`keys` are the file's token counts, tuned or not. Each serves the counts nearest to it.
+def select(
+    benchmarker: Benchmarker,
+    timings: Timings[C],
+    baseline: ByTokens[C],
+    keys: Collection[int],
+    steps: Collection[int] = (),
+    *,
+    probe_edges: bool = True,
+    user_candidates: Mapping[int, C] | None = None,
+    recorded: bool = False,
+) -> tuple[ByTokens[C], list[Selection]]:
+    """Return the baseline with each winner in its range, and a selection for each token count.
 
-        At `other_steps` the engine changes something that `baseline` does not show.
-        `user_candidates` are always finalists. If `recorded`, the last routing is the user's own,
-        and it alone orders the finalists. `limit` gives the most tokens that a candidate takes.
-        """
-        self._baseline, self._limit = baseline, limit
-        self._steps = other_steps
-        self._keys = sorted(keys)
-        self._probe_edges = probe_edges
-        self._user_candidates = user_candidates or {}
-        self._ordered_by = slice(-1 if recorded else 0, None)
-        # By token count: the user candidate's time over the baseline's.
-        self.user_time_ratios: dict[int, float] = {}
+    The fastest finalist may lose under one routing, or on one sample. The next ones are then tried
+    in a further pass. `user_candidates` are always finalists. If `recorded`, the last routing is
+    the user's own, and it alone orders the finalists.
+    """
+    tuned, times, users = baseline, timings.times, user_candidates or {}
+    selections: dict[int, Selection] = {}
+    waiting = {n: [c for c in timings.ranking(n) if c != baseline.at(n)] for n in times}
+    for number in range(_PASSES):
+        requests, proposals = [], {}
+        for n, configs in waiting.items():
+            own, finalists = baseline.at(n), configs[:_FINALISTS]
+            if number == 0 and users.get(n) in times[n].keys() - {own, *finalists}:
+                finalists.append(users[n])
+            if number == 0 or any(times[n][own] / times[n][c] >= MIN_SPEEDUP for c in finalists):
+                requests.append(BenchmarkRequest((own, *finalists), n, _REPETITIONS))
+        for request, outcome in zip(requests, benchmarker.run(requests), strict=True):
+            n, old = request.tokens, outcome[request.configs[0]]
+            if number == 0:
+                before = _time(old) or times[n][baseline.at(n)]
+                users_us = _time(outcome.get(users[n])) if n in users else None
+                selections[n] = Selection(n, before, before, _noise(old), users_us)
+            timed = {c: outcome[c] for c in times[n] if c in outcome}
+            if ahead := _ahead(old, timed, slice(-1 if recorded else 0, None)):
+                proposals[n] = tuned.replace(1, _most_tokens(ahead[0]), ahead[0])
+            waiting[n] = ahead[1:] + [c for c in waiting[n] if c not in outcome]
+        tuned, speedups = validate_ranges(
+            benchmarker, tuned, proposals, keys, steps, probe_edges=probe_edges
+        )
+        for n, speedup in speedups.items():
+            # Only the ratio is taken, since the held-out samples differ in their amount of work.
+            selections[n].after_us /= speedup
+            del waiting[n]
+    return tuned, list(selections.values())
 
-    def select(self, benchmarker: Benchmarker, timings: Timings[C]) -> list[Selection[C]]:
-        """Return a selection for each token count.
 
-        The fastest finalist may lose under one routing, or on one sample. The next ones are then
-        tried in a further pass.
-        """
-        selections: dict[int, Selection[C]] = {}
-        waiting = {
-            n: [config for config in timings.ranking(n) if config != self._baseline.at(n)]
-            for n in timings.times
-        }
-        for number in range(_PASSES):
-            finals = (self._finalists(timings, n, each, number == 0) for n, each in waiting.items())
-            requests, candidates = list(filter(None, finals)), []
-            for request, outcome in zip(requests, benchmarker.run(requests), strict=True):
-                tokens = request.tokens
-                selections.setdefault(tokens, self._unchanged(timings, request, outcome))
-                timed = {c: outcome[c] for c in timings.times[tokens] if c in outcome}
-                ahead = _ahead(outcome[request.configs[0]], timed, self._ordered_by)
-                candidates += [self._range_candidate(config, tokens) for config in ahead[:1]]
-                waiting[tokens] = ahead[1:] + [c for c in waiting[tokens] if c not in outcome]
-            accepted = validate_ranges(benchmarker, self._baseline, candidates, self._steps)
-            for winner, ratio in accepted.items():
-                selections[winner.tokens] = self._with_winner(
-                    selections[winner.tokens], winner, ratio
-                )
-                del waiting[winner.tokens]
-        return list(selections.values())
+def _most_tokens(candidate: Candidate) -> int | None:
+    return KERNELS[candidate.kernel].max_tokens if isinstance(candidate, OnBackend) else None
 
-    def apply(self, selections: Sequence[Selection[C]]) -> ByTokens[C]:
-        """Return the baseline with each winner in its range."""
-        by_tokens = self._baseline
-        for selection in selections:
-            if selection.winner:
-                by_tokens = by_tokens.replace(selection.first, selection.last, selection.winner)
-        return by_tokens
 
-    def _finalists(
-        self, timings: Timings[C], tokens: int, waiting: Sequence[C], first_pass: bool
-    ) -> BenchmarkRequest | None:
-        baseline, times = self._baseline.at(tokens), timings.times[tokens]
-        finalists = list(waiting[:_FINALISTS])
-        if not first_pass and all(times[baseline] / times[c] < MIN_SPEEDUP for c in finalists):
-            return None
-        users = self._user_candidates.get(tokens)
-        if first_pass and users and users in times.keys() - {baseline, *finalists}:
-            finalists.append(users)
-        return BenchmarkRequest((baseline, *finalists), tokens, _REPETITIONS)
-
-    def _unchanged(
-        self, timings: Timings[C], request: BenchmarkRequest, outcome: Outcome
-    ) -> Selection[C]:
-        """Return the selection in which nothing wins, and note the user candidate's time."""
-        tokens, baseline = request.tokens, self._baseline.at(request.tokens)
-        old, users = outcome[baseline], self._user_candidates.get(tokens)
-        before = typical(old) if isinstance(old, Timing) else timings.times[tokens][baseline]
-        if users and isinstance(timing := outcome.get(users), Timing):
-            self.user_time_ratios.setdefault(tokens, typical(timing) / before)
-        return Selection(tokens, before, before, _noise(old))
-
-    def _with_winner(
-        self, old: Selection[C], winner: RangeCandidate[C], time_ratio: float
-    ) -> Selection[C]:
-        config, tokens, first, end = winner
-        first, last = (first, end) if self._probe_edges else nearest_key_range(tokens, self._keys)
-        # Only the ratio is taken, since the held-out samples differ in their amount of work.
-        after = old.before_us * time_ratio
-        return replace(old, after_us=after, winner=config, first=first, last=last)
-
-    def _range_candidate(self, config: C, tokens: int) -> RangeCandidate[C]:
-        if not self._probe_edges:
-            return RangeCandidate(config, tokens, tokens, tokens)
-        first, last = nearest_key_range(tokens, self._keys)
-        end = last or tokens
-        return RangeCandidate(config, tokens, first, min(end, self._limit(config) or end))
+def _time(timing: Timing | Failure | None) -> float | None:
+    return typical(timing) if isinstance(timing, Timing) else None
 
 
 def _ahead(
@@ -146,7 +97,7 @@ def _ahead(
         config: typical(Timing(new.by_routing[routings]))
         for config, new in outcome.items()
         if isinstance(new, Timing)
-        and min(map(median, speedups_by_routing((old, new)))) >= NO_WORSE
+        and min(map(median, speedups_by_routing(old, new))) >= NO_WORSE
         and typical(new) < typical(old) * NO_WORSE
     }
     return sorted(times, key=times.__getitem__)

@@ -8,7 +8,7 @@ If a candidate's true median speed-up under some routing is at most `NO_WORSE`, 
 probability of at most `ERROR_RATE`. The same holds for one that must be faster, and is not.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
@@ -20,7 +20,8 @@ from moetune._kernel.benchmark import (
     Outcome,
     Timing,
 )
-from moetune._kernel.candidate import Candidate
+from moetune._kernel.candidate import C, Candidate
+from moetune._kernel.config import ByTokens
 
 ERROR_RATE = 0.01
 NO_WORSE = 0.995
@@ -28,8 +29,6 @@ MIN_SPEEDUP = 1.01  # A smaller gain is not worth a change, however sure it is.
 _WIN_RATE = 0.9  # of a good candidate. The test's other hypothesis is a half.
 _FUTILE = 0.02  # the likelihood ratio at which the test gives up
 _FIRST_SAMPLES = 8  # the fewest that can pass. Each further round doubles the total.
-
-PairedTiming = tuple[Timing, Timing]  # of the baseline and of the candidate
 
 
 @dataclass
@@ -48,6 +47,10 @@ class PairedTest:
             self.passed, self.speedups = not self.must_be_faster, [1]
 
     @property
+    def speedup(self) -> float:
+        return median(self.speedups)
+
+    @property
     def request(self) -> BenchmarkRequest:
         """The next round. Its first sample is timed twice, to warm up."""
         done = len(self.speedups)
@@ -56,17 +59,18 @@ class PairedTest:
         return BenchmarkRequest(configs, self.tokens, repetitions, True, (samples[0], *samples))
 
     def add(self, outcome: Outcome) -> None:
-        if (paired := paired_timing(outcome)) is None:
+        old, new = outcome.values()
+        if isinstance(old, Failure) or isinstance(new, Failure):
             self.failure = next(each for each in outcome.values() if isinstance(each, Failure))
             self.passed = False
             return
-        self.speedups += _speedups(paired[0].repetitions, paired[1].repetitions)
-        for routing, speedups in enumerate(speedups_by_routing(paired)):
+        self.speedups += _speedups(old.repetitions, new.repetitions)
+        for routing, speedups in enumerate(speedups_by_routing(old, new)):
             self._by_routing.setdefault(routing, []).extend(speedups)
         ratios = [_likelihood_ratio(each, NO_WORSE) for each in self._by_routing.values()]
         ratios += [_likelihood_ratio(self.speedups, 1)] if self.must_be_faster else []
         if min(ratios) >= 1 / ERROR_RATE:
-            self.passed = not self.must_be_faster or median(self.speedups) >= MIN_SPEEDUP
+            self.passed = not self.must_be_faster or self.speedup >= MIN_SPEEDUP
         elif min(ratios) <= _FUTILE or len(self.speedups) >= ROUTING_SAMPLES:
             self.passed = False
 
@@ -80,23 +84,13 @@ def run_tests(benchmarker: Benchmarker, tests: Iterable[PairedTest]) -> None:
             test.add(outcome)
 
 
-def rough_speedups(
-    benchmarker: Benchmarker, pairs: Mapping[int, tuple[Candidate, Candidate]], repetitions: int
-) -> dict[int, float]:
-    """Return the second candidate's speed-up over the first, at each count where both run."""
-    requests = [BenchmarkRequest(tuple(dict.fromkeys(p)), n, repetitions) for n, p in pairs.items()]
-    speedups = {}
-    for (tokens, pair), outcome in zip(pairs.items(), benchmarker.run(requests), strict=True):
-        old, new = (outcome[each] for each in pair)
-        if isinstance(old, Timing) and isinstance(new, Timing):
-            speedups[tokens] = median_speedup(old.repetitions, new.repetitions)
-    return speedups
-
-
-def paired_timing(outcome: Outcome) -> PairedTiming | None:
-    """Return the two timings of an outcome, or None if either config failed."""
-    old, new = outcome.values()
-    return (old, new) if isinstance(old, Timing) and isinstance(new, Timing) else None
+def beside(
+    benchmarker: Benchmarker, baseline: ByTokens[C], other: ByTokens[C], tokens: Iterable[int]
+) -> dict[int, PairedTest]:
+    """Test at each of these token counts whether `other` is faster."""
+    tests = {n: PairedTest(baseline.at(n), other.at(n), n, must_be_faster=True) for n in tokens}
+    run_tests(benchmarker, tests.values())
+    return tests
 
 
 def typical(timing: Timing) -> float:
@@ -104,12 +98,8 @@ def typical(timing: Timing) -> float:
     return median(timing.repetitions[1:])
 
 
-def median_speedup(old: Sequence[float], new: Sequence[float]) -> float:
-    return median(_speedups(old, new))
-
-
-def speedups_by_routing(paired: PairedTiming) -> list[list[float]]:
-    return list(map(_speedups, paired[0].by_routing, paired[1].by_routing))
+def speedups_by_routing(old: Timing, new: Timing) -> list[list[float]]:
+    return list(map(_speedups, old.by_routing, new.by_routing))
 
 
 def _speedups(old: Sequence[float], new: Sequence[float]) -> list[float]:

@@ -4,60 +4,57 @@ Time grows in jumps, as tiles overflow and the GPU needs another wave of blocks,
 jumps at other token counts. So a config that is ahead at both ends of a range can lose within it.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from statistics import median
-from typing import Generic, NamedTuple
+from collections.abc import Collection, Iterable, Mapping
 
 from moetune._kernel.benchmark import Benchmarker
 from moetune._kernel.candidate import C
-from moetune._kernel.config import ByTokens
+from moetune._kernel.config import ByTokens, nearest_key_range
 from moetune._search.accept.paired import PairedTest, run_tests
 
 _STRIDE = 16  # Probes lie at most a sixteenth of the token count apart.
 
 
-class RangeCandidate(NamedTuple, Generic[C]):
-    """A config that would serve from `first` to `last` tokens, and must be faster at `tokens`."""
-
-    config: C
-    tokens: int
-    first: int
-    last: int
-
-
 def validate_ranges(
     benchmarker: Benchmarker,
     baseline: ByTokens[C],
-    candidates: Sequence[RangeCandidate[C]],
+    proposals: Mapping[int, ByTokens[C]],
+    keys: Collection[int],
     steps: Collection[int] = (),
-    whole: Callable[[C, int], C] = lambda config, tokens: config,
-) -> dict[RangeCandidate[C], float]:
-    """Return the candidates that are faster, each narrowed to the range where it is no slower.
+    *,
+    probe_edges: bool = True,
+) -> tuple[ByTokens[C], dict[int, float]]:
+    """Return the baseline with the proposals that win, and the speed-up of each of those.
 
-    Each comes with its time over the baseline's, at its `tokens`.
+    A proposal must be faster at its own token count, which is one of the file's `keys`. It then
+    serves the counts nearest to that key, as far as it is no slower.
     `steps` are token counts at which the engine changes something that `baseline` does not show.
-    `whole` completes a partial config for a token count.
     """
 
-    def test(config: C, tokens: int, *, must_be_faster: bool = False) -> PairedTest:
-        return PairedTest(baseline.at(tokens), whole(config, tokens), tokens, must_be_faster)
+    def test(key: int, tokens: int) -> PairedTest:
+        pair = baseline.at(tokens), proposals[key].at(tokens)
+        return PairedTest(*pair, tokens, must_be_faster=tokens == key)
 
-    own = {c: test(c.config, c.tokens, must_be_faster=True) for c in candidates}
+    own = {key: test(key, key) for key in proposals}
     run_tests(benchmarker, own.values())
-    served = {candidate: [candidate.tokens] for candidate in own if own[candidate].passed}
-    starts = {*baseline.starts, *steps}
-    sides = [(c, _probes(c.tokens, end, starts)) for c in served for end in (c.first, c.last)]
+    nearest = {key: nearest_key_range(key, sorted(keys)) for key in own if own[key].passed}
+    served = {key: [key] for key in nearest}
+    sides = [
+        (key, _probes(key, end or key, {*baseline.starts, *proposals[key].starts, *steps}))
+        for key, ends in nearest.items()
+        for end in (ends if probe_edges else ())
+    ]
     # One probe at a time on each side, since a loss may be a crash, and each of those is a restart.
-    while sides := [(candidate, probes) for candidate, probes in sides if probes]:
-        tests = [test(candidate.config, probes[0]) for candidate, probes in sides]
+    while sides := [(key, probes) for key, probes in sides if probes]:
+        tests = [test(key, probes[0]) for key, probes in sides]
         run_tests(benchmarker, tests)
         sides = [side for side, each in zip(sides, tests, strict=True) if each.passed]
-        for candidate, probes in sides:
-            served[candidate].append(probes.pop(0))
-    return {
-        c._replace(first=min(counts), last=max(counts)): 1 / median(own[c].speedups)
-        for c, counts in served.items()
-    }
+        for key, probes in sides:
+            served[key].append(probes.pop(0))
+    tuned = baseline
+    for key, counts in served.items():
+        first, last = (min(counts), max(counts)) if probe_edges else nearest[key]
+        tuned = tuned.splice(first, last, proposals[key])
+    return tuned, {key: own[key].speedup for key in served}
 
 
 def _probes(tokens: int, end: int, starts: Iterable[int]) -> list[int]:

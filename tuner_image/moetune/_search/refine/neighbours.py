@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from moetune._kernel.config import Config, neighbours_on
+from moetune._kernel.config import Config
 
 Axes = Mapping[str, Sequence[int]]  # ascending values, by key
 # By key, 1 is the next higher value and -1 the next lower. A step is also taken backwards.
@@ -22,10 +22,13 @@ def neighbours(config: Config, axes: Axes, steps: Iterable[Step] = ()) -> Iterat
     for step in steps or singles(axes):
         for sign in (-1, 1):
             changes = {
-                key: value
+                key: _next_value(axes[key], settings.get(key, 0), direction * sign)
                 for key, direction in step.items()
-                for value in neighbours_on(axes[key], settings.get(key, 0))
-                if (value - settings.get(key, 0)) * direction * sign > 0
             }
-            if len(changes) == len(step):
+            if all(changes.values()):
                 yield Config.from_settings(settings | changes)
+
+
+def _next_value(axis: Sequence[int], value: int, direction: int) -> int:
+    """Return the nearest value of an axis in this direction, or 0 beyond its end."""
+    return next((n for n in axis[::direction] if (n - value) * direction > 0), 0)

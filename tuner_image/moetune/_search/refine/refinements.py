@@ -11,7 +11,6 @@ from moetune._kernel.parameters import Vendor, compiler_options
 from moetune._kernel.setup import KernelInfo
 from moetune._kernel.shape import Shape
 from moetune._records.options import Effort, Options
-from moetune._search.refine.down_projection import down_projection
 from moetune._search.refine.small_tiles import SmallTiles
 from moetune._search.timings import SearchTimings, Trial
 
@@ -26,27 +25,22 @@ def refinements_for(
     timings: SearchTimings,
 ) -> dict[str, Refinement]:
     """Return the refinements by name, in the order in which they run."""
-    rooflines, down = kernel_info.rooflines, kernel_info.down
-    # A user's own space says nothing of smaller tiles, further keys or the down projection.
+    # A user's own space says nothing of smaller tiles or further keys.
     may_leave_space = options.search_space is None
     chosen: dict[str, Refinement] = {}
     if kernel_info.min_block_m and may_leave_space and options.effort is not Effort.QUICK:
-        small_tiles = SmallTiles(shape, space, kernel_info.min_block_m, rooflines)
+        small_tiles = SmallTiles(shape, space, kernel_info.min_block_m, kernel_info.rooflines)
         chosen["SmallTiles"] = small_tiles.batches(timings)
-    if down and down.toggles:
-        chosen["OptionalKeys"] = _optional_keys(down.toggles, timings)
+    chosen["OptionalKeys"] = _optional_keys(kernel_info.optional_keys, timings)
     if may_leave_space:
         chosen["CompilerOptions"] = _compiler_options(kernel_info.vendor, timings)
-    # vLLM's down projection gains under 1% from a config of its own.
-    if down and down.independent and may_leave_space:
-        chosen["DownProjection"] = down_projection(down, shape, rooflines, timings)
     return chosen
 
 
-def _optional_keys(choices: Sequence[Extra], timings: SearchTimings) -> Refinement:
+def _optional_keys(keys: Extra, timings: SearchTimings) -> Refinement:
     """Try the keys that are off by default, such as SGLang's USE_TMA."""
     best = timings.best().items()
-    yield [(config.with_extra(each), n) for each in choices for n, config in best]
+    yield [(config.with_extra(((key, on),)), n) for key, on in keys if on for n, config in best]
 
 
 def _compiler_options(vendor: Vendor, timings: SearchTimings) -> Refinement:

@@ -8,7 +8,7 @@ from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe_triton_confi
 
 from moetune._base.errors import MoetuneError
 from moetune._formats.sglang import ENGINE, dtype_tag, file_name, stored_width
-from moetune._kernel.config import DOWN_OFF, Config, ConfigByTokens, Settings
+from moetune._kernel.config import Config, ConfigByTokens, Extra, Settings
 from moetune._kernel.setup import Backend, BaselineSource, DownFile
 from moetune._kernel.shape import Shape
 
@@ -37,18 +37,20 @@ def chosen_pair(shape: Shape, tokens: int) -> tuple[Config, Config]:
     return _whole(up), _whole(down or up)
 
 
-def down_file(shape: Shape, tokens: tuple[int, ...]) -> DownFile:
-    off = Config.from_settings(DOWN_OFF)
-    by_tokens = ConfigByTokens.of([(1, off)])
+def down_file(shape: Shape) -> DownFile:
+    by_tokens = ConfigByTokens.always(DownFile.off)
     if table := _bundled(shape, down=True):
         by_tokens = ConfigByTokens.probed(
             lambda n: _whole(table[min(table, key=lambda k: abs(k - n))])
         )
+    return DownFile(by_tokens, independent=True)
+
+
+def optional_keys(shape: Shape) -> Extra:
     # TMA reads the down projection's rows in sorted order, which only block scales follow.
     is_safe = not shape.group_size and (shape.input_bits == 16 or shape.block_shape)
     has_tma = not torch.version.hip and _capability() >= 9
-    toggles = ((("USE_TMA", True),),) if has_tma and is_safe else ()
-    return DownFile(baseline=by_tokens, tokens=tokens, off=off, independent=True, toggles=toggles)
+    return (("USE_TMA", True),) if has_tma and is_safe else ()
 
 
 def serving_backend(shape: Shape, pinned: str) -> Backend:

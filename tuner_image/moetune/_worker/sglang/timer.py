@@ -38,14 +38,14 @@ class SglangTimer(GpuTimer):
         check_fp8(shape, gpu_has_fp8=has_fp8)
         lookup.check_file_name(shape, self.environment().device_name)
         baseline, source = lookup.baseline(shape)
-        down = lookup.down_file(shape, spec.tokens)
+        down = lookup.down_file(shape)
         with fitting(shape):
             workload = Workload(spec, _fp8(), self._gpu.device)
             self._prepare(shape, workload, SglangExperts(shape, workload, down))
         return replace(
             self._kernel_info(spec, baseline, source),
             backend=lookup.serving_backend(shape, spec.moe_backend),
-            optional_keys=down.toggles,
+            optional_keys=lookup.optional_keys(shape),
             max_block_k=shape.block_shape[1] if shape.block_shape else None,
             down=down,
         )

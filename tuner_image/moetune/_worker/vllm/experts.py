@@ -19,7 +19,7 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.v1.worker.workspace import current_workspace_manager
 
 from moetune._formats.vllm import DOWN_ON
-from moetune._kernel.config import DOWN_OFF, Config
+from moetune._kernel.config import Config
 from moetune._kernel.setup import DownFile
 from moetune._kernel.shape import Shape
 from moetune._worker.gpu.reference import SITU_BETA
@@ -107,7 +107,7 @@ class VllmExperts:
 
     def __call__(self, config: Config, batch: Batch, copy: int = 0) -> torch.Tensor:
         if self._down_is_off:
-            config = config.with_down(Config.from_settings(DOWN_OFF))
+            config = config.with_down(DownFile.off)
         with as_if_in_file(config):
             return self.apply(batch, copy)
 
@@ -131,11 +131,9 @@ class VllmExperts:
     def down_file(self, tokens: Iterable[int]) -> DownFile | None:
         """Return the `_down` file if a trial launch shows that vLLM reads one."""
         baseline = down_baseline(self._shape)
-        if baseline is None or not (read_at := tuple(filter(self._reads_down, tokens))):
-            return None
-        return DownFile(baseline=baseline, tokens=read_at, off=Config.from_settings(DOWN_OFF))
+        return DownFile(baseline) if baseline and any(map(self.reads_down, tokens)) else None
 
-    def _reads_down(self, tokens: int) -> bool:
+    def reads_down(self, tokens: int) -> bool:
         main = Config(16, 64, 128, 1, 4, 3)
         marked = main._replace(stages=2, extra=tuple(DOWN_ON.items()))
         with patch.object(triton_moe, "invoke_fused_moe_triton_kernel") as launch:

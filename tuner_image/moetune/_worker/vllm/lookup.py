@@ -67,10 +67,10 @@ def needed_keys(shape: Shape) -> Extra:
     return (("SPLIT_K", 1),) if shape.group_size else ()
 
 
-def optional_keys(shape: Shape) -> tuple[Extra, ...]:
+def optional_keys(shape: Shape) -> Extra:
     """Return the optional keys that this version takes. An older one would crash on them."""
     launcher = inspect.getsource(_vllm.invoke_fused_moe_triton_kernel)
-    return ((("USE_TMA", False),),) if shape.block_shape and '"USE_TMA"' in launcher else ()
+    return (("USE_TMA", False),) if shape.block_shape and '"USE_TMA"' in launcher else ()
 
 
 def check_support(shape: Shape) -> None:

@@ -1,4 +1,4 @@
-"""The search for SGLang's two files, on a simulated kernel."""
+"""SGLang's two files, on a simulated kernel."""
 
 import json
 
@@ -24,8 +24,7 @@ DOWN = MAIN.replace(".json", "_down.json")
 
 def kernel(up, down, bundled=OFF):
     """Simulate projections that are fastest with the configs `up` and `down`."""
-    how = {"off": OFF, "independent": True, "toggles": (TMA,)}
-    file = DownFile(baseline=always(bundled), tokens=(64,), **how)
+    file = DownFile(always(bundled), independent=True)
 
     def time(config, call):
         served = config.with_down(None), file.served(config, call.tokens)
@@ -33,7 +32,7 @@ def kernel(up, down, bundled=OFF):
         pairs = zip(served, (up, down), strict=True)
         return 100 + sum(4 * distance(c, best) + 5 * (c.extra != best.extra) for c, best in pairs)
 
-    return Simulated(time, engine="sglang", down=file, optional_keys=(TMA,), max_block_k=128)
+    return Simulated(time, engine="sglang", down=file, optional_keys=TMA, max_block_k=128)
 
 
 def tuned(benchmarker, **options):
@@ -47,15 +46,10 @@ def at(tuning, tokens):
     return [ConfigByTokens.nearest(each).at(tokens) for each in configs]
 
 
-@pytest.mark.parametrize("extras", [((), TMA), (TMA, ())], ids=["down-tma", "up-tma"])
-def test_each_projection_gets_its_own_config(extras):
-    up = Config(16, 64, 128, 1, 4, 3, extras[0])
-    down = Config(16, 128, 64, 1, 4, 3, extras[1])
-    tuning = tuned(kernel(up, down))
-    assert list(tuning.files()) == [MAIN, DOWN]
-    assert tuning.shapes[0].rows[0].after_us == 100
-    assert [c._replace(stages=3) for c in at(tuning, 64)] == [up, down]
-    assert at(tuning, 8) == [SLOW, SLOW]
+def test_tma_is_tried_on_the_best_config():
+    best = FAST._replace(extra=TMA)
+    tuning = tuned(kernel(best, best))
+    assert (at(tuning, 64), at(tuning, 8)) == ([best], [SLOW])
 
 
 def test_tma_is_also_tried_on_the_users_own_configs():
@@ -66,7 +60,7 @@ def test_tma_is_also_tried_on_the_users_own_configs():
 
 
 def test_the_down_file_is_left_out_where_the_up_config_serves_as_well(tmp_path):
-    tuned(kernel(FAST, FAST._replace(block_n=64))).write(tmp_path)
+    tuned(kernel(FAST, FAST, bundled=FAST._replace(block_n=64))).write(tmp_path)
     older = (tmp_path / DOWN).parent.rename(tmp_path / "configs" / "triton_3_5_0")
     tuning = tuned(kernel(FAST, FAST))
     tuning.write(tmp_path)
@@ -77,8 +71,10 @@ def test_the_down_file_is_left_out_where_the_up_config_serves_as_well(tmp_path):
 
 def test_a_bundled_down_file_is_always_replaced_since_it_would_pair_with_ours():
     bundled = Config(64, 32, 32, 8, 4, 3, TMA)
-    tuning = tuned(kernel(FAST, FAST, bundled))
-    assert tuning.shapes[0].rows[0].after_us == 100
+    served = bundled._replace(block_m=FAST.block_m)
+    tuning = tuned(kernel(FAST, served, bundled))
+    assert list(tuning.files()) == [MAIN, DOWN]
+    assert (tuning.shapes[0].rows[0].after_us, at(tuning, 64)) == (100, [FAST, served])
     assert at(tuning, 8) == [SLOW, bundled._replace(block_m=16)]
 
 
