@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from statistics import mean
 
 from moetune._kernel.benchmark import Benchmarker, BenchmarkRequest, Outcome, Timing
+from moetune._kernel.candidate import Candidate
 from moetune._kernel.config import Config, ConfigByTokens, nearest_key_range
 from moetune._search.accept.finalists import select
 from moetune._search.timings import SearchTimings
@@ -35,11 +36,9 @@ class _Noisy(Benchmarker):
         self._truth, self._noise, self._rng = truth, noise, random.Random(seed)
 
     def run(self, requests: Sequence[BenchmarkRequest]) -> list[Outcome]:
-        return [
-            {c: self._timing(c, request) for c in request.triton_configs} for request in requests
-        ]
+        return [{c: self._timing(c, request) for c in request.configs} for request in requests]
 
-    def _timing(self, config: Config, request: BenchmarkRequest) -> Timing:
+    def _timing(self, config: Candidate, request: BenchmarkRequest) -> Timing:
         speedups = (self._truth(request.tokens, r) if config == _CANDIDATE else 1 for r in (0, 1))
         repetitions = range(request.repetitions)
         return Timing(

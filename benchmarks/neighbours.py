@@ -20,12 +20,7 @@ from moetune._runner.ray_benchmarker import open_benchmarker
 from moetune._runner.workers import WORKERS
 from moetune._search.accept.paired import typical
 from moetune._search.pending import PendingBatches
-from moetune._search.refine.neighbours import (
-    BLOCK_K_FOR_STAGES,
-    BLOCK_N_WITH_WARPS,
-    neighbours,
-    singles,
-)
+from moetune._search.refine.neighbours import neighbours
 from moetune._search.space import SEEDS, block_k_values, candidates
 from moetune._search.timings import SearchTimings
 
@@ -33,11 +28,11 @@ TOKENS = tuple(2**power for power in range(14))
 _ITERATIONS, _FINALISTS, _REPETITIONS = 3, 3, 10
 _TILES = (16, 32, 64, 128, 256)
 STEPS = (
-    *singles(KEYS),
+    *({key: 1} for key in KEYS),
     {"BLOCK_SIZE_N": 1, "BLOCK_SIZE_K": -1},
-    BLOCK_N_WITH_WARPS,
+    {"BLOCK_SIZE_N": 1, "num_warps": 1},
     {"BLOCK_SIZE_M": 1, "BLOCK_SIZE_N": -1},
-    BLOCK_K_FOR_STAGES,
+    {"BLOCK_SIZE_K": 1, "num_stages": -1},
 )
 
 

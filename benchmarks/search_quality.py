@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from moetune._kernel.benchmark import Benchmarker, BenchmarkRequest, Failure, Outcome
+from moetune._kernel.candidate import Candidate
 from moetune._kernel.config import Config
 from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
 from moetune._records.options import Options
@@ -26,7 +27,7 @@ class ReplayBenchmarker(Benchmarker):
 
     def __init__(self, recording: Recording) -> None:
         self._timer = ReplayTimer(recording)
-        self.asked: set[Config] = set()
+        self.asked: set[Candidate] = set()
 
     @property
     def environment(self) -> Environment:
@@ -36,7 +37,7 @@ class ReplayBenchmarker(Benchmarker):
         return self._timer.load(spec)
 
     def run(self, requests: Sequence[BenchmarkRequest]) -> list[Outcome]:
-        self.asked.update(config for request in requests for config in request.triton_configs)
+        self.asked.update(config for request in requests for config in request.configs)
         return [self._timer.run(request) for request in requests]
 
 

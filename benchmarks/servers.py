@@ -30,6 +30,7 @@ from statistics import geometric_mean
 from typing import Any
 from unittest.mock import patch
 
+from benchmarks.audit import median_speedup
 from benchmarks.suite import SERVERS, SGLANG_SHAPES, SHAPES
 from moetune import Result, __version__
 from moetune._formats.engines import EngineName
@@ -44,7 +45,6 @@ from moetune._records.shape_result import ShapeResult
 from moetune._records.verdict import choose
 from moetune._runner.ray_benchmarker import open_benchmarker
 from moetune._runner.workers import WORKERS
-from moetune._search.accept.paired import median_speedup, paired_timing
 from moetune._search.refine.refinements import Refinement, refinements_for
 from moetune._search.timings import SearchTimings, Trial
 from moetune._tuning import shape as tuning
@@ -161,11 +161,12 @@ def audit(
     def speedup(baseline: Candidate, ours: Candidate, count: int) -> float:
         if baseline == ours:
             return 1.0
-        request = BenchmarkRequest((baseline, ours), count, 1 + _SAMPLES, held_out=True)
-        (outcome,) = benchmarker.run([request])
-        if (paired := paired_timing(outcome)) is None:
+        samples = tuple(range(1, 2 + _SAMPLES))
+        (outcome,) = benchmarker.run([BenchmarkRequest((baseline, ours), count, len(samples), samples)])
+        old, new = outcome.values()
+        if isinstance(old, Failure) or isinstance(new, Failure):
             raise RuntimeError(f"A candidate fails at {count} tokens: {outcome}")
-        return round(median_speedup(paired[0].repetitions, paired[1].repetitions), 3)
+        return round(median_speedup(old.repetitions, new.repetitions), 3)
 
     def over(baseline: _Schedule, ours: _Schedule, more: Iterable[int] = ()) -> dict[int, float]:
         return {n: speedup(baseline.at(n), ours.at(n), n) for n in sorted({*TOKENS, *more})}

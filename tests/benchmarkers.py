@@ -65,9 +65,9 @@ class Simulated(Benchmarker):
         times = [
             [
                 self._time(
-                    config, Call(request.tokens, skewed, request.held_out, *each, self._spec)
+                    config, Call(request.tokens, skewed, bool(request.held_out), *each, self._spec)
                 )
-                for each in enumerate(request.sample_by_repetition)
+                for each in enumerate(request.samples)
             ]
             for skewed in (False, True)
         ]

@@ -91,7 +91,7 @@ class BackendTimer(Timer):
     def release(self, name):
         pass
 
-    def permutes(self, repetitions):
+    def permutes(self):
         stall, self.stall = self.stall, 0
         cuda = {"cuda_permute": 10 + stall, "cuda_unpermute": 5 + stall}
         return {n: cuda | {"triton_permute": n, "triton_unpermute": 9} for n in self.tokens}

@@ -14,7 +14,7 @@ def test_a_faster_default_and_a_loss_on_new_routings_are_both_reported():
         is_new = call.spec.seed > 1 and call.tokens == 3
         return (50 if is_new else 20) if config.kernel else 40
 
-    benchmarker = Simulated(time, backend=CUTLASS, min_block_m=4)
+    benchmarker = Simulated(time, backend=CUTLASS, takes_small_tiles=True)
     _, figures = measure(benchmarker, SHAPE, Options(), 50, ["deep_gemm"])
     gains = [figures[key] for key in ("default", "tuned_over_untuned", "files", "decode_kernel")]
     assert gains == ["VLLM_CUTLASS", 1.25, 1, round(2 ** (5 / 11), 3)]
@@ -31,7 +31,7 @@ def test_a_refinement_is_credited_with_its_gain_over_the_steps_before_it():
     def time(config, call):
         return (80 if config.block_m == 4 else 100) / (2 if config.extra else 1)
 
-    benchmarker = Simulated(time, min_block_m=4, optional_keys=(("USE_TMA", True),))
+    benchmarker = Simulated(time, takes_small_tiles=True, optional_keys=(("USE_TMA", True),))
     _, figures = measure(benchmarker, SHAPE, Options(kernels=False), counts=0)
     # Small tiles are tried at 3 of the 11 token counts, and 8 rows gain nothing here.
     assert figures["refinements"] == {"SmallTiles": round(1.25 ** (3 / 11), 3), "OptionalKeys": 2}

@@ -58,8 +58,9 @@ def replays(tokens, repetitions, **how):
 
 
 def requests(tokens):
-    named = replays(tokens, 3, held_out=True, samples=(ROUTING_SAMPLES, 2, 2))
-    return replays(tokens, 10), replays(tokens, ROUTING_SAMPLES, held_out=True), named
+    named = replays(tokens, 3, held_out=(ROUTING_SAMPLES, 2, 2))
+    every = tuple(range(1, ROUTING_SAMPLES + 1))
+    return replays(tokens, 10), replays(tokens, ROUTING_SAMPLES, held_out=every), named
 
 
 print(json.dumps([requests(tokens) for tokens in (256, 2048, 2049)]))

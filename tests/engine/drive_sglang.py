@@ -70,7 +70,7 @@ def launches(shape, folder):
 def through_files(shape, winner):
     """The token counts at which our files change anything, what they give there, and the files."""
     without, folder = launches(shape, None), Path(os.environ["HOME"], f"{hash((shape, winner))}")
-    lookup.check_file_name(shape, DEVICE)
+    assert lookup.file_name(shape) == files.file_name(shape, DEVICE)
     by_tokens = lookup.baseline(shape)[0].replace(49, 80, winner)
     name = files.subfolder("3.6.0") + files.file_name(shape, DEVICE)
     downs = lookup.down_file(shape).table(by_tokens, [64])

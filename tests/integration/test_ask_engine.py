@@ -8,8 +8,7 @@ from hack.paths import ROOT
 from moetune._base.errors import MoetuneError, NothingToTuneOnGpuError
 from moetune._formats.vllm import ENGINE
 from moetune._kernel.protocol import WorkerFactory
-from moetune._kernel.served_layer import ServedLayer
-from moetune._kernel.setup import Backend
+from moetune._kernel.setup import Backend, ServedLayer
 from moetune._output.text import opening
 from moetune._records.options import Options
 from moetune._records.server import ServerWork, pack

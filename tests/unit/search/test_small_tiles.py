@@ -28,7 +28,7 @@ def one_warp_takes(us, usual=FAST):
 
 
 def kernel(time=small_tile_wins_up_to_4_tokens, **more):
-    return Simulated(time, baseline=always(FAST), min_block_m=4, **more)
+    return Simulated(time, baseline=always(FAST), takes_small_tiles=True, **more)
 
 
 def small_trials(benchmarker):

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, Protocol
 
 from moetune._kernel.candidate import Candidate, Prepared
-from moetune._kernel.config import Config
 from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
 
 ROUTING_SAMPLES = 64  # that a timer keeps of each routing, for held-out benchmarks
@@ -19,21 +18,12 @@ class BenchmarkRequest:
     configs: tuple[Candidate, ...]
     tokens: int
     repetitions: int
-    held_out: bool = False  # Each repetition uses a routing sample that the search did not see.
-    samples: tuple[int, ...] = ()  # the sample of each held-out repetition; by default 1, 2, ...
+    # The routing sample of each repetition. Without any, all take sample 0, as the search does.
+    held_out: tuple[int, ...] = ()
 
     @property
-    def triton_configs(self) -> list[Config]:
-        return [each for each in self.configs if isinstance(each, Config)]
-
-    @property
-    def sample_by_repetition(self) -> tuple[int, ...]:
-        """The routing sample of each repetition. Sample 0 is the one that the search uses."""
-        if not self.held_out:
-            return (0,) * self.repetitions
-        return self.samples or tuple(
-            1 + repetition % ROUTING_SAMPLES for repetition in range(self.repetitions)
-        )
+    def samples(self) -> tuple[int, ...]:
+        return self.held_out or (0,) * self.repetitions
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,9 @@
 Imports only the standard library.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from functools import cached_property
 from typing import Literal
 
 from moetune._kernel.config import DOWN_OFF, Config, ConfigByTokens, Extra, Settings
@@ -43,15 +42,20 @@ class Backend:
 
 
 @dataclass(frozen=True)
+class ServedLayer:
+    """An engine's answer about one kind of MoE layer of a server, on one rank."""
+
+    shape: Shape | None  # as the Triton backend holds it, or None if that cannot serve it
+    backend: Backend  # that the server uses
+    count: int = 1  # of such layers
+
+
+@dataclass(frozen=True)
 class Grid:
     """The token counts and configs of a recording, which are all that a replay can time."""
 
     tokens: tuple[int, ...]
-    configs: tuple[Config, ...]
-
-    @cached_property
-    def members(self) -> frozenset[Config]:
-        return frozenset(self.configs)
+    configs: Collection[Config]
 
 
 class Routing(StrEnum):
@@ -127,7 +131,7 @@ class KernelInfo:
     optional_keys: Extra = ()  # that a user's config may have
     vendor: Vendor = Vendor.NVIDIA
     warp_size: int = 32  # threads
-    min_block_m: int | None = None  # set where tiles smaller than the space's are worth trying
+    takes_small_tiles: bool = False  # Tiles smaller than the space's are worth trying.
     max_block_k: int | None = None  # Above it, the kernel computes wrong numbers.
     down: DownFile | None = None
     lora: LoraKernelInfo | None = None

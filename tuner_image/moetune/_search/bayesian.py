@@ -71,17 +71,16 @@ class Search:
 
     def run(
         self, budget: int, refinements: Iterable[Refinement], go_on: Callable[[], bool]
-    ) -> bool:
-        """Search, and then refine. Return False if `go_on` stopped that before some batch."""
+    ) -> None:
+        """Search, and then refine, for as long as `go_on` allows."""
         opening = opening_configs(self._configs[: self._size])
         self._pending.start(self._trials([self._index[config] for config in opening]))
         self._pending.start((config, count) for count, config in self._given)
         for batch in self._batches(budget):
             if not go_on():
-                self._pending.drain()
-                return False
+                break
             self._pending.start(batch)
-        return self._pending.run(chain(*refinements), go_on)
+        self._pending.run(chain(*refinements), go_on)
 
     def _batches(self, budget: int) -> Iterator[list[Trial]]:
         builds = int(

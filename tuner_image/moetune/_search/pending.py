@@ -28,8 +28,8 @@ class PendingBatches(Generic[C]):
 
     def run(
         self, batches: Iterable[Sequence[tuple[C, int]]], go_on: Callable[[], bool] = lambda: True
-    ) -> bool:
-        """Time the baseline, and then the batches. Return False if `go_on` stopped that.
+    ) -> None:
+        """Time the baseline, and then the batches for as long as `go_on` allows.
 
         Each batch is in the timings before the next is asked for, so a generator can search.
         """
@@ -37,10 +37,9 @@ class PendingBatches(Generic[C]):
         self.drain()
         for batch in filter(None, batches):
             if not go_on():
-                return False
+                return
             self.start(batch)
             self.drain()
-        return True
 
     def start(self, trials: Iterable[tuple[C, int]]) -> None:
         """Submit the trials that are not yet timed, pending or dropped."""

@@ -7,8 +7,7 @@ from moetune._base.errors import MoetuneError, NothingToTuneOnGpuError
 from moetune._formats.arguments import Role
 from moetune._formats.engine import Engine, Feature
 from moetune._kernel.protocol import WorkerFactory
-from moetune._kernel.served_layer import ServedLayer
-from moetune._kernel.setup import Backend
+from moetune._kernel.setup import Backend, ServedLayer
 from moetune._kernel.shape import Shape
 from moetune._planning.drafts import with_local_draft, without_speculation
 from moetune._planning.server_args import ServerArgs

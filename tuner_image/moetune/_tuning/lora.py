@@ -24,15 +24,14 @@ def tune_lora(
     keys: Sequence[int],
     effort: Effort,
     go_on: Callable[[], bool],
-) -> tuple[LoraResult, bool]:
-    """Return the result, and whether the search ran to its end."""
+) -> LoraResult:
     kernel_info = benchmarker.load(spec)
     baseline, lora = kernel_info.baseline, kernel_info.lora
     assert spec.adapters is not None
     assert lora is not None
     timings = SearchTimings.empty(spec.tokens)
     batches = lora_batches(baseline, lora.uses_tiles, spec.adapters.rank, _STEPS[effort], timings)
-    finished = PendingBatches(benchmarker, timings, baseline).run(batches, go_on)
+    PendingBatches(benchmarker, timings, baseline).run(batches, go_on)
     recorded = bool(spec.expert_counts)
     tuned, selections = select(benchmarker, timings, baseline, keys, lora.steps, recorded=recorded)
     gains: dict[int, float] = {}
@@ -54,13 +53,12 @@ def tune_lora(
         )
         for each, test in zip(selections, tests.values(), strict=True)
     )
-    result = LoraResult(
+    return LoraResult(
         **spec.adapters._asdict(),
         configs_tried=len(timings.tried),
         rows=tuple(rows),
         steps={start: LoraConfig.unpack(config) for start, config in tuned.steps},
     )
-    return result, finished
 
 
 def _flagged(tuned: ConfigByTokens, *, naive: bool) -> ConfigByTokens:

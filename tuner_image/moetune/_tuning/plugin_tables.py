@@ -33,7 +33,6 @@ class PluginSearch:
         self._benchmarker, self._tokens = benchmarker, tokens
         self._options, self._hooks = options, hooks
         self._found: dict[Layer, Timings[Candidate]] = {}
-        self.has_ended = True  # False once the time limit has cut a search short
 
     def on(
         self, backend: str, prepared: Prepared | Failure, baseline: ByTokens[Candidate]
@@ -70,7 +69,7 @@ class PluginSearch:
             else:
                 go_on = self._hooks.watch(search, timings, lambda: 0.92)
                 searches = (kernel_batches(OnBackend(backend, n), layer, timings) for n in names)
-                self.has_ended &= pending.run(chain(*searches), go_on)
+                pending.run(chain(*searches), go_on)
                 self._hooks.save(search, timings)
         except EngineError as error:
             return Failure(str(error))

@@ -10,9 +10,8 @@ from moetune._base.schema import digest
 from moetune._formats.engines import ENGINES
 from moetune._kernel.benchmark import Benchmarker, ShapeBenchmarker
 from moetune._kernel.config import Config, ConfigByTokens
-from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
+from moetune._kernel.setup import Environment, KernelInfo
 from moetune._kernel.shape import Shape
-from moetune._records.lora_result import LoraResult
 from moetune._records.options import DEFAULT_TOKENS, Effort, Options
 from moetune._records.shape_result import Row, ShapeResult
 from moetune._search.accept.finalists import Selection, select
@@ -47,7 +46,7 @@ def tune_shape(
     kernel_info = benchmarker.load(spec)
     steps = kernel_info.down.baseline.starts if kernel_info.down else ()
     if options.portable:
-        kernel_info = replace(kernel_info, optional_keys=(), min_block_m=None, down=None)
+        kernel_info = replace(kernel_info, optional_keys=(), takes_small_tiles=False, down=None)
     if options.search_space:
         kernel_info = replace(kernel_info, heuristic=None)
     usual = kernel_info.grid.tokens if kernel_info.grid else DEFAULT_TOKENS
@@ -56,7 +55,7 @@ def tune_shape(
 
     timings = hooks.resume("", tokens)
     user_candidates = _user_candidates(options, kernel_info, tokens)
-    cut_short = _search(benchmarker, shape, options, kernel_info, timings, user_candidates, hooks)
+    _search(benchmarker, shape, options, kernel_info, timings, user_candidates, hooks)
     hooks.report(0.85, "validating the finalists against the engine's own configs")
     by_tokens, selections = select(
         benchmarker,
@@ -69,7 +68,11 @@ def tune_shape(
         recorded=bool(spec.expert_counts),
     )
     downs = kernel_info.down.table(by_tokens, keys) if kernel_info.down else {}
-    lora, lora_cut_short = _tune_loras(benchmarker, spec, keys, options, hooks)
+    lora = []
+    for adapters in options.lora.adapters if options.lora else ():
+        hooks.report(0.9, f"tuning the LoRA kernels for {adapters}")
+        own = replace(spec, adapters=adapters)
+        lora.append(tune_lora(benchmarker, own, keys, options.effort, hooks.has_time))
 
     return ShapeResult(
         shape=shape,
@@ -79,7 +82,7 @@ def tune_shape(
         backend=kernel_info.backend,
         configs_tried=len(timings.tried),
         dropped=Counter(reason.partition(":")[0][:80] for reason in timings.dropped.values()),
-        warnings=_warnings(kernel_info, selections, cut_short or lora_cut_short),
+        warnings=_warnings(kernel_info, selections, hooks.has_run_out),
         rows=tuple(
             Row(
                 tokens=selection.tokens,
@@ -95,7 +98,7 @@ def tune_shape(
         ),
         configs={count: config.settings() for count, config in by_tokens.table(keys).items()},
         down_configs={count: config.settings() for count, config in downs.items()},
-        lora=lora,
+        lora=tuple(lora),
     )
 
 
@@ -105,22 +108,6 @@ def _roofline(
     """Return the roofline at a token count, unless a measurement has beaten it."""
     us = kernel_info.rooflines.get(selection.tokens)
     return None if us and (selection.after_us < us or timings.beats(selection.tokens, us)) else us
-
-
-def _tune_loras(
-    benchmarker: ShapeBenchmarker,
-    spec: BenchmarkSpec,
-    keys: Sequence[int],
-    options: Options,
-    hooks: SearchHooks,
-) -> tuple[tuple[LoraResult, ...], bool]:
-    """Return the LoRA results, and whether the deadline ended a search."""
-    done = []
-    for adapters in options.lora.adapters if options.lora else ():
-        hooks.report(0.9, f"tuning the LoRA kernels for {adapters}")
-        own = replace(spec, adapters=adapters)
-        done.append(tune_lora(benchmarker, own, keys, options.effort, hooks.has_time))
-    return tuple(result for result, _ in done), not all(finished for _, finished in done)
 
 
 def _user_candidates(
@@ -136,7 +123,7 @@ def _user_candidates(
 
 def _can_run(config: Config, kernel_info: KernelInfo) -> bool:
     if kernel_info.grid:
-        return config in kernel_info.grid.members
+        return config in kernel_info.grid.configs
     return config.block_k <= (kernel_info.max_block_k or config.block_k)
 
 
@@ -148,8 +135,8 @@ def _search(
     timings: SearchTimings,
     user_candidates: dict[int, Config],
     hooks: SearchHooks,
-) -> bool:
-    """Run the search, which adds to `timings`. Return whether the deadline ended it."""
+) -> None:
+    """Run the search, which adds to `timings`."""
     space = _space(shape, options, kernel_info)
     budget = _BUDGETS.get(options.effort, len(space))
     prune = options.search_space is None
@@ -161,9 +148,8 @@ def _search(
     most = min(budget, len(space))
     go_on = hooks.watch("", timings, lambda: 0.1 + 0.7 * min(len(timings.tried) / most, 1))
     refinements = refinements_for(shape, options, kernel_info, space, timings)
-    finished = search.run(budget, refinements.values(), go_on)
+    search.run(budget, refinements.values(), go_on)
     hooks.save("", timings)
-    return not finished
 
 
 def _space(shape: Shape, options: Options, kernel_info: KernelInfo) -> list[Config]:

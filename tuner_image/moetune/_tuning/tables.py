@@ -6,6 +6,7 @@ passes the acceptance test there. A step that an earlier run or a checkpoint has
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from statistics import median
 from typing import Any
 
 from moetune._base.errors import EngineError
@@ -15,17 +16,22 @@ from moetune._kernel.benchmark import BackendBenchmarker, Failure
 from moetune._kernel.candidate import TRITON, Candidate, OnBackend, Prepared
 from moetune._kernel.config import ByTokens
 from moetune._plugin import source_digest
-from moetune._records.backend_comparison import MAX_REASON, BackendComparison, DefaultBackend
+from moetune._records.backend_comparison import (
+    MAX_REASON,
+    BackendComparison,
+    DefaultBackend,
+    Permutes,
+)
 from moetune._records.options import Options
 from moetune._records.shape_result import ShapeResult
 from moetune._records.table import Table
 from moetune._search.accept.paired import PairedTest, beside
 from moetune._tuning.hooks import CUT_SHORT, SearchHooks
-from moetune._tuning.permutes import time_permutes
 from moetune._tuning.plugin_tables import PluginSearch
 
 _Schedule = ByTokens[Candidate]
 _Tests = Mapping[int, PairedTest]
+_PERMUTE_PASSES = 3  # One stall can spoil a whole pass.
 
 
 def as_asked(part: ShapeResult, options: Options) -> ShapeResult:
@@ -119,8 +125,6 @@ class _TableTimer:
                 lost = {"ranges": (), "problem": tests.reason[:MAX_REASON]}
                 plugin, tests = plugin.model_copy(update=lost), {}
             self._add(Table(backend=flag, plugin=plugin, speedups=_accepted(tests)))
-        if not search.has_ended:
-            self._note_time_limit()
 
     def compare(self) -> None:
         """Time every other backend."""
@@ -142,13 +146,24 @@ class _TableTimer:
             else:
                 times[name] = _rounded({n: reference[n] / s for n, s in _measured(tests).items()})
                 self._add(Table(backend=name, speedups=_accepted(tests) if stock else {}))
+        self._update(standings=BackendComparison(times=times, not_run=not_run, **self._permutes()))
+
+    def _permutes(self) -> dict[str, Any]:
+        """Time vLLM's kernels that sort tokens by expert. Return the fields that hold them."""
         self._hooks.report(0.97, "timing the permute kernels")
-        permutes = time_permutes(self._benchmarker)
-        self._update(standings=BackendComparison(times=times, not_run=not_run, **permutes))
+        passes = []
+        for _ in range(_PERMUTE_PASSES):
+            if isinstance(answer := self._benchmarker.ask("permutes"), Failure):
+                return {"permutes": {}, "permutes_not_run": answer.reason[:MAX_REASON]}
+            passes.append(answer)
+        permutes = {
+            n: Permutes(**{name: median(each[n][name] for each in passes) for name in names})
+            for n, names in passes[0].items()
+        }
+        return {"permutes": permutes}
 
     def _time_backend(self, baseline: _Schedule, name: str) -> _Tests | Failure:
         if not self._hooks.has_time():
-            self._note_time_limit()
             return Failure("the time limit was reached")
         self._hooks.report(0.95, f"timing {name}")
         if isinstance(layer := self._benchmarker.prepare(name), Failure):
@@ -165,10 +180,9 @@ class _TableTimer:
     def _add(self, table: Table) -> None:
         self._update(tables=(*self.part.tables, table))
 
-    def _note_time_limit(self) -> None:
-        self._update(warnings=tuple(dict.fromkeys([*self.part.warnings, CUT_SHORT])))
-
     def _update(self, **fields: object) -> None:
+        if self._hooks.has_run_out and CUT_SHORT not in self.part.warnings:
+            fields["warnings"] = (*self.part.warnings, CUT_SHORT)
         self.part = self.part.model_copy(update=fields)
 
 

@@ -32,17 +32,17 @@ class ReplayTimer:
         return KernelInfo(
             baseline=ConfigByTokens.nearest(self._recording.defaults),
             baseline_source="heuristic",
-            grid=Grid(tuple(sorted(self._recording.defaults)), tuple(self._recording.rows)),
+            grid=Grid(tuple(sorted(self._recording.defaults)), dict.fromkeys(self._recording.rows)),
         )
 
     def kernels(self, request: BenchmarkRequest) -> dict[Candidate, list[Kernel]]:
         return {}
 
     def run(self, request: BenchmarkRequest) -> Outcome:
-        rows = {config: self._recording.rows[config] for config in request.triton_configs}
-        return {
-            config: row
-            if isinstance(row, Failure)
-            else Timing(((row[request.tokens],) * request.repetitions,))
-            for config, row in rows.items()
-        }
+        return {config: self._timing(config, request) for config in request.configs}
+
+    def _timing(self, config: Candidate, request: BenchmarkRequest) -> Timing | Failure:
+        assert isinstance(config, Config)
+        if isinstance(row := self._recording.rows[config], Failure):
+            return row
+        return Timing(((row[request.tokens],) * request.repetitions,))

@@ -56,7 +56,7 @@ class PairedTest:
         done = len(self.speedups)
         samples = range(done + 1, max(2 * done, _FIRST_SAMPLES) + 1)
         configs, repetitions = (self.baseline, self.candidate), 1 + len(samples)
-        return BenchmarkRequest(configs, self.tokens, repetitions, True, (samples[0], *samples))
+        return BenchmarkRequest(configs, self.tokens, repetitions, (samples[0], *samples))
 
     def add(self, outcome: Outcome) -> None:
         old, new = outcome.values()

@@ -7,19 +7,12 @@ from moetune._kernel.config import Config
 Axes = Mapping[str, Sequence[int]]  # ascending values, by key
 # By key, 1 is the next higher value and -1 the next lower. A step is also taken backwards.
 Step = Mapping[str, int]
-# Each keeps a thread's registers or a block's shared memory about as they were.
-BLOCK_N_WITH_WARPS: Step = {"BLOCK_SIZE_N": 1, "num_warps": 1}
-BLOCK_K_FOR_STAGES: Step = {"BLOCK_SIZE_K": 1, "num_stages": -1}
-
-
-def singles(keys: Iterable[str]) -> list[Step]:
-    return [{key: 1} for key in keys]
 
 
 def neighbours(config: Config, axes: Axes, steps: Iterable[Step] = ()) -> Iterator[Config]:
     """Yield the neighbours of a config. Without `steps`, each differs in one key."""
     settings = config.settings()
-    for step in steps or singles(axes):
+    for step in steps or ({key: 1} for key in axes):
         for sign in (-1, 1):
             changes = {
                 key: _next_value(axes[key], settings.get(key, 0), direction * sign)

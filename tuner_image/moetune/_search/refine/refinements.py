@@ -28,9 +28,8 @@ def refinements_for(
     # A user's own space says nothing of smaller tiles or further keys.
     may_leave_space = options.search_space is None
     chosen: dict[str, Refinement] = {}
-    if kernel_info.min_block_m and may_leave_space and options.effort is not Effort.QUICK:
-        small_tiles = SmallTiles(shape, space, kernel_info.min_block_m, kernel_info.rooflines)
-        chosen["SmallTiles"] = small_tiles.batches(timings)
+    if kernel_info.takes_small_tiles and may_leave_space and options.effort is not Effort.QUICK:
+        chosen["SmallTiles"] = SmallTiles(shape, space, kernel_info.rooflines).batches(timings)
     chosen["OptionalKeys"] = _optional_keys(kernel_info.optional_keys, timings)
     if may_leave_space:
         chosen["CompilerOptions"] = _compiler_options(kernel_info.vendor, timings)

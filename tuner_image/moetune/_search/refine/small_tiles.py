@@ -7,37 +7,28 @@ the best BLOCK_SIZE_N and BLOCK_SIZE_K change too.
 from collections.abc import Iterator, Mapping, Sequence
 
 from moetune._kernel.config import Config
-from moetune._kernel.parameters import KEYS, MMA_ROWS
+from moetune._kernel.parameters import KEYS, MIN_BLOCK_M, MMA_ROWS
 from moetune._kernel.shape import Shape
-from moetune._search.refine.neighbours import (
-    BLOCK_K_FOR_STAGES,
-    BLOCK_N_WITH_WARPS,
-    neighbours,
-    singles,
-)
+from moetune._search.refine.neighbours import Step, neighbours
 from moetune._search.space import rows_per_expert
 from moetune._search.timings import SearchTimings, Trial
 
 _SHRUNK = 3  # how many of the best configs get the smallest tile
 _ONE_WARP_BLOCK_N = 32
 _MIN_SPEEDUP = 1.01  # Less is within the noise of a rough timing, and not worth more compiling.
-_STEPS = (
-    *singles(("BLOCK_SIZE_N", "num_warps", "num_stages")),
-    BLOCK_N_WITH_WARPS,
-    BLOCK_K_FOR_STAGES,
+_STEPS: Sequence[Step] = (
+    *({key: 1} for key in ("BLOCK_SIZE_N", "num_warps", "num_stages")),
+    # Each keeps a thread's registers or a block's shared memory about as they were.
+    {"BLOCK_SIZE_N": 1, "num_warps": 1},
+    {"BLOCK_SIZE_K": 1, "num_stages": -1},
 )
 
 
 class SmallTiles:
     def __init__(
-        self,
-        shape: Shape,
-        space: Sequence[Config],
-        min_block_m: int,
-        rooflines: Mapping[int, float],
+        self, shape: Shape, space: Sequence[Config], rooflines: Mapping[int, float]
     ) -> None:
-        self._shape, self._space = shape, frozenset(space)
-        self._min_block_m, self._rooflines = min_block_m, rooflines
+        self._shape, self._space, self._rooflines = shape, frozenset(space), rooflines
         columns = zip(*(config[:6] for config in space), strict=True)
         self._axes = {key: sorted(set(each)) for key, each in zip(KEYS, columns, strict=True)}
         self._axes["num_warps"] = sorted({1, *self._axes["num_warps"]})
@@ -55,7 +46,7 @@ class SmallTiles:
         }
         trials, few_rows = [], {}
         for tokens, ranking in rankings.items():
-            if tokens <= self._min_block_m:
+            if tokens <= MIN_BLOCK_M:
                 trials += [(config, tokens) for config in self._at_fewest_tokens(ranking, step)]
             elif ranking[0].block_m <= MMA_ROWS:
                 few_rows[tokens] = ranking
@@ -67,7 +58,7 @@ class SmallTiles:
 
     def _at_fewest_tokens(self, ranking: Sequence[Config], step: int) -> list[Config]:
         """Return configs with the smallest tile, which holds all of an expert's rows here."""
-        shrunk = [config._replace(block_m=self._min_block_m) for config in ranking[:_SHRUNK]]
+        shrunk = [config._replace(block_m=MIN_BLOCK_M) for config in ranking[:_SHRUNK]]
         if step:
             return [*shrunk, *neighbours(ranking[0], self._axes, _STEPS)]
         return [*shrunk, _with_one_warp(shrunk[0]), _with_one_warp(ranking[0])]

@@ -11,7 +11,7 @@ from moetune._base.errors import summary
 from moetune._kernel.benchmark import BenchmarkRequest, Failure, Outcome, Timing
 from moetune._kernel.candidate import Candidate
 from moetune._worker.gpu.graph_timer import GraphTimer, TimedGraph
-from moetune._worker.gpu.workload import Batch, sample, sample_all
+from moetune._worker.gpu.workload import Batch, sample
 
 
 class KernelCall(Protocol):
@@ -49,7 +49,7 @@ class KernelBenchmark:
         outcome: Outcome = {config: failure for config, failure in checks.items() if failure}
         correct = [config for config in request.configs if config not in outcome]
         routings = [
-            [sample(each, request.tokens, index) for index in request.sample_by_repetition]
+            [sample(each, request.tokens, index) for index in request.samples]
             for each in self._routings
         ]
         # As in a server, one graph serves every routing. Capturing is most of a benchmark's cost.
@@ -70,7 +70,7 @@ class KernelBenchmark:
 
     def batches(self, tokens: int) -> list[Batch]:
         """Return the batches that the search's benchmarks run on."""
-        return sample_all(self._routings, tokens)
+        return [batch for each in self._routings for batch in sample(each, tokens)]
 
     def _slot(self, batch: Batch) -> Batch:
         return batch.slot()
@@ -85,22 +85,19 @@ class KernelBenchmark:
     def _check(self, candidate: Candidate, tokens: int) -> Failure | None:
         self._experts.poison(tokens)
         try:
-            return self._wrong_output(candidate, tokens)
+            error, tolerance = self._error(candidate, tokens)
         except OutOfResources as problem:  # Only the compiler knows what a config needs.
             return Failure(f"too large for the GPU's {problem.name}: {summary(problem)}")
         except Exception as problem:
             torch.cuda.synchronize()  # Raises in turn if the CUDA context is lost.
             return Failure(f"failed to launch with {summary(problem)}")
+        if error > tolerance:
+            return Failure(f"wrong output: off by {error:.0%} at {tokens} tokens")
+        return None
 
-    def _wrong_output(self, candidate: Candidate, tokens: int) -> Failure | None:
-        error = self._reference.error(self.launch(candidate, tokens))
-        return wrong_output(self._reference.tolerance, error, tokens)
-
-
-def wrong_output(tolerance: float, error: float, tokens: int) -> Failure | None:
-    if error > tolerance:
-        return Failure(f"wrong output: off by {error:.0%} at {tokens} tokens")
-    return None
+    def _error(self, candidate: Candidate, tokens: int) -> tuple[float, float]:
+        """Return the error of the candidate's output, and the most that its rounding explains."""
+        return self._reference.error(self.launch(candidate, tokens)), self._reference.tolerance
 
 
 def _route(slots: list[Batch], samples: Iterator[list[Batch]]) -> None:

@@ -10,19 +10,18 @@ import torch
 import triton
 
 from moetune._base.errors import MoetuneError, NothingToTuneOnGpuError
+from moetune._formats.engines import ENGINES
 from moetune._kernel.benchmark import BenchmarkRequest, Outcome
 from moetune._kernel.candidate import Candidate
 from moetune._kernel.config import Config, ConfigByTokens
 from moetune._kernel.parameters import Vendor
 from moetune._kernel.protocol import Kernel
-from moetune._kernel.setup import BaselineSource, BenchmarkSpec, KernelInfo
+from moetune._kernel.setup import BaselineSource, BenchmarkSpec, Environment, KernelInfo
 from moetune._kernel.shape import Shape
-from moetune._worker.gpu.benchmark import KernelBenchmark, KernelCall
+from moetune._worker.gpu.benchmark import KernelBenchmark
 from moetune._worker.gpu.graph_timer import GraphTimer
-from moetune._worker.gpu.reference import Reference
 from moetune._worker.gpu.roofline import Roofline, rated_bandwidth
 from moetune._worker.gpu.triton_cache import noting_kernels
-from moetune._worker.gpu.workload import Workload
 
 _OWN_CONTEXT_GIB = 1.5
 
@@ -70,13 +69,6 @@ class GpuTimer:
         assert self._benchmark is not None
         return self._benchmark.run(request)
 
-    def _prepare(self, shape: Shape, workload: Workload, experts: KernelCall) -> None:
-        reference = Reference(shape, workload.up, workload.down, workload.uneven)
-        copies = len(workload.copies)
-        self._benchmark = KernelBenchmark(
-            workload.routings, experts, reference, self._gpu.graph_timer, copies
-        )
-
     def _kernel_info(
         self, spec: BenchmarkSpec, baseline: ConfigByTokens, source: BaselineSource
     ) -> KernelInfo:
@@ -108,6 +100,16 @@ class GpuTimer:
                 function.device_caches.clear()
             gc.collect()
             torch.cuda.empty_cache()
+
+
+def check_file_name(environment: Environment, shape: Shape, expected: str) -> None:
+    """Raise if the engine looks for another name than ours, since it would ignore the file."""
+    engine = ENGINES[environment.engine]
+    if expected != (ours := engine.file_name(shape, environment.device_name)):
+        raise MoetuneError(
+            f"This {engine.title} looks for {expected}, but moetune would write {ours}. "
+            f"This version of {engine.title} is not supported."
+        )
 
 
 def check_fp8(shape: Shape, *, gpu_has_fp8: bool) -> None:

@@ -54,11 +54,6 @@ def sample(batches: Sequence[Batch], tokens: int, index: int = 0) -> list[Batch]
     return [batch.head(tokens) for batch in own if tokens <= len(batch.inputs)]
 
 
-def sample_all(routings: Sequence[Sequence[Batch]], tokens: int) -> list[Batch]:
-    """Return the batches of the first sample of every routing."""
-    return [batch for each in routings for batch in sample(each, tokens)]
-
-
 class Traffic:
     def __init__(self, spec: BenchmarkSpec, device: str) -> None:
         torch.manual_seed(spec.seed)

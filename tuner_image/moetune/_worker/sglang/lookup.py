@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe_triton_config as loader
 
-from moetune._base.errors import MoetuneError
-from moetune._formats.sglang import ENGINE, dtype_tag, file_name, stored_width
+from moetune._formats.sglang import ENGINE, dtype_tag, stored_width
 from moetune._kernel.config import Config, ConfigByTokens, Extra, Settings
 from moetune._kernel.setup import Backend, BaselineSource, DownFile
 from moetune._kernel.shape import Shape
@@ -15,15 +14,9 @@ from moetune._kernel.shape import Shape
 _FLAG = ENGINE.triton_flag
 
 
-def check_file_name(shape: Shape, device_name: str) -> None:
-    """Raise if SGLang looks for another name than ours, since it would silently ignore the file."""
+def file_name(shape: Shape) -> str:
     sizes = shape.experts, stored_width(shape), dtype_tag(shape)
-    expected = loader.get_config_file_name(*sizes, shape.scale_block, shape.per_channel)
-    if expected != (ours := file_name(shape, device_name)):
-        raise MoetuneError(
-            f"This SGLang looks for {expected}, but moetune would write {ours}. "
-            "This version of SGLang is not supported."
-        )
+    return str(loader.get_config_file_name(*sizes, shape.scale_block, shape.per_channel))
 
 
 def baseline(shape: Shape) -> tuple[ConfigByTokens, BaselineSource]:

@@ -11,7 +11,9 @@ from sglang.srt.runtime_context import get_context
 
 from moetune._formats.sglang import ENGINE, KERNEL_MODULE
 from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
-from moetune._worker.gpu.timer import Gpu, GpuTimer, check_fp8, fitting
+from moetune._worker.gpu.benchmark import KernelBenchmark
+from moetune._worker.gpu.reference import Reference
+from moetune._worker.gpu.timer import Gpu, GpuTimer, check_file_name, check_fp8, fitting
 from moetune._worker.gpu.workload import Workload
 from moetune._worker.probe import environment_with
 from moetune._worker.sglang import lookup
@@ -36,12 +38,16 @@ class SglangTimer(GpuTimer):
         shape = spec.shape
         has_fp8 = bool(torch.version.hip) or torch.cuda.get_device_capability(0) >= (8, 9)
         check_fp8(shape, gpu_has_fp8=has_fp8)
-        lookup.check_file_name(shape, self.environment().device_name)
+        check_file_name(self.environment(), shape, lookup.file_name(shape))
         baseline, source = lookup.baseline(shape)
         down = lookup.down_file(shape)
         with fitting(shape):
             workload = Workload(spec, _fp8(), self._gpu.device)
-            self._prepare(shape, workload, SglangExperts(shape, workload, down))
+            reference = Reference(shape, workload.up, workload.down, workload.uneven)
+            experts, copies = SglangExperts(shape, workload, down), len(workload.copies)
+        self._benchmark = KernelBenchmark(
+            workload.routings, experts, reference, self._gpu.graph_timer, copies
+        )
         return replace(
             self._kernel_info(spec, baseline, source),
             backend=lookup.serving_backend(shape, spec.moe_backend),

@@ -26,7 +26,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from moetune._base.errors import MoetuneError
 from moetune._kernel.engine_steps import EngineSettings
 from moetune._kernel.model_files import write_configs
-from moetune._kernel.served_layer import ServedLayer
+from moetune._kernel.setup import ServedLayer
 from moetune._worker.vllm.fake_groups import fake_groups
 from moetune._worker.vllm.served_layers import BuiltLayer, served_layers
 

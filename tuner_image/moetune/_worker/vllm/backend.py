@@ -37,20 +37,24 @@ def serving_backend(shape: Shape, moe_backend: str, *, with_lora: bool = False) 
             "vLLM would serve with its batched Triton kernel, which reads the same file but is "
             "not the kernel that moetune times."
         )
-    if issubclass(experts, TritonExperts):
-        return Backend(name=name, reads_files=True)
     flag = None
     with suppress(ValueError, NotImplementedError):
-        flag = (
-            TRITON_FLAG
-            if issubclass(_select(shape, "triton", with_lora)[1], TritonExperts)
-            else None
-        )
-    return other_backend(name, experts, shape, flag)
+        if not is_triton(experts) and is_triton(_select(shape, "triton", with_lora)[1]):
+            flag = TRITON_FLAG
+    return described(name, experts, shape, flag)
 
 
-def other_backend(name: str, experts: Any, shape: Shape | None, flag: str | None) -> Backend:
-    """Describe a backend that is not Triton. Some hand batches to Triton, on some GPUs."""
+def is_triton(experts: Any) -> bool:
+    return isinstance(experts, type) and issubclass(experts, TritonExperts)
+
+
+def described(name: str, experts: Any, shape: Shape | None, flag: str | None) -> Backend:
+    """Describe the backend of this class. Some hand batches to Triton, on some GPUs.
+
+    `shape` is None if Triton cannot serve the layer.
+    """
+    if shape and is_triton(experts):
+        return Backend(name=name, reads_files=True)
     if not (shape and isinstance(experts, type) and issubclass(experts, FallbackExperts)):
         return Backend(name=name, reads_files=False, flag=flag)
     parts = cast(Any, experts).get_clses()
@@ -94,7 +98,7 @@ def refusal(shape: Shape, moe_backend: str, *, with_lora: bool) -> str | None:
         return "not for these weights" if unfit else why
     if name.startswith("BATCHED"):
         return "needs all-to-all communication between GPUs"
-    if issubclass(experts, TritonExperts):
+    if is_triton(experts):
         return "runs Triton's kernel itself"
     return "does not take LoRA" if with_lora and not experts.supports_lora() else None
 

@@ -11,13 +11,12 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.platforms import current_platform
 
 from moetune._base.errors import MoetuneError
-from moetune._kernel.benchmark import Failure
 from moetune._kernel.candidate import TRITON, Candidate, OnBackend, Prepared
 from moetune._kernel.setup import BenchmarkSpec
 from moetune._plugin.backend_weights import BackendWeights, Call, UnsupportedError
 from moetune._plugin.hook import named_arguments, reason
 from moetune._plugin.kernels import KERNELS
-from moetune._worker.gpu.benchmark import KernelBenchmark, wrong_output
+from moetune._worker.gpu.benchmark import KernelBenchmark
 from moetune._worker.gpu.graph_timer import GraphTimer
 from moetune._worker.gpu.reference import Reference
 from moetune._worker.gpu.weights import random_matrix
@@ -122,16 +121,16 @@ class CandidateBenchmark(KernelBenchmark):
             layer = backend.plugin[0][0].form.layer
             KERNELS[candidate.kernel].check(layer, dict(candidate.parameters))
 
-    def _wrong_output(self, candidate: Candidate, tokens: int) -> Failure | None:
+    def _error(self, candidate: Candidate, tokens: int) -> tuple[float, float]:
         if not isinstance(candidate, OnBackend):
-            return super()._wrong_output(candidate, tokens)
+            return super()._error(candidate, tokens)
         with _poisoned_allocations():
             output = self.launch(candidate, tokens)
         backend = self._backends[candidate.backend]
         tolerance = backend.reference.tolerance
         if candidate.kernel:
             tolerance = KERNELS[candidate.kernel].tolerance(backend.plugin[0][0].form.layer)
-        return wrong_output(tolerance, backend.reference.error(output), tokens)
+        return backend.reference.error(output), tolerance
 
     def _slot(self, batch: Batch) -> Batch:
         layers = (each for backend in self._backends.values() for each in backend.layers)

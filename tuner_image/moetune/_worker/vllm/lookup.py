@@ -12,7 +12,7 @@ from vllm.model_executor.layers.fused_moe.experts import triton_moe
 from vllm.model_executor.layers.fused_moe.oracle import fp8, int_wna16
 
 from moetune._base.errors import MoetuneError
-from moetune._formats.vllm import KERNEL_MODULE, dtype_tag, file_name
+from moetune._formats.vllm import KERNEL_MODULE, dtype_tag
 from moetune._kernel.config import DOWN_OFF, Config, ConfigByTokens, Extra, Settings
 from moetune._kernel.setup import BaselineSource
 from moetune._kernel.shape import Shape
@@ -21,15 +21,9 @@ _vllm: Any = import_module(KERNEL_MODULE)
 KERNELS = (_vllm.fused_moe_kernel, _vllm.fused_moe_kernel_gptq_awq)
 
 
-def check_file_name(shape: Shape, device_name: str) -> None:
-    """Raise if vLLM looks for another name than ours, since it would silently ignore the file."""
+def file_name(shape: Shape) -> str:
     sizes = shape.experts, shape.intermediate, dtype_tag(shape)
-    expected = _vllm.get_config_file_name(*sizes, shape.scale_block)
-    if expected != (ours := file_name(shape, device_name)):
-        raise MoetuneError(
-            f"This vLLM looks for {expected}, but moetune would write {ours}. "
-            "This version of vLLM is not supported."
-        )
+    return str(_vllm.get_config_file_name(*sizes, shape.scale_block))
 
 
 def baseline(shape: Shape) -> tuple[ConfigByTokens, BaselineSource]:

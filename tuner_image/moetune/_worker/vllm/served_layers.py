@@ -12,10 +12,9 @@ from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExpert
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from moetune._formats.vllm import TRITON_FLAG
-from moetune._kernel.served_layer import ServedLayer
-from moetune._kernel.setup import Backend
+from moetune._kernel.setup import Backend, ServedLayer
 from moetune._kernel.shape import Activation, Shape
-from moetune._worker.vllm.backend import other_backend
+from moetune._worker.vllm.backend import described, is_triton
 
 _LIKE = {"swigluoai_uninterleave": "swigluoai", "swiglustep": "silu"}
 _METHODS = {"CompressedTensors": "compressed-tensors", "GPTQ": "gptq", "AWQ": "awq"}
@@ -49,12 +48,9 @@ def _kind(layer: Any) -> object:
 
 
 def _backend(method: Any, shape: Shape | None) -> Backend:
-    """`shape` is None if Triton cannot serve the layer."""
     names = (value.name for key, value in vars(method).items() if _is_backend(key, value))
     name, experts = next(names, type(method).__name__), getattr(method, "experts_cls", None)
-    if isinstance(experts, type) and issubclass(experts, TritonExperts) and shape:
-        return Backend(name=name, reads_files=True)
-    return other_backend(name, experts, shape, TRITON_FLAG if shape else None)
+    return described(name, experts, shape, TRITON_FLAG if shape else None)
 
 
 def _is_backend(key: str, value: Any) -> bool:
@@ -110,8 +106,7 @@ def _under_triton(built: BuiltLayer) -> tuple[Any, tuple[Any, Any]]:
     except (ValueError, NotImplementedError, AssertionError):
         return None, schemes[-1]
     experts = getattr(layer.quant_method, "experts_cls", None)
-    is_triton = isinstance(experts, type) and issubclass(experts, TritonExperts)
-    return layer if is_triton else None, schemes[-1]
+    return layer if is_triton(experts) else None, schemes[-1]
 
 
 def _weights(layer: Any, weights: Any, inputs: Any) -> dict[str, Any] | None:

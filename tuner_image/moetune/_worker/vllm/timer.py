@@ -14,12 +14,11 @@ from vllm.v1.worker.workspace import init_workspace_manager
 from moetune._base.errors import MoetuneError, summary
 from moetune._formats.vllm import ENGINE
 from moetune._kernel.candidate import Prepared
-from moetune._kernel.parameters import MIN_BLOCK_M
 from moetune._kernel.setup import BenchmarkSpec, Environment, KernelInfo
 from moetune._plugin.kernels import KERNELS
 from moetune._worker.gpu.benchmark import KernelBenchmark
 from moetune._worker.gpu.lora_workload import LoraReference, LoraWorkload
-from moetune._worker.gpu.timer import Gpu, GpuTimer, check_fp8, fitting
+from moetune._worker.gpu.timer import Gpu, GpuTimer, check_file_name, check_fp8, fitting
 from moetune._worker.gpu.workload import Workload
 from moetune._worker.probe import environment_with
 from moetune._worker.vllm import lookup
@@ -69,7 +68,7 @@ class VllmTimer(GpuTimer):
         self._benchmark.release(backend)
         _free_memory()
 
-    def permutes(self, repetitions: int) -> dict[int, dict[str, float]]:
+    def permutes(self) -> dict[int, dict[str, float]]:
         from moetune._worker.vllm.backends.permute import Permuters, time_permutes
 
         assert self._loaded is not None
@@ -77,7 +76,7 @@ class VllmTimer(GpuTimer):
 
         def timed(count: int) -> dict[str, float]:
             pairs = [Permuters(spec.shape, each[0].head(count), fp8) for each in workload.routings]
-            return time_permutes(self._gpu.graph_timer, pairs, repetitions)
+            return time_permutes(self._gpu.graph_timer, pairs)
 
         with _failure_as_reason():
             return {count: timed(count) for count in spec.tokens}
@@ -89,7 +88,7 @@ class VllmTimer(GpuTimer):
                 self._functions += kernel.code.FUNCTIONS
         check_fp8(shape, gpu_has_fp8=current_platform.supports_fp8())
         lookup.check_support(shape)
-        lookup.check_file_name(shape, self.environment().device_name)
+        check_file_name(self.environment(), shape, lookup.file_name(shape))
         backend = serving_backend(shape, spec.moe_backend, with_lora=spec.with_lora)
         baseline, source = lookup.baseline(shape)
         with fitting(shape):
@@ -104,7 +103,7 @@ class VllmTimer(GpuTimer):
             backend=backend,
             needed_keys=lookup.needed_keys(shape),
             optional_keys=lookup.optional_keys(shape),
-            min_block_m=MIN_BLOCK_M,
+            takes_small_tiles=True,
             down=None if spec.with_lora else experts.down_file(spec.tokens),
         )
 

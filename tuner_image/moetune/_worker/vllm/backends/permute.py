@@ -20,7 +20,7 @@ from moetune._worker.gpu.workload import Batch
 from moetune._worker.vllm.experts import expert_map
 
 _BLOCK = 128  # inputs that share a scale, and rows that DeepGEMM pads each expert to
-_TOLERANCE = 0.02
+_TOLERANCE, _REPETITIONS = 0.02, 8
 
 
 class Pair(NamedTuple):
@@ -98,7 +98,7 @@ class Permuters:
         return pair
 
 
-def time_permutes(timer: GraphTimer, pairs: list[Permuters], repetitions: int) -> dict[str, float]:
+def time_permutes(timer: GraphTimer, pairs: list[Permuters]) -> dict[str, float]:
     """Return the microseconds of each kernel, as the mean over several batches."""
     times_us: dict[str, list[float]] = {}
     for kernels in pairs:
@@ -108,6 +108,6 @@ def time_permutes(timer: GraphTimer, pairs: list[Permuters], repetitions: int) -
             for step, call in pair._asdict().items()
         }
         graphs = [TimedGraph(timer.capture(call)) for call in calls.values()]
-        for name, times in zip(calls, timer.time_interleaved(graphs, repetitions), strict=True):
+        for name, times in zip(calls, timer.time_interleaved(graphs, _REPETITIONS), strict=True):
             times_us.setdefault(name, []).append(median(times[1:]))  # The first only warms up.
     return {name: round(mean(times), 2) for name, times in times_us.items()}
