@@ -162,7 +162,9 @@ def audit(
         if baseline == ours:
             return 1.0
         samples = tuple(range(1, 2 + _SAMPLES))
-        (outcome,) = benchmarker.run([BenchmarkRequest((baseline, ours), count, len(samples), samples)])
+        (outcome,) = benchmarker.run(
+            [BenchmarkRequest((baseline, ours), count, len(samples), samples)]
+        )
         old, new = outcome.values()
         if isinstance(old, Failure) or isinstance(new, Failure):
             raise RuntimeError(f"A candidate fails at {count} tokens: {outcome}")
