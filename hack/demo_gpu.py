@@ -17,7 +17,7 @@ from hack.processes import free_port, wait_for
 from hack.serving_benchmark import ANSWER_TOKENS, Figures
 from moetune._records.verification import CONTEXT
 
-_NAME, _MODEL = "qwen3", "qwen3-30b-a3b-fp8"
+_QWEN3 = ROOT / "hack" / "demo-model.json"  # Qwen3-30B-A3B in fp8 per channel
 _START_SECONDS, _TUNING_SECONDS = 1200, 3600
 _VALUES = {"allowKernels": True, "trials": {"replayConfigMap": ""}}
 
@@ -25,6 +25,7 @@ _VALUES = {"allowKernels": True, "trials": {"replayConfigMap": ""}}
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", default="python3", help="the Python that has vLLM")
+    parser.add_argument("--model", type=Path, default=_QWEN3, help="a model's config.json")
     parser.add_argument("--layers", type=int, help="cut the model to this many layers")
     parser.add_argument("--keep", type=Path, help="a new folder in which to keep all logs")
     parser.add_argument("--no-benchmark", action="store_true", help="only tune and restart")
@@ -32,8 +33,9 @@ def main() -> None:
     args = parser.parse_args()
     engine = Engine(args.python)
     gpu, version = _check(engine)
-    config = json.loads((ROOT / "hack" / "demo-model.json").read_text())
-    config["num_hidden_layers"] = args.layers or config["num_hidden_layers"]
+    config = json.loads(args.model.read_bytes())
+    sizes = config.get("text_config", config)
+    sizes["num_hidden_layers"] = args.layers or sizes["num_hidden_layers"]
     with demo.running_cluster(_VALUES, args.keep) as cluster:
         demo.say(f"Adding a node with this {gpu}. Its pods are PROCESSES, on vLLM {version}")
         cluster.kubelet.engine = engine
@@ -100,11 +102,16 @@ class _Server:
         self._cluster, self._engine, self._version = cluster, engine, version
         self._earlier: set[str] = set()  # the UIDs of the pods that have been ready
         self._port, self._tokenizer = free_port(), cluster.folder / "tokenizer"
-        serving_benchmark.write_tokenizer(self._tokenizer, config["vocab_size"])
+        self._name, sizes = (
+            config["model_type"].replace("_", "-"),
+            config.get("text_config", config),
+        )
+        serving_benchmark.write_tokenizer(self._tokenizer, sizes["vocab_size"])
         text = json.dumps(config)
-        cluster.kubectl("create", "configmap", _MODEL, f"--from-literal=config.json={text}")
-        layers = config["num_hidden_layers"]
-        demo.say(f"Starting Qwen3-30B-A3B in fp8, with {layers} layers and RANDOM weights")
+        cluster.kubectl("create", "configmap", self._name, f"--from-literal=config.json={text}")
+        demo.say(
+            f"Starting {self._name}, with {sizes['num_hidden_layers']} layers and RANDOM weights"
+        )
 
     def start(self, *, with_benchmark: bool) -> Figures | None:
         starts = "for real" if with_benchmark else "for real with files"
@@ -120,7 +127,7 @@ class _Server:
         demo.say(f"vllm bench serve, {when} moetune")
         folder = self._cluster.folder / f"benchmark-{when}"
         figures = serving_benchmark.benchmark(
-            self._engine, self._port, _MODEL, self._tokenizer, folder
+            self._engine, self._port, self._name, self._tokenizer, folder
         )
         print(json.dumps(figures))
         return figures
@@ -144,7 +151,7 @@ class _Server:
 
         def ready() -> Manifest | None:
             time.sleep(1)
-            for pod in self._cluster.kubectl.items("pods", "-l", f"app={_NAME}"):
+            for pod in self._cluster.kubectl.items("pods", "-l", f"app={self._name}"):
                 is_new = pod["metadata"]["uid"] not in self._earlier
                 for state in pod["status"].get("containerStatuses", ()) if is_new else ():
                     if ended := state["state"].get("terminated"):
@@ -156,7 +163,7 @@ class _Server:
         return wait_for("the server", ready, _START_SECONDS)
 
     def _manifest(self, starts: str) -> Manifest:
-        flags = f"--served-model-name={_MODEL} --host=127.0.0.1 --port={self._port}"
+        flags = f"--served-model-name={self._name} --host=127.0.0.1 --port={self._port}"
         flags += " --load-format=dummy --tokenizer=/tokenizer --max-num-seqs=128"
         server = {
             "name": "vllm",
@@ -168,18 +175,18 @@ class _Server:
             "volumeMounts": [{"name": n, "mountPath": f"/{n}"} for n in ("model", "tokenizer")],
         }
         volumes = [
-            {"name": "model", "configMap": {"name": _MODEL}},
+            {"name": "model", "configMap": {"name": self._name}},
             {"name": "tokenizer", "hostPath": {"path": str(self._tokenizer)}},
         ]
         template = {
-            "metadata": {"labels": {"app": _NAME}, "annotations": {STARTS: starts}},
+            "metadata": {"labels": {"app": self._name}, "annotations": {STARTS: starts}},
             "spec": {"containers": [server], "volumes": volumes},
         }
         return {
             "apiVersion": "apps/v1",
             "kind": "Deployment",
-            "metadata": {"name": _NAME},
-            "spec": {"selector": {"matchLabels": {"app": _NAME}}, "template": template},
+            "metadata": {"name": self._name},
+            "spec": {"selector": {"matchLabels": {"app": self._name}}, "template": template},
         }
 
 
