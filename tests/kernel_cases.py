@@ -138,12 +138,26 @@ def random_case(kind, seed, device="cpu", capability=0):
 
 def candidates(name, layer, tokens):
     """Return each choice that the search tries, beside the likeliest of the other parts."""
+    parts = KERNELS[name].space(layer, tokens)
     return [
-        {key: value for each in (*(p[0] for p in family), choice) for key, value in each.items()}
-        for family in KERNELS[name].space(layer, tokens)
-        for part in family
+        {key: value for each in (*(p[0] for p in parts), choice) for key, value in each.items()}
+        for part in parts
         for choice in part
     ]
+
+
+def largest_tiles(layer):
+    """Return the last choice for each part, which for the grouped kernel has the largest tiles."""
+    parts = KERNELS["grouped"].space(layer, 2**14)
+    return {key: value for part in parts for key, value in part[-1].items()}
+
+
+def with_zero_blocks(case):
+    """Give some blocks of the weights a scale of 0, and some tokens a group of zeros."""
+    for scales, true in (case.given.up_scales, case.up), (case.given.down_scales, case.down):
+        scales[0, :, 1], true[0, :, 128:256] = 0, 0
+    case.given.inputs[::2, 128:256] = 0
+    return case
 
 
 def random_parameters(name, layer, seed):

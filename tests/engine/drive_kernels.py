@@ -13,7 +13,17 @@ import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
 from moetune._plugin.kernels import KERNELS
-from tests.kernel_cases import KINDS, ROUTINGS, guarded, random_case, random_parameters
+from moetune._plugin.layer import Layer
+from tests.kernel_cases import (
+    KINDS,
+    ROUTINGS,
+    case_of,
+    guarded,
+    largest_tiles,
+    random_case,
+    random_parameters,
+    with_zero_blocks,
+)
 
 
 @contextmanager
@@ -87,6 +97,13 @@ def in_borrowed_memory():
     return [output.equal(launch("grouped", case, parameters)), bool(lent.ne(255).any())]
 
 
+def in_the_largest_tiles():
+    """These rescale their sums for each block, which a scale of 0 must not break."""
+    layer = Layer(2, 2, 2, 384, 384, "silu", "bfloat16", "fp8 by 128x128")
+    case = with_zero_blocks(case_of(layer).routed("random", 12))
+    return case.error(launch("grouped", case, largest_tiles(layer)))
+
+
 interpreted.gpu()
 warnings.simplefilter("ignore")  # NumPy's, of values that are not finite
 rounds = int(os.environ.get("MOETUNE_TEST_EXAMPLES", 1))
@@ -98,5 +115,5 @@ answers = {
     }
     for name in KERNELS
 }
-others = in_another_order, after_a_failure, in_borrowed_memory
+others = in_another_order, after_a_failure, in_borrowed_memory, in_the_largest_tiles
 print(json.dumps(answers | {each.__name__: each() for each in others}))

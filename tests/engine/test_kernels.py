@@ -41,6 +41,10 @@ def test_a_failed_call_leaves_nothing_behind(answers):
     assert answers["after_a_failure"] < 0.1
 
 
+def test_the_largest_tiles_take_blocks_and_groups_of_zeros(answers):
+    assert answers["in_the_largest_tiles"] < 0.1
+
+
 def test_it_works_in_the_memory_that_it_borrows(answers):
     assert answers["in_borrowed_memory"] == [True, True]
 

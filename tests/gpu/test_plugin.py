@@ -22,7 +22,7 @@ from tests.gpu.test_verify import LITTLE_MEMORY
 from tests.samples import QWEN, QWEN_FP8, write_json
 
 torch = pytest.importorskip("torch")
-from tests.kernel_cases import candidates  # noqa: E402
+from tests.kernel_cases import candidates, largest_tiles  # noqa: E402
 
 DEVICE, LARGEST = "cuda", 4096
 SMALL = Shape(experts=32, top_k=4, hidden=2048, intermediate=256)
@@ -34,6 +34,7 @@ LAYERS = {
     "triton-static": ("triton", "TritonExperts", replace(FP8, static_inputs=True), "fp8 by tensor"),
     "triton-blocks": ("triton", "TritonExperts", BLOCKS, "fp8 by 128x128"),
     "triton-fine": ("triton", "TritonExperts", replace(FP8, block_shape=(64, 64)), "fp8 by 64x64"),
+    "triton-deep": ("triton", "TritonExperts", replace(BLOCKS, hidden=7168), "fp8 by 128x128"),
     "cutlass": ("cutlass", "TritonOrCutlassExperts", BY_CHANNEL, "fp8 by channel"),
     "cutedsl": ("flashinfer_cutedsl", "FlashInferCuteDSLSm90Experts", SMALL, "unquantized"),
     "flashinfer": ("flashinfer_cutlass", "FlashInferExperts", BLOCKS, "fp8 by 128x128"),
@@ -56,8 +57,9 @@ def tables():
 def untuned(layer, experts_class):
     from vllm.platforms import current_platform
 
-    spans = (1, 3, "decode"), (4, 64, "grouped"), (65, LARGEST, "grouped")
+    spans = (1, 3, "decode"), (4, 64, "grouped")
     ranges = tuple(Range(a, b, k, candidates(k, layer, b)[0]) for a, b, k in spans)
+    ranges += (Range(65, LARGEST, "grouped", largest_tiles(layer)),)
     return Table(
         current_platform.get_device_name(0), layer, experts_class, "", "", ranges
     ).checked()
@@ -104,7 +106,7 @@ def test_it_serves_each_layout_and_is_as_exact_as_the_backend(tables, name):
         float((each - expected).norm() / expected.norm()) for each in (output, layer.stock)
     )
     print(f"{name}: the error is {ours:.5f}, and the backend's {stock:.5f}")
-    assert ours < 1.02 * stock
+    assert ours < 1.005 * stock
 
 
 def test_with_a_wrong_layout_it_stands_aside_and_the_backend_serves(tables):

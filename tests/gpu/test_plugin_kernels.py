@@ -5,19 +5,26 @@ import pytest
 from moetune._plugin.kernels import KERNELS
 
 torch = pytest.importorskip("torch")
-from tests.kernel_cases import KINDS, ROUTINGS, candidates, guarded, random_case  # noqa: E402
+from tests.kernel_cases import KINDS, ROUTINGS, candidates, guarded, largest_tiles, random_case  # noqa: E402
 
 ENGINE, DEVICE = "triton", "cuda"
-SIZES = {"decode": ("decode", 2), "small": ("grouped", 5), "large": ("grouped", 700)}
+SIZES = {
+    "decode": ("decode", 2),
+    "small": ("grouped", 5),
+    "large": ("grouped", 700),
+    "largest": ("grouped", 900),
+}
 
 
 def prepared(kind, size):
-    """Return a case, its token count, and what launches the likeliest candidate on it."""
+    """Return a case, its token count, and what launches a candidate on it."""
     (name, tokens), (major, minor) = SIZES[size], torch.cuda.get_device_capability()
     case = random_case(kind, tokens, DEVICE, 10 * major + minor)
     parameters = candidates(name, case.form.layer, tokens)[0]
-    if name == "grouped":
-        parameters["down.holds"] = list(KINDS).index(kind) % 2
+    if size == "largest":
+        parameters = largest_tiles(case.form.layer)
+    elif name == "grouped" and list(KINDS).index(kind) % 2:
+        parameters |= {"down.holds": 1, "down.stages": 2}
     print(case.form, parameters)
     return case, tokens, lambda each: KERNELS[name].code.launch(each.form, each.given, parameters)
 

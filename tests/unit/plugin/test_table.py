@@ -113,9 +113,9 @@ def test_a_damaged_file_is_logged_and_the_others_are_read(tmp_path, caplog):
 )
 def test_every_candidate_of_a_space_passes_the_check(kernel, layer):
     for tokens in (1, kernel.max_tokens or 64, kernel.max_tokens or 8192):
-        families = kernel.space(layer, tokens)
-        assert families or (kernel.name, layer.intermediate) == ("grouped", 360)
-        for parts in (each for family in families for each in product(*family)):
+        space = kernel.space(layer, tokens)
+        assert space or (kernel.name, layer.intermediate) == ("grouped", 360)
+        for parts in product(*space) if space else ():
             kernel.check(layer, {name: value for part in parts for name, value in part.items()})
 
 

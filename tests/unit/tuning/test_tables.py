@@ -118,7 +118,7 @@ def test_a_new_kernel_takes_only_its_registration(monkeypatch):
         why_unfit = tolerance = lambda *args: None
 
         def space(self, layer, tokens):
-            return [([{"rows": 1}, {"rows": 2}],)]
+            return [[{"rows": 1}, {"rows": 2}]]
 
     def with_wide(candidate, call):
         is_wide = getattr(candidate, "kernel", "") == "wide"

@@ -2,8 +2,8 @@
 
 from .decode import Decode
 from .grouped import Grouped
-from .kernel import Family, Kernel, Parameters
+from .kernel import Kernel, Parameters
 
-__all__ = ["KERNELS", "Family", "Kernel", "Parameters"]
+__all__ = ["KERNELS", "Kernel", "Parameters"]
 
 KERNELS: dict[str, Kernel] = {each.name: each for each in (Decode(), Grouped())}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ..layer import Layer
-from .kernel import Family, Kernel, Parameters, next_power_of_two, powers_of_two
+from .kernel import Kernel, Parameters, Space, next_power_of_two, powers_of_two
 
 _TILE = {"rows": 16, "columns": 4096, "warps": 16}  # the largest of each
 _MAX_STEPS = 32  # A kernel's loop is unrolled, so more would take long to compile.
@@ -37,11 +37,11 @@ class Decode(Kernel):
     def tolerance(self, layer: Layer) -> float:
         return 0.03  # It rounds to 16 bits only, also with fp8 weights.
 
-    def space(self, layer: Layer, tokens: int) -> list[Family]:
+    def space(self, layer: Layer, tokens: int) -> Space:
         if self.why_not(layer) or tokens > self.max_tokens:
             return []
-        family = tuple(_tiles(layer, side) for side in _TILES)
-        return [family] if all(family) else []
+        parts = [_tiles(layer, side) for side in _TILES]
+        return parts if all(parts) else []
 
 
 def _size(layer: Layer, side: str) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """The grouped kernel's parameters: for each projection, the tile that a program computes."""
 
 from ..layer import UNQUANTIZED, Layer
-from .kernel import Family, Kernel, Parameters, powers_of_two
+from .kernel import Kernel, Parameters, Space, powers_of_two
 
 _TILE = {
     "tokens": powers_of_two(16, 128),
@@ -15,7 +15,7 @@ _VALUES = {
     "down.holds": (0, 1),  # whether a narrow expert's activations stay in shared memory
     "down.span": powers_of_two(1, 16),  # the tiles of rows that one program computes in turn
 }
-# The winners on an H200, in the order of `_VALUES`, with the depth in bytes. At each token count,
+# The winners on Hopper, in the order of `_VALUES`, with the depth in bytes. At each token count,
 # the first that is tried fits the shared memory of any GPU.
 _TILES = {
     "up": (
@@ -25,7 +25,8 @@ _TILES = {
     "down": (
         *((16, 128, 128, 4, 4, 0), (16, 64, 128, 4, 4, 0), (64, 64, 128, 4, 4, 0)),
         *((32, 64, 128, 4, 3, 1), (32, 128, 128, 4, 3, 1), (64, 64, 128, 4, 3, 1)),
-        *((64, 128, 128, 4, 4, 0), (128, 64, 128, 4, 4, 0), (128, 128, 128, 8, 4, 0)),
+        *((64, 128, 128, 4, 4, 0), (128, 64, 128, 4, 4, 0)),
+        *((128, 128, 128, 4, 3, 0), (128, 128, 128, 8, 4, 0)),
     ),
 }
 
@@ -47,18 +48,20 @@ class Grouped(Kernel):
     def tolerance(self, layer: Layer) -> float:
         return 0.03 if layer.weights == UNQUANTIZED else 0.15  # It quantises as vLLM does.
 
-    def space(self, layer: Layer, tokens: int) -> list[Family]:
+    def space(self, layer: Layer, tokens: int) -> Space:
         each = tokens * layer.top_k / layer.routed_experts
-        spans = (2, 1, 4) if each < 8 else (4, 2, 8, 16)
+        spans = (2, 1, 4) if each < 8 else (8, 4, 2, 16)
         up, down = (_tiles(layer, side, each) for side in _TILES)
-        return [] if self.why_not(layer) else [(up, down, [{"down.span": n} for n in spans])]
+        return [] if self.why_not(layer) else [up, down, [{"down.span": n} for n in spans]]
 
 
 def _tiles(layer: Layer, side: str, each: float) -> list[Parameters]:
     """Return the tiles that suit experts of `each` tokens on the mean."""
     names, size = [n for n in _VALUES if n.startswith(side)], 1 + (layer.weights == UNQUANTIZED)
+    widest = max(64, layer.block[0]) if layer.block else 128  # Else each row needs its own scale.
     return [
         dict(zip(names, (tokens, rows, depth // size, *more), strict=False))
         for tokens, rows, depth, *more in _TILES[side]
         if tokens <= max(16, 4 * each) and (each <= tokens or tokens >= 64)
+        if tokens < 128 or rows <= widest
     ]

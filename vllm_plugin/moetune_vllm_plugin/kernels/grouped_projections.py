@@ -10,6 +10,8 @@ import triton.language as tl
 from .grouped_routing import find_tile, in_fp8
 from .shared_triton import gated
 
+_LEAST_UNIT = tl.constexpr(1e-25)  # No sum overflows in it, and a smaller scale is as good as 0.
+
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _by_token(vector: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
@@ -25,21 +27,35 @@ def _product(
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _zeros(TOKENS: tl.constexpr, ROWS: tl.constexpr, SWAP: tl.constexpr) -> tl.tensor:
-    return tl.zeros([ROWS if SWAP else TOKENS, TOKENS if SWAP else ROWS], tl.float32)
+def _add(
+    total: tl.tuple,
+    tokens: tl.tensor,
+    weights: tl.tensor,
+    scale: tl.tensor,
+    SWAP: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tuple:
+    """Add a scaled product to a total, which is a pair of sums and the unit that they are in."""
+    sums, unit = total
+    if scale is None:
+        sums = _product(tokens, weights, sums, SWAP)
+    elif sums.numel >= 128 * 128 and scale.numel == unit.numel:
+        # The registers cannot hold so large a product beside the sums, so those change their unit.
+        scale = tl.where(tl.abs(scale) < _LEAST_UNIT, _LEAST_UNIT, scale)
+        sums, unit = _product(tokens, weights, sums * (unit / scale), SWAP), scale
+    elif PTX:  # This adds at once. LLVM would first compute the next product, in more registers.
+        parts = [_product(tokens, weights, tl.zeros_like(sums), SWAP), scale, sums]
+        code: tl.constexpr = "fma.rn.f32 $0, $1, $2, $3;"
+        sums = tl.inline_asm_elementwise(code, "=f,f,f,f", parts, tl.float32, False, 1)
+    else:
+        sums += _product(tokens, weights, tl.zeros_like(sums), SWAP) * scale
+    return sums, unit
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _add(sums: tl.tensor, product: tl.tensor, scale: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """Add a scaled product at once. LLVM would first compute the next, in more registers."""
-    if PTX:
-        code: tl.constexpr = "fma.rn.f32 $0, $1, $2, $3;"
-        sums = tl.inline_asm_elementwise(
-            code, "=f,f,f,f", [product, scale, sums], tl.float32, False, 1
-        )
-    else:
-        sums += product * scale
-    return sums
+def _no_total(TOKENS: tl.constexpr, ROWS: tl.constexpr, SWAP: tl.constexpr) -> tl.tuple:
+    sums = tl.zeros([ROWS if SWAP else TOKENS, TOKENS if SWAP else ROWS], tl.float32)
+    return sums, _by_token(tl.full([TOKENS], 1, tl.float32), SWAP)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -86,7 +102,7 @@ def project_up(  # noqa: C901  (All branches but one are taken at compile time.)
     """Compute ROWS of a tile's gated activations, and store them in the order of the experts."""
     PARTS: tl.constexpr = (WIDTH + ROWS - 1) // ROWS
     ACROSS: tl.constexpr = (HIDDEN + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
-    IS_JOINED: tl.constexpr = weights.block_shape[2] > ROWS  # The two halves alternate.
+    IS_JOINED: tl.constexpr = weights.block_shape[1] * weights.block_shape[2] > ROWS
     tile, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
     if PDL:
         tl.extra.cuda.gdc_wait()
@@ -101,16 +117,14 @@ def project_up(  # noqa: C901  (All branches but one are taken at compile time.)
     if scales is not None:
         input_scales += pairs // TOP_K * ((HIDDEN + GROUP - 1) // GROUP)
         scales += expert * ((2 * WIDTH + BLOCK_ROWS - 1) // BLOCK_ROWS * ACROSS)
-        held = _rows(part * ROWS, ROWS, BLOCK_ROWS if RUN % ROWS == 0 else 1, WIDTH, SWAP)
-        if RUN < WIDTH:
-            held += held // RUN * RUN
-        gate_scales = scales + (held + GATE * RUN) // BLOCK_ROWS * ACROSS
-        value_scales = scales + (held + (1 - GATE) * RUN) // BLOCK_ROWS * ACROSS
+        held = _rows(part * ROWS, ROWS, BLOCK_ROWS if WIDTH % ROWS == 0 else 1, WIDTH, SWAP)
+        gate_scales = scales + (held + GATE * WIDTH) // BLOCK_ROWS * ACROSS
+        value_scales = scales + (held + (1 - GATE) * WIDTH) // BLOCK_ROWS * ACROSS
     if ACROSS > 1:  # Each step's scales are loaded a step ahead.
         of_input, of_gate = tl.load(input_scales), tl.load(gate_scales)
         of_value = tl.load(value_scales)
-    zeros = _zeros(TOKENS, ROWS, SWAP)
-    gate, value, both = zeros, zeros, _zeros(TOKENS, 2 * ROWS, SWAP)
+    gates, values = _no_total(TOKENS, ROWS, SWAP), _no_total(TOKENS, ROWS, SWAP)
+    both = _no_total(TOKENS, 2 * ROWS, SWAP)[0]
     for outer in range(0, HIDDEN, DEPTH * UNROLL):
         for within in tl.static_range(UNROLL):
             start, mask = outer + within * DEPTH, is_real[:, None]
@@ -118,11 +132,12 @@ def project_up(  # noqa: C901  (All branches but one are taken at compile time.)
                 mask &= start + columns < HIDDEN
             tokens = tl.load(inputs + start, mask, 0.0)
             if IS_JOINED:
-                block = weights.load([expert, 0, part * 2 * ROWS, start])
+                block = weights.load([expert, 0, part * weights.block_shape[2], start])
                 both = _product(tokens, block.reshape(2 * ROWS, DEPTH), both, SWAP)
             else:
-                gates = weights.load([expert, GATE, part * ROWS, start]).reshape(ROWS, DEPTH)
-                values = weights.load([expert, 1 - GATE, part * ROWS, start]).reshape(ROWS, DEPTH)
+                one = weights.load([expert, GATE, part * ROWS, start]).reshape(ROWS, DEPTH)
+                other = weights.load([expert, 1 - GATE, part * ROWS, start]).reshape(ROWS, DEPTH)
+                for_gate, for_value = None, None
                 if ACROSS > 1:
                     for_gate = _by_token(of_input, SWAP) * of_gate
                     for_value = _by_token(of_input, SWAP) * of_value
@@ -130,11 +145,9 @@ def project_up(  # noqa: C901  (All branches but one are taken at compile time.)
                     of_input = tl.load(input_scales + ahead // GROUP)
                     of_gate = tl.load(gate_scales + ahead // BLOCK_COLUMNS)
                     of_value = tl.load(value_scales + ahead // BLOCK_COLUMNS)
-                    gate = _add(gate, _product(tokens, gates, zeros, SWAP), for_gate, PDL)
-                    value = _add(value, _product(tokens, values, zeros, SWAP), for_value, PDL)
-                else:
-                    gate = _product(tokens, gates, gate, SWAP)
-                    value = _product(tokens, values, value, SWAP)
+                gates = _add(gates, tokens, one, for_gate, SWAP, PDL)
+                values = _add(values, tokens, other, for_value, SWAP, PDL)
+    gate, value = gates[0] * gates[1], values[0] * values[1]
     if IS_JOINED:
         runs = (both.T if SWAP else both).reshape(TOKENS, ROWS // RUN, 2, RUN)
         halves = runs.permute(0, 1, 3, 2).reshape(TOKENS, ROWS, 2).split()
@@ -198,7 +211,7 @@ def project_down(  # noqa: C901
         for step in tl.static_range(STEPS):
             held += (_activations(inner, inner_scales, row, step * DEPTH, GROUP),)
     for block in tl.range(first, tl.minimum(first + span, BLOCKS), flatten=not HOLDS):
-        sums, rows = _zeros(TOKENS, ROWS, SWAP), block * ROWS
+        total, rows = _no_total(TOKENS, ROWS, SWAP), block * ROWS
         own = None
         if scales is not None:
             own = scales + _rows(rows, ROWS, BLOCK_ROWS, HIDDEN, SWAP) // BLOCK_ROWS * ACROSS
@@ -206,18 +219,19 @@ def project_down(  # noqa: C901
             for step in range(STEPS):
                 tokens = _activations(inner, inner_scales, row, step * DEPTH, GROUP)
                 matrix = weights.load([expert, rows, step * DEPTH]).reshape(ROWS, DEPTH)
-                sums = _step(sums, tokens, matrix, own, step * DEPTH // BLOCK_COLUMNS, ACROSS, SWAP)
+                at = step * DEPTH // BLOCK_COLUMNS
+                total = _step(total, tokens, matrix, own, at, ACROSS, SWAP)
         else:
             for step in tl.static_range(STEPS):
                 matrix = weights.load([expert, rows, step * DEPTH]).reshape(ROWS, DEPTH)
-                sums = _step(
-                    sums, held[step], matrix, own, step * DEPTH // BLOCK_COLUMNS, ACROSS, SWAP
-                )
+                at = step * DEPTH // BLOCK_COLUMNS
+                total = _step(total, held[step], matrix, own, at, ACROSS, SWAP)
+        sums = total[0] * total[1]
         if scales is not None and ACROSS == 1:
             sums *= tl.load(own)
         result = sums.T if SWAP else sums
-        at = (places.to(tl.int64)[:, None] * BLOCKS + block) * ROWS + tl.arange(0, ROWS)
-        tl.store(parts + at, result.to(parts.dtype.element_ty), is_real[:, None])
+        cells = (places.to(tl.int64)[:, None] * BLOCKS + block) * ROWS + tl.arange(0, ROWS)
+        tl.store(parts + cells, result.to(parts.dtype.element_ty), is_real[:, None])
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -230,19 +244,15 @@ def _activations(
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _step(
-    sums: tl.tensor,
+    total: tl.tuple,
     activations: tl.tensor,
     weights: tl.tensor,
     scales: tl.tensor,
     block: tl.tensor,
     ACROSS: tl.constexpr,
     SWAP: tl.constexpr,
-) -> tl.tensor:
-    if scales is None:
-        sums = _product(activations[0], weights, sums, SWAP)
-    else:
-        factor = _by_token(activations[1], SWAP)
-        if ACROSS > 1:
-            factor = factor * tl.load(scales + block)
-        sums += _product(activations[0], weights, tl.zeros_like(sums), SWAP) * factor
-    return sums
+) -> tl.tuple:
+    factor = None if scales is None else _by_token(activations[1], SWAP)
+    if ACROSS > 1:
+        factor = factor * tl.load(scales + block)
+    return _add(total, activations[0], weights, factor, SWAP, False)

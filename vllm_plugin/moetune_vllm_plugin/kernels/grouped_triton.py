@@ -67,17 +67,20 @@ def _up(
         **form.launch_early,
     )
     halves, stride = 1 if run else 2, weights.stride(1)
+    # One product takes the gate and the value, unless they have scales of their own in each step.
+    # Swapped, Triton would pass two halves through registers.
+    together = 1 if hidden > tile["BLOCK_COLUMNS"] or tile["SWAP"] else halves
     described = TensorDescriptor(
         weights,
         [layer.experts, halves, 2 * width // halves, hidden],
         [weights.stride(0), 2 * width // halves * stride, stride, 1],
-        [1, 1, 2 * tile["ROWS"] // halves, tile["DEPTH"]],
+        [1, together, 2 * tile["ROWS"] // halves, tile["DEPTH"]],
     )
     inner = weights.new_empty(pairs, parts * tile["ROWS"])
     project_up[tiles * parts,](
         *(inputs, input_scales, described, given.up_scales, counts, lists, sorted_rows, inner),
         *(inner_scales, pairs, layer.activation, form.limit, int(not form.layout.gate_first)),
-        *(run or width, layer.top_k, group, largest, depth // tile["DEPTH"]),
+        *(run or tile["ROWS"], layer.top_k, group, largest, depth // tile["DEPTH"]),
         **tile,
     )
     return inner, inner_scales

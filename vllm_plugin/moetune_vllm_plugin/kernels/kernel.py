@@ -11,7 +11,7 @@ from ..layer import Layer
 Parameters = dict[str, int]
 # Parts that hardly interact, so that a search can vary each alone. A part lists values for some of
 # the parameters, the likeliest first. One choice from each part makes a candidate.
-Family = tuple[list[Parameters], ...]
+Space = list[list[Parameters]]
 
 
 class Kernel(ABC):
@@ -40,8 +40,8 @@ class Kernel(ABC):
         """Return the largest error of a token's output that rounding explains, as a fraction."""
 
     @abstractmethod
-    def space(self, layer: Layer, tokens: int) -> list[Family]:
-        """Return what is worth timing at a token count. Every candidate passes `check`."""
+    def space(self, layer: Layer, tokens: int) -> Space:
+        """Return what is worth timing at a token count, if anything. All of it passes `check`."""
 
     @cached_property
     def code(self) -> Any:
