@@ -1,31 +1,75 @@
-"""Simulates one job and its tasks in memory, by applying what both `decide` functions return."""
+"""Simulates one job and its tasks in memory, by applying the writes that their decisions plan."""
 
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from itertools import count
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 from moetune._cli import task
 from moetune._planning.source import Description
 from moetune._records.server import Planning
-from moetune_operator._jobs import actions
+from moetune_operator._jobs.client import JobClient
 from moetune_operator._jobs.decide import decide
+from moetune_operator._jobs.draft import Observation
 from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._kube.nodes import Node
 from moetune_operator._resource.job import TuningJob
 from moetune_operator._resource.names import TASK_LABEL
 from moetune_operator._resource.status import Status, timestamp
-from moetune_operator._runtime.actions import Delete
+from moetune_operator._runtime.actions import ActionPlan
 from moetune_operator._runtime.settings import Settings
 from moetune_operator._servers.log_facts import LogFacts
-from moetune_operator._tasks import decide as tasks
+from moetune_operator._tasks import client as tasks
 from moetune_operator._tasks.attempt import read_attempt
+from moetune_operator._tasks.decide import Decision
+from moetune_operator._tasks.manifests import build_report
+from moetune_operator._tasks.services import Services
 from tests.samples import result, tuning_job, work_of
 
 PRODUCT, NVIDIA = "nvidia.com/gpu.product", "nvidia.com/gpu"
 UNMOUNTED = {"mounted_from": None}
-SERVER = {"metadata": {"name": "server"}}
 SUFFIXES = map("{:05x}".format, count())
+
+
+class JobApi:
+    """What a job's client finds in the API server. No pod is there, and each dry run passes."""
+
+    def __init__(self, world):
+        self._world = world
+
+    def get(self, kind, namespace, name):
+        if kind == "ConfigMap" and name in self._world.users_config_maps:
+            return {"data": self._world.users_config_maps[name]}
+        return self._world.workload if kind == "Deployment" else None
+
+    def create(self, body, dry_run=""):
+        return body
+
+    def delete(self, kind, namespace, name):
+        assert kind == "ConfigMap"
+
+
+class TaskClient:
+    """Makes a task's writes in the world."""
+
+    blocker = None
+
+    def __init__(self, world, task):
+        self._world, self.task = world, task
+        queue = Mock(ask=lambda *_: world.granted, blocker=lambda _: None)
+        self.services = Mock(settings=world.settings, api=self, gpu_queue=queue)
+
+    def start(self, body, checkpoint):
+        body["metadata"]["creationTimestamp"] = timestamp(self._world.now)
+        name = body["metadata"]["name"]
+        self._world.jobs[name], self._world.reports[name] = body, build_report(body, checkpoint)
+
+    def annotate(self, name, annotation, owners):
+        self._world.jobs[name]["metadata"]["annotations"] = annotation.annotations
+
+    def delete(self, kind, namespace, name):
+        del (self._world.jobs if kind == "Job" else self._world.reports)[name]
+        self._world.pods = [] if kind == "Job" else self._world.pods
 
 
 class World:
@@ -39,7 +83,7 @@ class World:
         self.nodes = {"a": Node({PRODUCT: "H100"}, NVIDIA)} if nodes is None else nodes
         self.jobs, self.reports, self.config_maps = {}, {}, {}
         self.pods, self.events, self.servers = [], [], []
-        self.task_requests, self.states, self.tried, self.withdrawals = [], {}, set(), {}
+        self.task_requests, self.states, self.withdrawals = [], {}, {}
         self.contended, self.granted, self.traffic = False, True, None
         self.settle()
 
@@ -55,26 +99,14 @@ class World:
             replace(pod, log=LogFacts.of(self.logs[pod.name]) if pod.name in self.logs else None)
             for pod in (ServingPod.of(each, self.users_config_maps.get) for each in self.servers)
         ]
-        workloads = {("Deployment", (self.workload or SERVER)["metadata"]["name"]): self.workload}
-        workloads |= {("ConfigMap", k): {"data": v} for k, v in self.users_config_maps.items()}
-        seen = actions.Observation(
-            job, self.nodes, self.config_maps, self.states, self.now, servers, workloads=workloads
-        )
-        known = {"traffic": self.traffic, "applied": self.tried, "withdrawals": self.withdrawals}
-        decision = decide(replace(seen, **known), self.settings)
-        for action in decision.actions:
-            if isinstance(action, Delete):
-                del self.config_maps[action.name]
-            elif isinstance(action, actions.TryPlugin):
-                self.tried.add(action.key)
-            elif isinstance(action, actions.Withdraw):
-                self.withdrawals[action.name] = action.withdrawal
-            else:
-                bodies = (
-                    [action.record] if isinstance(action, actions.SaveRun) else action.config_maps
-                )
-                self.config_maps |= {body["metadata"]["name"]: body for body in bodies}
-        if decision.actions:
+        client = JobClient(job, Services(JobApi(self), self.settings, print, print))
+        client.config_maps, client.withdrawals = self.config_maps, self.withdrawals
+        client._create_or_restore = lambda body: body
+        seen = Observation(self.nodes, servers, self.traffic, {}, self.states, self.now)
+        decision = decide(client, seen)
+        if client.plan.writes:
+            client.plan.apply()
+            assert not client.plan.errors
             return True
         before = self.task_requests, self.status
         self.task_requests, self.status = decision.task_requests, decision.status or self.status
@@ -85,12 +117,10 @@ class World:
         made |= {body["metadata"]["labels"][TASK_LABEL] for body in self.reports.values()}
         states, acted = {}, False
         for key in made | {each.task[1] for each in self.task_requests}:
-            seen = self._observe(key)
-            while (decision := tasks.decide(seen, self.settings)).actions:
-                for action in decision.actions:
-                    self._apply(action)
-                    acted |= not isinstance(action, tasks.RequestAdmission)
-                seen = replace(self._observe(key), admission=tasks.Admission(self.granted))
+            client, plan = TaskClient(self, ("default", key)), ActionPlan(("default", key))
+            while (decision := Decision(client, self._observe(key), plan)) and plan.writes:
+                plan.apply()
+                acted = True
             states |= decision.states
         before, self.states = self.states, states
         return acted or before != states
@@ -105,24 +135,8 @@ class World:
             for name, body in labelled(self.jobs).items()
         ]
         task_requests = [each for each in self.task_requests if each.task[1] == key]
-        own, suffix = ("default", key), next(SUFFIXES)
-        return tasks.Observation(
-            own, task_requests, attempts, reports, self.now, suffix, True, self.contended
-        )
-
-    def _apply(self, action):
-        match action:
-            case tasks.Start(report=report, batch_job=body):
-                body["metadata"]["creationTimestamp"] = timestamp(self.now)
-                name = body["metadata"]["name"]
-                self.jobs[name], self.reports[name] = body, report
-            case tasks.AddRequesters(name=name, annotation=annotation):
-                self.jobs[name]["metadata"]["annotations"] = annotation.annotations
-            case Delete(kind="Job", name=name):
-                del self.jobs[name]
-                self.pods = []
-            case Delete(name=name):
-                del self.reports[name]
+        known = task_requests, attempts, reports, self.now
+        return tasks.Observation(*known, next(SUFFIXES), True, self.contended)
 
     def edit(self, **spec):
         self.spec, self.generation = self.spec | spec, self.generation + 1

@@ -11,9 +11,9 @@ import yaml
 from prometheus_client import REGISTRY
 
 from hack.paths import CHART, CLUSTER, PROMTOOL, ROOT, prepared
-from moetune_operator._controller.pod_setups import PodSetups
+from moetune_operator._controller.gauges import Gauges, of_resources
 from moetune_operator._resource.policy import PolicyStatus
-from moetune_operator._runtime.metrics import Gauges, StatusSummary
+from moetune_operator._runtime.metrics import StatusSummary
 from tests.samples import against, verified
 from tests.world import World
 
@@ -41,9 +41,9 @@ def only(rendered, kind):
 
 
 def samples_of(world):
-    body = {"metadata": {"generation": world.generation}, "status": world.status.manifest()}
-    jobs, policies = {("team", "qwen3"): StatusSummary.of(body)}, {"all": PolicyStatus(found=1)}
-    families = Gauges(jobs, lambda: policies, lambda: (0, 0), 4).collect()
+    metadata = {"namespace": "team", "name": "qwen3", "generation": world.generation}
+    job = StatusSummary.of({"metadata": metadata, "status": world.status.manifest()})
+    families = Gauges(lambda: of_resources([job], {"all": PolicyStatus(found=1)})).collect()
     return [sample for family in families for sample in family.samples]
 
 
@@ -78,8 +78,7 @@ def test_every_query_is_valid_and_names_metrics_that_exist(rendered, tmp_path):
     (tmp_path / "rules.yaml").write_text(text := yaml.safe_dump(rules))
     run("promtool", "check", "rules", tmp_path / "rules.yaml")
     counters = {f"{each.name}_total" for each in REGISTRY.collect() if each.type == "counter"}
-    gauges = {each.name for each in Gauges({}, dict, lambda: (0, 0), 4).collect()}
-    gauges |= {each.name for each in PodSetups(list, {}, {}).collect()}
+    gauges = {each.name for each in Gauges(list).collect()}
     assert set(re.findall(r"(?<!:)moetune_\w+", text)) <= counters | gauges
 
 

@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from hack.paths import CHART, PROMETHEUS, ROOT, prepared
 from hack.processes import Process, free_port, is_listening, wait_for
-from moetune_operator._controller.pod_setups import PodSetups
+from moetune_operator._controller.gauges import Gauges, of_pods
 from moetune_operator._jobs.observe.serving_pods import ServingPod
 from tests.tenant import serving_pod
 
@@ -43,7 +43,7 @@ def controller_page():
         return "ml", ServingPod.of(body)
 
     names = {("ml", "job"): {"same": "same", "slow": "slow"}}
-    return generate_latest(PodSetups(lambda: map(pod, PAGES), {}, names)).decode()
+    return generate_latest(Gauges(lambda: of_pods(map(pod, PAGES), {}, names))).decode()
 
 
 @pytest.fixture(scope="module")

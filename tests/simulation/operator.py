@@ -6,17 +6,16 @@ from unittest.mock import Mock, patch
 from moetune_operator._injection.inject import annotations_of, inject_first
 from moetune_operator._injection.pod_facts import PodFacts, is_ignored
 from moetune_operator._jobs import reconcile as jobs
+from moetune_operator._jobs.client import demand_of
 from moetune_operator._jobs.observe.serving_pods import ServingPod
-from moetune_operator._kube.name_index import NameIndex
 from moetune_operator._kube.workloads import owner_of, spec_of
 from moetune_operator._resource.job import TuningJob
 from moetune_operator._resource.names import KIND
 from moetune_operator._resource.selector import Selector
 from moetune_operator._runtime import restart_slots
 from moetune_operator._servers.gpu_room import GpuRequest
-from moetune_operator._tasks.gpu_queue import GpuQueue
 from moetune_operator._tasks.reconcile import TaskReconciler
-from moetune_operator._tasks.requests import RequestRegistry
+from moetune_operator._tasks.services import Services
 
 
 class Killed(BaseException):
@@ -66,16 +65,13 @@ class Operator:
     def __init__(self, cluster):
         self._cluster, self._api, client = cluster, cluster.api, Client(cluster)
         self._tasks, self._jobs, self._read = set(), set(), {}
-        self._requests = RequestRegistry(lambda key: None, self._tasks.add)
-        self._index = NameIndex(client)
-        self._index.fill([""])
-        slots = restart_slots.RestartSlots(3, lambda key: None)
+        services = Services(client, cluster.settings, lambda key: None, self._tasks.add)
+        services.name_index.fill([""])
+        self._requests = services.requests
         for job in map(TuningJob.of, self._api.all(KIND)):
             self._requests.mark_unsynced(job.key)
-            slots.set(job.key, jobs.demand_of(job))
-        common, settings = (client, self._index, Mock(), self._requests), cluster.settings
-        self._job = jobs.JobReconciler(*common, settings, slots, lambda body: None, self._gpus)
-        self._task = TaskReconciler(*common, GpuQueue(4, self._tasks.add), settings)
+            services.slots.set(job.key, demand_of(job))
+        self._job, self._task = jobs.JobReconciler(services, self._gpus), TaskReconciler(services)
 
     def run(self):
         """Return whether its next pass would have more to do."""

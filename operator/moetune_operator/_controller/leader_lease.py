@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from kubernetes.dynamic.exceptions import ConflictError, DynamicApiError
 from urllib3.exceptions import HTTPError
 
-from moetune_operator._kube.client import API_VERSIONS, Api
+from moetune_operator._kube.client import Api, new_object
 from moetune_operator._resource.names import Manifest
 
 logger = logging.getLogger("moetune")
@@ -77,8 +77,7 @@ class LeaderLease:
         """Return False if another controller wrote first."""
         started, now = time.monotonic(), datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         spec = {"holderIdentity": holder, "leaseDurationSeconds": _DURATION_SECONDS}
-        metadata = {"name": self._name, "namespace": self._namespace}
-        new = {"apiVersion": API_VERSIONS["Lease"], "kind": "Lease", "metadata": metadata}
+        new = new_object("Lease", {"name": self._name, "namespace": self._namespace})
         body = (lease or new) | {"spec": spec | {"renewTime": now}}
         try:
             written = self._api.replace(body) if lease else self._api.create(body)

@@ -25,10 +25,7 @@ Changes = Mapping[Key, ServingPod | None]
 
 
 class PodWatch:
-    def __init__(
-        self, api: Api, namespace: str, deliver: Callable[[Changes, str | None], None]
-    ) -> None:
-        """`deliver` is also given the namespace, if the changes are a whole list of its pods."""
+    def __init__(self, api: Api, namespace: str, deliver: Callable[[Changes], None]) -> None:
         self._api, self._namespace, self._deliver = api, namespace, deliver
         self._version = ""
         self._kept: set[Key] = set()
@@ -42,8 +39,9 @@ class PodWatch:
             pods |= {key: pod for key, pod in map(read, page["items"]) if pod}
             gpus |= {p["metadata"]["uid"]: own for p in page["items"] if (own := GpuRequest.of(p))}
             version = page["metadata"]["resourceVersion"]
+        changes = dict.fromkeys(self._kept) | pods
         self._version, self._kept, self.gpu_requests = version, set(pods), gpus
-        self._deliver(pods, self._namespace)
+        self._deliver(changes)
 
     def start(self) -> None:
         threading.Thread(target=self._run, daemon=True).start()
@@ -67,7 +65,7 @@ class PodWatch:
                 pod = None if event["type"] == "DELETED" else pod
                 if pod or key in self._kept:
                     (self._kept.add if pod else self._kept.remove)(key)
-                    self._deliver({key: pod}, None)
+                    self._deliver({key: pod})
             self._version = event["object"]["metadata"]["resourceVersion"]
 
     def _note_gpus(self, body: Manifest, *, is_gone: bool) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from moetune_operator._controller.log_reader import LogReader
-from moetune_operator._controller.pod_cache import PodCache
 from moetune_operator._controller.pod_watch import Changes, PodWatch
 from moetune_operator._injection.pod_facts import describing
 from moetune_operator._jobs.observe.serving_pods import ServingPod
@@ -27,19 +26,19 @@ class Servers:
 
     def __init__(self, api: Api, settings: Settings, wake: Callable[[set[Key]], None]) -> None:
         self._api, self._settings, self._wake = api, settings, wake
-        self._pods, self._logs = PodCache(), LogReader(api, self._log_changed)
+        self._logs = LogReader(api, self._pods_changed)
+        self._pods: dict[str, dict[str, ServingPod]] = {}  # by namespace and name
         self._selectors: dict[str, dict[str, Selector]] = {}  # by namespace and job
         self._annotations: dict[Key, Mapping[str, str]] = {}  # of workloads, as Kind/name
 
-    async def start(self) -> None:
+    async def start(self, scopes: Iterable[str]) -> None:
         """List the pods, and then watch them."""
         loop = asyncio.get_running_loop()
 
-        def deliver(changes: Changes, listed: str | None) -> None:
-            loop.call_soon_threadsafe(self._update, changes, listed)
+        def deliver(changes: Changes) -> None:
+            loop.call_soon_threadsafe(self._update, changes)
 
-        namespaces = self._settings.watch_namespaces or [""]
-        self._watches = [PodWatch(self._api, namespace, deliver) for namespace in namespaces]
+        self._watches = [PodWatch(self._api, namespace, deliver) for namespace in scopes]
         for watch in self._watches:
             await asyncio.to_thread(watch.list)
         for watch in self._watches:
@@ -67,11 +66,11 @@ class Servers:
         if new := describing(annotations):
             self._annotations[workload] = new
         if old != new:
-            self._wake(self._jobs_of(workload[0], self._pods.of_namespace(workload[0])))
+            self._wake(self._jobs_of(workload[0], self._in(workload[0])))
 
     def of_job(self, job: Key, *, read_logs: bool = True) -> list[ServingPod]:
         selector = self._selectors.get(job[0], {}).get(job[1])
-        pods = self._pods.of_job(job, selector)
+        pods = [pod for pod in self._in(job[0]) if pod.belongs_to(job[1], selector)]
         if selector and selector.server:
             every = self._selectors[job[0]].items() if selector.rank else ()
             before = [(name, each) for name, each in every if each.rank < selector.rank]
@@ -82,14 +81,17 @@ class Servers:
     def everywhere(self) -> dict[str, list[tuple[ServingPod, str | None]]]:
         """Return all pods by namespace, each with any user's job that has it."""
         found = {}
-        for namespace in self._pods.namespaces():
-            pods = self._completed(namespace, self._pods.of_namespace(namespace), _needs_its_log)
+        for namespace in self._pods:
+            pods = self._completed(namespace, self._in(namespace), _needs_its_log)
             found[namespace] = [(pod, self._users_job(namespace, pod)) for pod in pods]
         return found
 
     def all_pods(self) -> list[tuple[str, ServingPod]]:
         """Return each pod with its namespace. This one may be called from any thread."""
-        return [(ns, pod) for ns in self._pods.namespaces() for pod in self._pods.of_namespace(ns)]
+        return [(namespace, pod) for namespace in list(self._pods) for pod in self._in(namespace)]
+
+    def _in(self, namespace: str) -> list[ServingPod]:
+        return list(self._pods.get(namespace, {}).values())
 
     def _users_job(self, namespace: str, pod: ServingPod) -> str | None:
         selectors = self._selectors.get(namespace, {}).items()
@@ -105,7 +107,8 @@ class Servers:
             is_read = self._settings.read_logs and wants_log(pod)
             return self._logs.with_log(namespace, pod) if is_read else pod
 
-        leaders = self._pods.leaders(namespace) if any(pod.group for pod in pods) else {}
+        others = self._in(namespace) if any(pod.group for pod in pods) else ()
+        leaders = {pod.group.name: pod for pod in others if pod.group and pod.group.is_leader}
         return [
             with_log(pod).led_by(with_log(leader))
             if pod.group and not pod.group.is_leader and (leader := leaders.get(pod.group.name))
@@ -113,16 +116,25 @@ class Servers:
             for pod in pods
         ]
 
-    def _update(self, changes: Changes, listed: str | None) -> None:
-        gone = dict.fromkeys(self._pods.keys(listed)) if listed is not None else {}
-        for key, pod in (gone | dict(changes)).items():
-            if pod is None:
-                self._logs.forget(key)
-            if changed := self._pods.set(key, pod):
-                self._wake(self._jobs_of(key[0], changed))
+    def _update(self, changes: Changes) -> None:
+        for (namespace, name), pod in changes.items():
+            pods = self._pods.setdefault(namespace, {})
+            old = pods.pop(name, None)
+            if pod:
+                pods[name] = pod
+            else:
+                self._logs.forget((namespace, name))
+            if not pods:
+                del self._pods[namespace]
+            if old != pod:
+                self._pods_changed(namespace, *filter(None, [old, pod]))
 
-    def _log_changed(self, namespace: str, pod: ServingPod) -> None:
-        self._wake(self._jobs_of(namespace, [pod, *self._pods.workers_of(namespace, pod)]))
+    def _pods_changed(self, namespace: str, *pods: ServingPod) -> None:
+        """Wake their jobs, and those of any workers that they lead."""
+        led = {pod.group.name for pod in pods if pod.group and pod.group.is_leader}
+        others = self._in(namespace) if led else ()
+        workers = (pod for pod in others if pod.group and pod.group.name in led)
+        self._wake(self._jobs_of(namespace, [*pods, *workers]))
 
     def _jobs_of(self, namespace: str, pods: Iterable[ServingPod]) -> set[Key]:
         selectors = self._selectors.get(namespace, {})

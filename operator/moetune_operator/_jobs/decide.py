@@ -1,7 +1,7 @@
-"""Decides a job's actions, task requests and status from what is observed. It has no side effects.
+"""Decides a job's writes, task requests and status from what is observed. It makes no write.
 
-No state is kept between calls, so the operator can be stopped at any point. Each action changes
-what is observed next. The status is final once no action is left and every request is answered.
+No state is kept between reconciles, so the operator can be stopped at any point. Each write changes
+what is observed next. The status is final once no write is left and every request is answered.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,15 +10,15 @@ from dataclasses import dataclass, field, replace
 from pydantic import ValidationError
 
 from moetune._base.schema import explain
-from moetune_operator._jobs.actions import JobAction, Observation
-from moetune_operator._jobs.draft import Draft
+from moetune_operator._jobs.client import JobClient
+from moetune_operator._jobs.draft import Draft, Observation
 from moetune_operator._jobs.observe.run_records import Run
 from moetune_operator._jobs.publish.allowed import find_setups
 from moetune_operator._jobs.publish.decide import publish
 from moetune_operator._jobs.publish.pod_files import PodFiles
 from moetune_operator._jobs.publish.setups import Setups
 from moetune_operator._jobs.report.device_status import next_images
-from moetune_operator._jobs.report.server_states import ServerStates
+from moetune_operator._jobs.report.server_states import note_servers
 from moetune_operator._jobs.report.status import summarise, with_effective
 from moetune_operator._jobs.rollout.decide import Rollout
 from moetune_operator._jobs.tune.follow import UNKNOWN_SERVER, find_target
@@ -28,33 +28,25 @@ from moetune_operator._jobs.tune.task_requests import Requester, TaskRequests
 from moetune_operator._resource.spec import Spec
 from moetune_operator._resource.status import Status
 from moetune_operator._runtime.actions import one_line
-from moetune_operator._runtime.settings import Settings
 from moetune_operator._tasks.state import TaskRequest, TaskState
 
 
 @dataclass(frozen=True)
 class Decision:
-    actions: list[JobAction]
     task_requests: list[TaskRequest]
     status: Status | None  # None until every task request is answered
     again_in: float | None = None  # seconds
     pod_setups: Mapping[str, str] = field(default_factory=dict)  # names, by those of their pods
 
 
-def decide(seen: Observation, settings: Settings) -> Decision:
+def decide(client: JobClient, seen: Observation) -> Decision:
+    job, writes = client.job, client.plan.writes
     try:
-        spec = Spec.model_validate(seen.job.raw_spec)
+        draft = Draft(client, seen, Spec.model_validate(job.raw_spec))
     except ValidationError as error:
         problem = TaskState("Failed", "InvalidSpec", one_line(f"spec.{explain(error)}"))
-        return Decision([], [], summarise(seen.job, problem, [], seen.now))
-    return _decide(Draft(seen, spec, settings))
-
-
-def _decide(draft: Draft) -> Decision:
-    seen, job, actions = draft.seen, draft.job, draft.plan.actions
+        return Decision([], summarise(job, problem, [], seen.now))
     target, blocker = find_target(draft)
-    if actions:
-        return Decision(actions, [], None)
     requester = Requester(job.key, job.uid, job.generation, job.reference)
     requests = TaskRequests(requester, seen.states, draft.settings, paused=draft.spec.suspend)
     plans = Plans(job.uid, target, draft.settings, requests)
@@ -63,27 +55,25 @@ def _decide(draft: Draft) -> Decision:
     setups, blocker = find_setups(draft), outcomes.blocker
     # Publishing waits, since a run that is about to be saved may replace a deleted record whose
     # files are being served.
-    may_publish = not actions and requests.is_answered
+    may_publish = not writes and requests.is_answered
     served = publish(draft, target, outcomes, setups) if may_publish else ()
     if isinstance(served, TaskState):
         blocker = served
         served = ()
-    files = PodFiles(seen, draft.status, outcomes.devices, draft.records.runs, served, setups)
+    files = PodFiles(draft, outcomes.devices, served, setups)
     # Also without a status, since the requests for the servers' models must stand.
-    current = {each.saved.run.id for each in outcomes.current if each.saved}
-    states = ServerStates(files, plans, None if isinstance(plan, TaskState) else plan, current)
-    servers = states.of(files.pods)
-    draft.update(pods=files.count(), servers=servers, withheld_from=states.withheld_from)
-    if actions or not (may_publish and requests.is_answered):
-        return Decision(actions, requests.all, None)
+    current = {each.run.id for each in outcomes.current if each.run}
+    note_servers(draft, files, plans, () if isinstance(plan, TaskState) else plan.shapes, current)
+    if writes or not (may_publish and requests.is_answered):
+        return Decision(requests.all, None)
     rollout = Rollout(draft, outcomes, setups, files)
     blocker, waits = rollout.decide(blocker), [rollout.again_in]
     if draft.status.plugin_refused or any(each.plugin for each in draft.status.mounts):
-        waits.append(seen.timers.admission)
+        waits.append(draft.settings.timers.admission)
     again_in = min((each for each in waits if each is not None), default=None)
     given = {pod.name: gain.setup.name for pod in files.pods if (gain := files.gain_of(pod))}
     if blocker and blocker.reason == UNKNOWN_SERVER and _was_ready(draft):
-        return Decision(actions, requests.all, _as_before(draft, served, setups), again_in, given)
+        return Decision(requests.all, _as_before(draft, served, setups), again_in, given)
     ahead, asked = next_images(outcomes.ahead, setups), draft.spec.engine.next_images
     draft.update(
         next_images=tuple(each for each in ahead if each.image in asked) or None,
@@ -91,14 +81,12 @@ def _decide(draft: Draft) -> Decision:
     )
     job, notes = replace(job, status=draft.status), (draft.records.remark, files.why_no_gain())
     status = summarise(job, blocker, outcomes.current, seen.now, *notes, setups)
-    return Decision(actions, requests.all, status, again_in, given)
+    return Decision(requests.all, status, again_in, given)
 
 
 def _was_ready(draft: Draft) -> bool:
-    before = draft.job.status
-    ready, is_same = before.condition("Ready"), before.image == draft.status.image
-    is_current = is_same and before.observed_generation == draft.job.generation
-    return is_current and ready is not None and ready.status == "True"
+    ready = draft.job.status.condition("Ready")
+    return draft.is_same_work and ready is not None and ready.status == "True"
 
 
 def _as_before(draft: Draft, served: Sequence[Run], setups: Setups) -> Status:

@@ -195,6 +195,10 @@ def as_user() -> Iterator[None]:
         raise MoetuneError(f"Cannot reach a cluster: {summary(error)}") from None
 
 
+def new_object(kind: str, metadata: Manifest, **fields: object) -> Manifest:
+    return {"apiVersion": API_VERSIONS[kind], "kind": kind, "metadata": metadata, **fields}
+
+
 def plural(kind: str) -> str:
     return POLICY_PLURAL if kind == POLICY_KIND else f"{kind.lower()}s"
 

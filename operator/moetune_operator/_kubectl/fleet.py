@@ -81,7 +81,7 @@ def runs_of(api: Api, server: Server, job: TuningJob) -> Iterator[Run]:
     """Yield the run of each of a job's devices, with the job's own verdict on it."""
     selector = f"{OWNER_LABEL}={job.name},{DEVICE_LABEL}"
     records = read_records(job, filter(job.owns, api.scan("ConfigMap", job.namespace, selector)))
-    results = {saved.run.id: saved.run.result for saved in records.runs}
+    results = {run.id: run.result for run in records.runs}
     for device in (each for each in job.status.devices if each.run in results):
         ranks = data_ranks(Spec.model_validate(job.raw_spec), job.status.tuned_for)
         result = results[str(device.run)].under(traffic_of(job.status.traffic, ranks))

@@ -1,9 +1,13 @@
-"""Lets a decision ask for actions, and tells it which of them failed."""
+"""Lets a decision read from the cluster and plan writes, and tells it how those ended.
+
+A decision makes no write itself. Its reconcile applies the planned ones and decides again, until
+none is left. A call that fails is not repeated meanwhile, and holds back no other.
+"""
 
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ParamSpec, TypeVar, cast
 
 from kubernetes.dynamic.exceptions import DynamicApiError
 
@@ -12,58 +16,54 @@ from moetune_operator._kube.client import refusal
 from moetune_operator._resource.names import Key
 
 logger = logging.getLogger("moetune")
-
+P = ParamSpec("P")
+T = TypeVar("T")
 
 MAX_LINE = 500  # characters
-PENDING = "it is still under way"  # in place of the error of an action that runs in the background
+PENDING = "it is still under way"  # in place of the error of a call that runs in the background
 
 
 class PendingError(Exception):
-    """An action goes on in the background, and its reconcile is woken when it has ended."""
+    """A call goes on in the background, and its reconcile is woken when it has ended."""
 
 
-@dataclass(frozen=True)
-class Action:
-    key: str  # says what the action does, and identifies its error
+class ActionPlan:
+    """The calls of one reconcile. Each has a key, which says what it does."""
 
+    def __init__(self, about: Key) -> None:
+        self._about = about
+        self.writes: dict[str, Callable[[], object]] = {}
+        self.results: dict[str, Any] = {}
+        self.errors: dict[str, str] = {}
 
-@dataclass(frozen=True)
-class Delete(Action):
-    kind: str
-    name: str
+    def ask(self, key: str, read: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | str:
+        """Make a call that changes nothing in the cluster, once. Return its result or its error."""
+        if key not in self.results and key not in self.errors:
+            self._call(key, partial(read, *args, **kwargs))
+        return self.errors[key] if key in self.errors else cast(T, self.results[key])
 
+    def add(self, key: str, write: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> str | None:
+        """Plan a write, unless it has already failed. Then return its error."""
+        if key not in self.errors:
+            self.writes.setdefault(key, partial(write, *args, **kwargs))
+        return self.errors.get(key)
 
-A = TypeVar("A", bound=Action)
+    def apply(self) -> None:
+        for key in list(self.writes):
+            self._call(key, self.writes.pop(key))
 
-
-class ActionPlan(Generic[A]):
-    """Collects the actions of one decision."""
-
-    def __init__(self, errors: Mapping[str, str]) -> None:
-        self._errors = errors
-        self.actions: list[A] = []
-
-    def add(self, action: A) -> str | None:
-        """Add an action, unless it has already failed in this reconcile. Then return its error."""
-        error = self._errors.get(action.key)
-        if error is None and all(action.key != other.key for other in self.actions):
-            self.actions.append(action)
-        return error
-
-
-def apply_action(action: A, apply: Callable[[A], None], about: Key, errors: dict[str, str]) -> None:
-    """Apply an action. A failure goes into `errors`, so that it holds back no other action."""
-    where = {"namespace": about[0], "object": about[1]}
-    try:
-        apply(action)
-    except PendingError:
-        errors[action.key] = PENDING
-    except (DynamicApiError, MoetuneError) as error:
-        why = one_line(refusal(error) if isinstance(error, DynamicApiError) else str(error))
-        logger.warning("%s/%s: cannot %s: %s", *about, action.key, why, extra=where)
-        errors[action.key] = why
-    else:
-        logger.info("%s/%s: %s", *about, action.key, extra=where)
+    def _call(self, key: str, call: Callable[[], object]) -> None:
+        where = {"namespace": self._about[0], "object": self._about[1]}
+        try:
+            self.results[key] = call()
+        except PendingError:
+            self.errors[key] = PENDING
+        except (DynamicApiError, MoetuneError) as error:
+            why = one_line(refusal(error) if isinstance(error, DynamicApiError) else str(error))
+            logger.warning("%s/%s: cannot %s: %s", *self._about, key, why, extra=where)
+            self.errors[key] = why
+        else:
+            logger.info("%s/%s: %s", *self._about, key, extra=where)
 
 
 def one_line(text: str) -> str:

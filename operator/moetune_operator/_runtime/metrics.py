@@ -1,15 +1,11 @@
-"""The Prometheus metrics. docs/tasks/monitoring.md lists them."""
+"""The counters for Prometheus, and what the gauges keep of each job. The manual lists them."""
 
-from collections import Counter as Tally
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from prometheus_client import Counter, Histogram
-from prometheus_client.core import GaugeMetricFamily
-from prometheus_client.registry import Collector
 
 from moetune_operator._resource.names import Key, Manifest
-from moetune_operator._resource.policy import PolicyStatus
 
 RECONCILES = Histogram(
     "moetune_reconcile_seconds",
@@ -25,112 +21,51 @@ FAILED_RESTARTS = Counter("moetune_failed_restarts", "Workloads that did not com
 ADMISSIONS = Counter("moetune_admissions", "Pods of a job that the webhook saw.", ["outcome"])
 
 
+Sample = tuple[str, tuple[str, ...], float]  # a gauge's name, the values of its labels, and its own
+
+
 @dataclass(frozen=True)
 class StatusSummary:
     """The part of a job's status that the controller keeps in memory."""
 
     ready: bool = False
     reason: str = "New"
-    speedups: tuple[tuple[str, float], ...] = ()
-    stale_pods: int = 0
-    conditions: tuple[tuple[str, str, str], ...] = ()  # each with its status and reason
-    gains: tuple[tuple[str, str, float], ...] = ()  # each with its device and its scope
-    states: tuple[tuple[str, int], ...] = ()  # each with its pods
-    restarting: tuple[str, ...] = ()
-    waiting: int = 0
     message: str = "Its job is starting."
+    is_stalled: bool = False
     gain: str | None = None
     needs: str | None = None
-
-    @property
-    def is_stalled(self) -> bool:
-        return any(each[:2] == ("Stalled", "True") for each in self.conditions)
+    samples: tuple[Sample, ...] = ()
 
     @classmethod
     def of(cls, job: Manifest) -> "StatusSummary":
-        status = job.get("status") or {}
-        ready = next((c for c in status.get("conditions", ()) if c["type"] == "Ready"), None)
-        if ready is None or ready["observedGeneration"] != job["metadata"]["generation"]:
-            return cls()
-        measured = [d for d in status.get("devices", ()) if "speedup" in d and not d.get("replay")]
-        gains = [(d["name"], d.get("gain", {})) for d in measured]
-        states, rollout = Tally[str](), status.get("rollout", {})
-        for server in status.get("servers", ()):
-            states[server["state"]] += server["pods"]
+        status, metadata = job.get("status") or {}, job["metadata"]
+        key = metadata["namespace"], metadata["name"]
+        conditions = {each["type"]: each for each in status.get("conditions", ())}
+        ready = conditions.get("Ready")
+        if ready is None or ready["observedGeneration"] != metadata["generation"]:
+            return cls(samples=(("stale_pods", key, 0),))
         return cls(
             ready["status"] == "True",
             ready["reason"],
-            tuple((device["name"], device["speedup"]["mean"]) for device in measured),
-            status.get("pods", {}).get("withoutCurrentFiles", 0),
-            tuple((c["type"], c["status"], c["reason"]) for c in status["conditions"]),
-            tuple(
-                (device, scope, float(gain[scope].removesuffix("x")))
-                for device, gain in gains
-                for scope in ("layer", "step")
-                if scope in gain
-            ),
-            tuple(states.items()),
-            tuple(each["workload"] for each in rollout.get("restarting", ())),
-            len(rollout.get("waiting", ())),
             ready["message"],
+            conditions.get("Stalled", {}).get("status") == "True",
             status.get("gain"),
             status.get("needs"),
+            tuple(_samples(key, status)),
         )
 
 
-def _by_job(summaries: Mapping[Key, StatusSummary]) -> list[GaugeMetricFamily]:
-    def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
-        # Not "job" and "namespace", which Prometheus sets for the target.
-        return GaugeMetricFamily(name, meaning, labels=["job_namespace", "job_name", *labels])
-
-    speedup = gauge("moetune_speedup", "Of tuned over untuned Triton.", "device")
-    gain = gauge("moetune_gain", "Over the server as it is.", "device", "scope")
-    stale = gauge("moetune_stale_pods", "Pods without the current files.")
-    pods = gauge("moetune_server_pods", "Pods by their server's state.", "state")
-    condition = gauge("moetune_job_condition", "1 for each condition.", "type", "status", "reason")
-    for key, summary in summaries.items():
-        stale.add_metric(key, summary.stale_pods)
-        for family, samples in (
-            (speedup, summary.speedups),
-            (gain, summary.gains),
-            (pods, summary.states),
-        ):
-            for *labels, value in samples:
-                family.add_metric([*key, *map(str, labels)], float(value))
-        for each in summary.conditions:
-            condition.add_metric([*key, *each], 1)
-    return [speedup, gain, stale, pods, condition]
-
-
-class Gauges(Collector):
-    def __init__(
-        self,
-        jobs: Mapping[Key, StatusSummary],
-        policies: Callable[[], Mapping[str, PolicyStatus]],
-        load: Callable[[], tuple[int, int]],
-        cap: int,
-    ) -> None:
-        self._jobs, self._policies, self._load, self._cap = jobs, policies, load, cap
-
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        summaries, gauge = dict(self._jobs), GaugeMetricFamily
-        jobs = gauge("moetune_jobs", "MoeTuningJobs.", labels=["ready", "reason"])
-        for labels, count in Tally((str(g.ready), g.reason) for g in summaries.values()).items():
-            jobs.add_metric(labels, count)
-        yield jobs
-        yield from _by_job(summaries)
-        servers = gauge("moetune_policy_servers", "Distinct servers.", labels=["policy", "tunable"])
-        for name, status in dict(self._policies()).items():
-            servers.add_metric([name, "true"], status.tunable)
-            servers.add_metric([name, "false"], status.found - status.tunable)
-        yield servers
-        restarting = sum(len(each.restarting) for each in summaries.values())
-        yield gauge(
-            "moetune_workloads_restarting", "Workloads that are being restarted.", restarting
-        )
-        held = sum(each.waiting for each in summaries.values())
-        yield gauge("moetune_workloads_waiting", "Workloads whose restart has not begun.", held)
-        taken, waiting = self._load()
-        yield gauge("moetune_gpus_taken", "GPUs that tuning has asked for.", taken)
-        yield gauge("moetune_gpus_cap", "GPUs that tuning may take.", self._cap)
-        yield gauge("moetune_runs_waiting", "Runs in the queue.", waiting)
+def _samples(job: Key, status: Manifest) -> Iterator[Sample]:
+    yield "stale_pods", job, status.get("pods", {}).get("withoutCurrentFiles", 0)
+    for each in status["conditions"]:
+        yield "job_condition", (*job, each["type"], each["status"], each["reason"]), 1
+    for server in status.get("servers", ()):
+        yield "server_pods", (*job, server["state"]), server["pods"]
+    for stage in ("restarting", "waiting"):
+        yield f"workloads_{stage}", (), len(status.get("rollout", {}).get(stage, ()))
+    for device in status.get("devices", ()):
+        if "speedup" in device and not device.get("replay"):
+            yield "speedup", (*job, device["name"]), device["speedup"]["mean"]
+            for scope in sorted(device.get("gain", {}).keys() & {"layer", "step"}):
+                gain = float(device["gain"][scope].removesuffix("x"))
+                yield "gain", (*job, device["name"], scope), gain

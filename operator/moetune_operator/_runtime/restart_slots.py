@@ -62,10 +62,6 @@ class RestartSlots:
         if first:
             self._wake(first)
 
-    def taken(self) -> int:
-        with self._lock:
-            return len(self._holders())
-
     def _free(self, holders: list[Hashable], group: Hashable, limit: int) -> int:
         return min(self._cap - len(holders), limit - holders.count(group))
 

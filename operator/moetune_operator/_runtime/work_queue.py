@@ -10,6 +10,7 @@ from moetune_operator._resource.names import Key
 from moetune_operator._runtime import metrics
 
 logger = logging.getLogger("moetune")
+_WORKERS = 3
 
 
 class ReconcileResult(NamedTuple):
@@ -19,15 +20,11 @@ class ReconcileResult(NamedTuple):
 
 class WorkQueue:
     def __init__(
-        self,
-        kind: str,
-        work: Callable[[Key], Awaitable[ReconcileResult]],
-        workers: int = 3,
-        max_delay: float = 30,
+        self, kind: str, work: Callable[[Key], Awaitable[ReconcileResult]], max_delay: float = 30
     ) -> None:
         """`work` is retried with exponential backoff while it raises or is not done."""
         self._kind, self._work, self._max_delay = kind, work, max_delay
-        self._slots = asyncio.Semaphore(workers)
+        self._slots = asyncio.Semaphore(_WORKERS)
         self._active: dict[Key, tuple[asyncio.Event, asyncio.Task[None]]] = {}
         self._timers: dict[Key, asyncio.TimerHandle] = {}
 

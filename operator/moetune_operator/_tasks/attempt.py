@@ -1,7 +1,8 @@
 """Reads how one Job is doing, from the Job, its pods and its report. The report is untrusted."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 
@@ -26,6 +27,7 @@ from moetune._records.task import (
 from moetune_operator._resource.images import digest_of
 from moetune_operator._resource.names import Manifest
 from moetune_operator._runtime.actions import one_line
+from moetune_operator._runtime.run_store import Stored
 from moetune_operator._tasks import diagnose
 from moetune_operator._tasks.manifests import BAD_INPUT, NOTES_ANNOTATION, JobAnnotation
 from moetune_operator._tasks.state import NOTHING_TO_TUNE, STARTING, SUCCEEDED, TaskState
@@ -139,12 +141,13 @@ def validate(output: str, work: TuneWork) -> Result:
     return result
 
 
-def is_usable(result: Result, work: TuneWork) -> bool:
-    """Check a result from the bucket as a pod's is checked, since others may write there too."""
-    try:
-        return bool(validate(result.model_dump_json(), work))
-    except MoetuneError:
-        return False
+def first_usable(stored: Iterable[Stored], work: PlanWork | TuneWork) -> TaskState | None:
+    """Check results from the bucket as a pod's are checked, since others may write there too."""
+    for each in stored:
+        with suppress(MoetuneError):
+            if isinstance(work, TuneWork) and validate(each.result.model_dump_json(), work):
+                return replace(SUCCEEDED, result=each.result, address=each.address, reused=True)
+    return None
 
 
 def _outcome(batch_job: Manifest, pods: Sequence[Manifest], report: Mapping[str, str]) -> TaskState:

@@ -1,18 +1,17 @@
-"""Decides a task's actions and answers from its requests and Jobs. It has no side effects."""
+"""Decides a task's writes and answers from its requests and Jobs."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from datetime import datetime, timedelta
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import timedelta
 
-from moetune._records.result import Result
-from moetune._records.task import CHECKPOINT, TuneWork
-from moetune_operator._resource.names import Key, Manifest
-from moetune_operator._runtime.actions import PENDING, Action, ActionPlan, Delete
-from moetune_operator._runtime.run_store import LOOKUP_SECONDS, SHARED, Stored
-from moetune_operator._runtime.settings import Settings
-from moetune_operator._tasks.attempt import Attempt, is_usable, retrying
+from moetune._records.task import CHECKPOINT
+from moetune_operator._resource.names import Manifest
+from moetune_operator._runtime.actions import PENDING, ActionPlan
+from moetune_operator._runtime.run_store import LOOKUP_SECONDS, SHARED
+from moetune_operator._tasks.attempt import Attempt, first_usable, retrying
+from moetune_operator._tasks.client import Observation, TaskClient
 from moetune_operator._tasks.gpu_queue import GpuRequest
-from moetune_operator._tasks.manifests import JobAnnotation, build_job, build_report, owners_among
+from moetune_operator._tasks.manifests import build_job, owners_among
 from moetune_operator._tasks.state import STARTING, SUCCEEDED, JobTemplate, TaskRequest, TaskState
 
 # The waits after a Job whose three pods all crashed. After nearly six hours the task has failed.
@@ -25,122 +24,40 @@ _LOOKING_UP = TaskState("Pending", "Starting", "Looking for an earlier run in th
 SUSPENDED = TaskState("Suspended", "Suspended", "The job is suspended.")
 
 
-@dataclass(frozen=True)
-class Admission:
-    granted: bool
-    # why this pod, or one that is scheduled alike, last failed to start
-    blocker: TaskState | None = None
-
-
-@dataclass(frozen=True)
-class Observation:
-    task: Key
-    task_requests: Sequence[TaskRequest]
-    attempts: Sequence[Attempt]  # the oldest first
-    reports: Mapping[str, Mapping[str, str]]  # by the Job's name, the oldest first
-    now: datetime
-    suffix: str = ""  # random, for a new Job's name
-    all_synced: bool = True  # whether every job that might want this task has been reconciled
-    contended: bool = False
-    # These come from earlier actions of this reconcile.
-    errors: Mapping[str, str] = field(default_factory=dict)
-    stored: Sequence[Stored] | None = None
-    admission: Admission | None = None
-
-
-@dataclass(frozen=True)
-class LookUp(Action):
-    scopes: tuple[str, ...]
-    request: str
-
-
-@dataclass(frozen=True)
-class RequestAdmission(Action):
-    gpu_request: GpuRequest
-
-
-@dataclass(frozen=True)
-class Start(Action):
-    report: Manifest
-    batch_job: Manifest
-
-
-@dataclass(frozen=True)
-class AddRequesters(Action):
-    """Record on a Job which requests it runs for."""
-
-    name: str
-    annotation: JobAnnotation
-    owners: list[Manifest] | None
-
-
-@dataclass(frozen=True)
-class Upload(Action):
-    name: str
-    annotation: JobAnnotation
-    scope: str
-    result: Result
-
-
-TaskAction = LookUp | RequestAdmission | Start | AddRequesters | Upload | Delete
-
-
-@dataclass(frozen=True)
 class Decision:
-    actions: list[TaskAction]
-    states: dict[str, TaskState]  # by task request
-    queued: bool
-    again_in: float | None  # seconds
+    """Plans the writes as it is made. Its answers count only once it has planned none."""
 
-
-def decide(seen: Observation, settings: Settings) -> Decision:
-    return _Decider(seen, settings).decide()
-
-
-class _Decider:
-    def __init__(self, seen: Observation, settings: Settings) -> None:
-        self._seen, self._settings = seen, settings
-        self._action_plan = ActionPlan[TaskAction](seen.errors)
-        self._work_requests = [each for each in seen.task_requests if each.job_template]
-        self._scheduling_hashes = {
-            each.job_template.scheduling_hash for each in seen.task_requests if each.job_template
-        }
+    def __init__(self, client: TaskClient, seen: Observation, plan: ActionPlan) -> None:
+        self._client, self._seen, self._plan = client, seen, plan
+        self._namespace, self._settings = client.task[0], client.services.settings
         self._wanted_jobs = {each.retain_job for each in seen.task_requests if each.retain_job}
-        self._delays: list[float] = []
-        self._queued = False
         self._uploading: set[str] = set()  # names of Jobs
+        self.delays: list[float] = []  # seconds, after each of which it may be out of date
+        self.is_queued = False
+        self.states = self._decide()  # by task request
 
-    def decide(self) -> Decision:
+    def _decide(self) -> dict[str, TaskState]:
         self._upload()
-        live = self._live()
-        states, waiting = self._addresses(), []
-        for task_request in self._work_requests:
-            if state := self._answer(task_request, live):
-                states[task_request.id] = state
-            else:
-                waiting.append(task_request)
+        live, states = self._live(), self._addresses()
+        work = [each for each in self._seen.task_requests if each.job_template]
+        states |= {each.id: state for each in work if (state := self._answer(each, live))}
+        waiting = [each for each in work if each.id not in states]
         if live:
-            self._add_requesters(
-                live,
-                [each for each in self._work_requests if states[each.id].batch_job == live.name],
-            )
-        self._clean_up(live, keep_checkpoint=bool(waiting) or SUSPENDED in states.values())
+            self._add_requesters(live, [r for r in work if states[r.id].batch_job == live.name])
+        self._clean_up(keep_checkpoint=bool(waiting) or SUSPENDED in states.values())
         # Wait for a Job that is being deleted, since it still holds its GPUs.
         if waiting and all(attempt.is_over for attempt in self._seen.attempts):
             states |= self._obtain(waiting)
-        delay = min(self._delays, default=None)
-        return Decision(self._action_plan.actions, states, self._queued, delay)
+        return states
 
     def _upload(self) -> None:
-        namespace = self._seen.task[0]
         for attempt in self._seen.attempts if self._settings.s3.bucket else ():
-            name, annotation = attempt.name, attempt.annotation
-            if attempt.state.result and annotation.request and not annotation.address:
+            name, annotation, result = attempt.name, attempt.annotation, attempt.state.result
+            if result and annotation.request and not annotation.address:
                 # Only in the operator's namespace can no tenant have written the Job or its report.
-                shared = annotation.shared and namespace == self._settings.namespace
-                scope = SHARED if shared else namespace
-                upload = Upload(f"upload {name}", name, annotation, scope, attempt.state.result)
-                if self._action_plan.add(upload) == PENDING:
+                shared = annotation.shared and self._namespace == self._settings.namespace
+                what = name, annotation, SHARED if shared else self._namespace, result
+                if self._plan.add(f"upload {name}", self._client.upload, *what) == PENDING:
                     self._uploading.add(name)
                 self._wanted_jobs.add(name)
 
@@ -160,7 +77,7 @@ class _Decider:
         live = next((attempt for attempt in self._seen.attempts if not attempt.is_over), None)
         if live is None:
             return None
-        self._delays.append(_POLL_SECONDS.get(live.state.phase, 3))
+        self.delays.append(_POLL_SECONDS.get(live.state.phase, 3))
         gone = self._should_cancel(live) and self._delete("Job", live.name) is None
         return None if gone else live
 
@@ -175,11 +92,8 @@ class _Decider:
 
     def _is_outdated(self, attempt: Attempt) -> bool:
         """Return whether its pod differs from a new one, as after new chart values."""
-        return (
-            self._seen.all_synced
-            and bool(self._scheduling_hashes)
-            and attempt.annotation.scheduling_hash not in self._scheduling_hashes
-        )
+        new = {r.job_template.scheduling_hash for r in self._seen.task_requests if r.job_template}
+        return self._seen.all_synced and bool(new) and attempt.annotation.scheduling_hash not in new
 
     def _answer(self, task_request: TaskRequest, live: Attempt | None) -> TaskState | None:
         """Return the state of the Job that serves a request, or None if no existing Job does."""
@@ -205,7 +119,7 @@ class _Decider:
         if due <= self._seen.now:
             self._wanted_jobs.add(own.name)  # Until the next one starts, it has the count of tries.
             return None
-        self._delays.append((due - self._seen.now).total_seconds())
+        self.delays.append((due - self._seen.now).total_seconds())
         return replace(retrying(self._state_of(own).message), batch_job=own.name)
 
     def _state_of(self, attempt: Attempt) -> TaskState:
@@ -213,19 +127,14 @@ class _Decider:
         return replace(attempt.state, address=attempt.annotation.address)
 
     def _add_requesters(self, live: Attempt, task_requests: Sequence[TaskRequest]) -> None:
-        noted = dict.fromkeys(
-            [*live.annotation.task_requests, *(each.id for each in task_requests)]
-        )
-        owners = owners_among(task_requests)
-        new_owners = owners and self._seen.all_synced and _uids(owners) != _uids(live.owners)
-        if new_owners or len(live.annotation.task_requests) < len(noted) <= _MAX_NOTED_REQUESTS:
-            annotation = live.annotation.model_copy(
-                update={"task_requests": tuple(noted)[:_MAX_NOTED_REQUESTS]}
-            )
+        """Record on a Job which requests it runs for."""
+        before, owners = live.annotation.task_requests, owners_among(task_requests)
+        noted = tuple(dict.fromkeys([*before, *(each.id for each in task_requests)]))
+        owners = owners if self._seen.all_synced and _uids(owners) != _uids(live.owners) else []
+        if owners or len(before) < len(noted) <= _MAX_NOTED_REQUESTS:
+            new = live.annotation.model_copy(update={"task_requests": noted[:_MAX_NOTED_REQUESTS]})
             key = f"add requesters to {live.name}"
-            self._action_plan.add(
-                AddRequesters(key, live.name, annotation, owners if new_owners else None)
-            )
+            self._plan.add(key, self._client.annotate, live.name, new, owners)
 
     def _obtain(self, task_requests: Sequence[TaskRequest]) -> dict[str, TaskState]:
         """Answer the requests from the bucket, or else start a new Job."""
@@ -233,53 +142,47 @@ class _Decider:
         assert job_template is not None
         states = {}
         if scopes := next((each.scopes for each in task_requests if each.allow_reuse), ()):
-            look_up = LookUp(LOOK_UP, scopes, job_template.request)
-            # A bucket that fails is no reason to wait.
-            if self._seen.stored is None and self._action_plan.add(look_up) in (None, PENDING):
-                self._delays.append(LOOKUP_SECONDS)
+            stored = self._plan.ask(LOOK_UP, self._client.look_up, scopes, job_template.request)
+            if stored == PENDING:
+                self.delays.append(LOOKUP_SECONDS)
                 return dict.fromkeys((each.id for each in task_requests), _LOOKING_UP)
-            if found := _first_usable(self._seen.stored or (), job_template):
+            # A bucket that fails is no reason to wait.
+            if not isinstance(stored, str) and (found := first_usable(stored, job_template.work)):
                 states = {each.id: found for each in task_requests if each.allow_reuse}
         if rest := [each for each in task_requests if each.id not in states]:
             states |= dict.fromkeys((each.id for each in rest), self._start(rest, job_template))
         return states
 
     def _start(self, task_requests: Sequence[TaskRequest], job_template: JobTemplate) -> TaskState:
-        seen = self._seen
-        if error := seen.errors.get(START):
+        if error := self._plan.errors.get(START):
             return TaskState("Blocked", "JobRefused", f"Cannot create the Job: {error}")
-        if job_template.gpus and not (seen.admission and seen.admission.granted):
-            self._queued = True
-            if seen.admission is None:
-                gpu_request = GpuRequest(
-                    task_requests[0].tuning_job[0],
-                    job_template.gpus,
-                    (seen.task[0], job_template.scheduling_hash),
-                )
-                self._action_plan.add(RequestAdmission("ask for GPUs", gpu_request))
-            elif seen.admission.blocker:
-                return replace(seen.admission.blocker, batch_job=None)
-            cap = self._settings.max_gpus
-            return TaskState("Pending", "Queued", f"Queued: at most {cap} GPUs tune at once.")
-        names = {each.id for each in task_requests}
-        earlier = (
-            each.annotation.tries
-            for each in seen.attempts
-            if names <= set(each.annotation.task_requests)
-        )
-        batch_job = build_job(
-            task_requests, job_template, seen.suffix, min(max(earlier, default=0) + 1, 100)
-        )
-        report = build_report(batch_job, self._checkpoint()[1])
-        self._action_plan.add(Start(START, report, batch_job))
+        if job_template.gpus and (queued := self._queue(task_requests[0], job_template)):
+            self.is_queued = True
+            return queued
+        names, earlier = {r.id for r in task_requests}, (a.annotation for a in self._seen.attempts)
+        tries = max((each.tries for each in earlier if names <= set(each.task_requests)), default=0)
+        batch_job = build_job(task_requests, job_template, self._seen.suffix, min(tries + 1, 100))
+        self._plan.add(START, self._client.start, batch_job, self._checkpoint()[1])
         return STARTING
+
+    def _queue(self, first: TaskRequest, job_template: JobTemplate) -> TaskState | None:
+        """Ask for GPUs. Return None if they are granted, and else the state while it waits."""
+        queue = self._client.services.gpu_queue
+        alike = self._namespace, job_template.scheduling_hash
+        if queue.ask(self._client.task, GpuRequest(first.tuning_job[0], job_template.gpus, alike)):
+            return None
+        # Why this pod, or one that is scheduled alike, last failed to start.
+        if blocker := queue.blocker(alike) or self._client.blocker:
+            return replace(blocker, batch_job=None)
+        cap = self._settings.max_gpus
+        return TaskState("Pending", "Queued", f"Queued: at most {cap} GPUs tune at once.")
 
     def _checkpoint(self) -> tuple[str, str]:
         """Return the name of the newest report that has a checkpoint, and that checkpoint."""
         saved = ((name, data.get(CHECKPOINT, "")) for name, data in self._seen.reports.items())
         return [("", ""), *(each for each in saved if each[1])][-1]
 
-    def _clean_up(self, live: Attempt | None, *, keep_checkpoint: bool) -> None:
+    def _clean_up(self, *, keep_checkpoint: bool) -> None:
         jobs = {attempt.name for attempt in self._seen.attempts}
         kept = self._wanted_jobs & jobs | ({self._checkpoint()[0]} if keep_checkpoint else set())
         unwanted = [("Job", name) for name in sorted(jobs - self._wanted_jobs)]
@@ -289,23 +192,16 @@ class _Decider:
             if self._seen.all_synced:
                 self._delete(kind, name)
             else:
-                self._delays.append(2)
+                self.delays.append(2)
 
     def _delete(self, kind: str, name: str) -> str | None:
-        return self._action_plan.add(Delete(f"delete {kind} {name}", kind, name))
+        delete = self._client.services.api.delete
+        return self._plan.add(f"delete {kind} {name}", delete, kind, self._namespace, name)
 
 
 def _is_reusable(attempt: Attempt) -> bool:
     result = attempt.state.result
     return attempt.state.phase == "Succeeded" and not (result and result.warnings)
-
-
-def _first_usable(stored: Sequence[Stored], job_template: JobTemplate) -> TaskState | None:
-    work = job_template.work
-    for each in stored:
-        if isinstance(work, TuneWork) and is_usable(each.result, work):
-            return replace(SUCCEEDED, result=each.result, address=each.address, reused=True)
-    return None
 
 
 def _uids(owners: Sequence[Manifest]) -> set[str]:

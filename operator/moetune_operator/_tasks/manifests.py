@@ -8,13 +8,13 @@ from pydantic import Field
 from moetune._base.cluster_names import GROUP, OWNER_LABEL
 from moetune._base.schema import Resource
 from moetune._records.task import CHECKPOINT, Task
+from moetune_operator._kube.client import new_object
 from moetune_operator._resource.names import JOB_LABEL, TASK_LABEL, Manifest, slug
 from moetune_operator._tasks.state import JobTemplate, TaskRequest
 
 NOTES_ANNOTATION = f"{GROUP}/notes"
 BAD_INPUT = 2  # the tuner's exit code when trying again will not help
 TASK_KEY_LENGTH = 20
-_RBAC = "rbac.authorization.k8s.io"
 _MAX_OWNERS = 8
 
 
@@ -35,12 +35,6 @@ class JobAnnotation(Resource):
         return {NOTES_ANNOTATION: self.model_dump_json(exclude_defaults=True)}
 
 
-def job_name(task_request: TaskRequest, job_template: JobTemplate, suffix: str) -> str:
-    """Return a name that fits a label. The suffix avoids objects that are still being deleted."""
-    owner = "shared" if job_template.shared else slug(task_request.tuning_job[1], 16)
-    return f"{owner}-{slug(job_template.role, 19)}-{task_request.task[1]}-{suffix[:5]}"
-
-
 def task_of(name: str) -> str | None:
     """Return the task key in the name of a Job or report. No pod can change a name."""
     found = re.search(rf"-([0-9a-f]{{{TASK_KEY_LENGTH}}})-\w+$", name)
@@ -49,12 +43,8 @@ def task_of(name: str) -> str | None:
 
 def owners_among(task_requests: Sequence[TaskRequest]) -> list[Manifest]:
     """Return a Job's owners in its namespace. It has several, to outlive the first."""
-    local = (
-        each
-        for each in task_requests
-        if each.tuning_job[0] == each.task[0]
-        and not (each.job_template and each.job_template.shared)
-    )
+    local = (each for each in task_requests if each.tuning_job[0] == each.task[0])
+    local = (each for each in local if not (each.job_template and each.job_template.shared))
     return list({each.owner["uid"]: each.owner for each in local}.values())[:_MAX_OWNERS]
 
 
@@ -62,7 +52,9 @@ def build_job(
     task_requests: Sequence[TaskRequest], job_template: JobTemplate, suffix: str, tries: int
 ) -> Manifest:
     first = task_requests[0]
-    name, (namespace, key) = job_name(first, job_template, suffix), first.task
+    (namespace, key), owner = first.task, "shared" if job_template.shared else first.tuning_job[1]
+    # The name fits a label. The suffix avoids objects that are still being deleted.
+    name = f"{slug(owner, 16)}-{slug(job_template.role, 19)}-{key}-{suffix[:5]}"
     task = Task(namespace=namespace, report=name, work=job_template.work)
     variables = [{"name": name, "value": value} for name, value in task.variables().items()]
     (container,) = job_template.pod["containers"]
@@ -72,10 +64,7 @@ def build_job(
     }
     # The tuner must measure the engine's own configs, so the webhook must not mount any.
     labels = {key: value for key, value in job_template.labels.items() if key != JOB_LABEL}
-    labels |= {
-        OWNER_LABEL: "shared" if job_template.shared else first.tuning_job[1],
-        TASK_LABEL: key,
-    }
+    labels |= {OWNER_LABEL: owner, TASK_LABEL: key}
     annotation = JobAnnotation(
         task_requests=tuple(each.id for each in task_requests),
         tries=tries,
@@ -85,65 +74,41 @@ def build_job(
         shared=job_template.shared,
     )
     bad_input = {"containerName": container["name"], "operator": "In", "values": [BAD_INPUT]}
-    return {
-        "apiVersion": "batch/v1",
-        "kind": "Job",
-        "metadata": {
-            "name": name,
-            "namespace": namespace,
-            "labels": labels,
-            "annotations": annotation.annotations,
-            "ownerReferences": owners_among(task_requests),
-        },
-        "spec": {
-            "backoffLimit": 2,
-            "podFailurePolicy": {
-                "rules": [
-                    {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]},
-                    {"action": "FailJob", "onExitCodes": bad_input},
-                ]
-            },
-            "template": {
-                "metadata": {"labels": labels, "annotations": job_template.annotations},
-                "spec": pod,
-            },
-        },
+    rules = [
+        {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]},
+        {"action": "FailJob", "onExitCodes": bad_input},
+    ]
+    pod_metadata = {"labels": labels, "annotations": job_template.annotations}
+    template = {"metadata": pod_metadata, "spec": pod}
+    metadata = {
+        "name": name,
+        "namespace": namespace,
+        "labels": labels,
+        "annotations": annotation.annotations,
+        "ownerReferences": owners_among(task_requests),
     }
+    spec = {"backoffLimit": 2, "podFailurePolicy": {"rules": rules}, "template": template}
+    return new_object("Job", metadata, spec=spec)
 
 
 def build_report(batch_job: Manifest, checkpoint: str) -> Manifest:
     theirs = batch_job["metadata"]
     metadata = {key: theirs[key] for key in ("name", "namespace", "ownerReferences")}
     metadata["labels"] = {key: theirs["labels"][key] for key in (OWNER_LABEL, TASK_LABEL)}
-    data = {CHECKPOINT: checkpoint} if checkpoint else {}
-    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}
+    return new_object("ConfigMap", metadata, data={CHECKPOINT: checkpoint} if checkpoint else {})
 
 
 def build_access(report: Manifest) -> list[Manifest]:
     """Return an account that may only patch the report, and is deleted with it."""
-    name, namespace = report["metadata"]["name"], report["metadata"]["namespace"]
-    owner = {
-        "apiVersion": "v1",
-        "kind": "ConfigMap",
-        "name": name,
-        "uid": report["metadata"]["uid"],
-    }
-    metadata = {key: report["metadata"][key] for key in ("name", "namespace", "labels")}
+    theirs = report["metadata"]
+    name, metadata = theirs["name"], {key: theirs[key] for key in ("name", "namespace", "labels")}
+    owner = {"apiVersion": "v1", "kind": "ConfigMap", "name": name, "uid": theirs["uid"]}
     metadata["ownerReferences"] = [owner]
     rule = {"apiGroups": [""], "resources": ["configmaps"], "resourceNames": [name]}
+    role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name}
+    account = {"kind": "ServiceAccount", "name": name, "namespace": theirs["namespace"]}
     return [
-        {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata},
-        {
-            "apiVersion": f"{_RBAC}/v1",
-            "kind": "Role",
-            "metadata": metadata,
-            "rules": [rule | {"verbs": ["patch"]}],
-        },
-        {
-            "apiVersion": f"{_RBAC}/v1",
-            "kind": "RoleBinding",
-            "metadata": metadata,
-            "roleRef": {"apiGroup": _RBAC, "kind": "Role", "name": name},
-            "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": namespace}],
-        },
+        new_object("ServiceAccount", metadata),
+        new_object("Role", metadata, rules=[rule | {"verbs": ["patch"]}]),
+        new_object("RoleBinding", metadata, roleRef=role, subjects=[account]),
     ]

@@ -13,10 +13,11 @@ from moetune_operator._resource.model import Claim, Hub, Model
 from moetune_operator._resource.names import DEVICE_LABEL, Manifest
 from moetune_operator._resource.pod import Pod
 from moetune_operator._resource.spec import Device, Spec
+from moetune_operator._runtime.run_store import SHARED
 from moetune_operator._runtime.settings import Settings
 from moetune_operator._tasks.state import JobTemplate
 
-_SHARED, _MODEL, _RECORDINGS, _CA = "/mnt/moetune", "/mnt/model", "/mnt/recordings", "/mnt/ca"
+_TUNER, _MODEL, _RECORDINGS, _CA = "/mnt/moetune", "/mnt/model", "/mnt/recordings", "/mnt/ca"
 
 # The tuner's copy, and room for Triton's cache and Ray's logs. A pod that uses more of the node's
 # disk than it has requested is the first to be evicted.
@@ -67,107 +68,108 @@ def plan_template(spec: Spec, settings: Settings, model: Model, work: PlanWork) 
     return JobTemplate("plan", work.model_copy(update=place), pod, labels, spec.pod.annotations)
 
 
-def tune_work(
-    spec: Spec,
-    settings: Settings,
-    device: Device,
-    shapes: Sequence[Shape],
-    server: ServerWork | None = None,
-) -> TuneWork:
-    replay = Recordings(folder=_RECORDINGS, device=device.name)
-    spec = spec.model_copy(update={"apply": settings.consented(spec.apply)})
-    claim, options = _reused_claim(spec), spec.options
-    if settings.replay_config_map:  # It has no backends to find, so apply.backend asks for none.
-        asked = {"compare_backends": spec.tuning.compare_backends, "verify": spec.tuning.verify}
-        options = options.model_copy(
-            update=asked | {"verify_kernels": False, "decode_kernel": False}
+class Tuning:
+    """The tuning of a job's shapes on one device."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        settings: Settings,
+        device: Device,
+        shapes: Sequence[Shape],
+        server: ServerWork | None,
+    ) -> None:
+        self._spec, self._settings, self._device = spec, settings, device
+        claim = spec.model and spec.model.claim
+        self._claim = claim if claim and claim.reuse_tuned else None
+        options = spec.model_copy(update={"apply": settings.consented(spec.apply)}).options
+        replay = None
+        if settings.replay_config_map:  # It has no backends, so apply.backend asks for none.
+            asked = {"compare_backends": spec.tuning.compare_backends, "verify": spec.tuning.verify}
+            asked |= {"verify_kernels": False, "decode_kernel": False}
+            options = options.model_copy(update=asked)
+            replay = Recordings(folder=_RECORDINGS, device=device.name)
+        folder = self._claim and f"{_MODEL}/{self._claim.path.strip('/')}"
+        self.work = TuneWork(
+            shapes=tuple(shapes), options=options, server=server, replay=replay, model_folder=folder
         )
-    return TuneWork(
-        shapes=tuple(shapes),
-        options=options,
-        server=server,
-        replay=replay if settings.replay_config_map else None,
-        model_folder=claim and f"{_MODEL}/{claim.path.strip('/')}",
-    )
+        self._is_trusted = is_listed(spec.engine.image, settings.trusted_images)
+        # If the job cannot influence its GPU pod, others may trust the result.
+        self.is_shared = self._is_trusted and spec.pod == Pod() and self._claim is None
 
+    def scopes(self, namespace: str) -> tuple[str, ...]:
+        """Return where in the bucket a job of this namespace may look for the result."""
+        own = () if self.is_shared else (namespace,)
+        shared = (SHARED,) if self._is_trusted else ()
+        return own + shared if self._settings.s3.bucket else ()
 
-def request_key(
-    spec: Spec, device: Device, work: TuneWork, new_digest: str | None, plugin: str
-) -> str:
-    """Return a digest of all that a result depends on, as far as that is known without a GPU.
+    def request_key(self, new_digest: str | None, plugin: str) -> str:
+        """Return a digest of all that a result depends on, as far as that is known without a GPU.
 
-    Defaults are left out, so that a version of moetune with more fields tunes nothing again. The
-    digest of the `plugin` counts only where that is verified.
-    """
-    asked = work.model_dump(mode="json", exclude_defaults=True)
-    env = [variable.manifest() for variable in spec.pod.env]
-    nodes = device.node_selector, device.allow_sliced
-    if claim := _reused_claim(spec):
-        asked["claim"] = claim.name
-    if work.options.verify_kernels or work.options.decode_kernel:
-        asked["plugin"] = plugin
-    return digest(spec.engine.image, new_digest, nodes, asked, env, length=32)
+        Defaults are left out, so that a version of moetune with more fields tunes nothing again.
+        The digest of the `plugin` counts only where that is verified.
+        """
+        asked = self.work.model_dump(mode="json", exclude_defaults=True)
+        env = [variable.manifest() for variable in self._spec.pod.env]
+        nodes = self._device.node_selector, self._device.allow_sliced
+        if self._claim:
+            asked["claim"] = self._claim.name
+        if self.work.options.verify_kernels or self.work.options.decode_kernel:
+            asked["plugin"] = plugin
+        return digest(self._spec.engine.image, new_digest, nodes, asked, env, length=32)
 
-
-def is_shared(spec: Spec, settings: Settings) -> bool:
-    """Return whether the job cannot influence its GPU pod, so that others may trust the result."""
-    trusted = is_listed(spec.engine.image, settings.trusted_images)
-    return trusted and spec.pod == Pod() and _reused_claim(spec) is None
-
-
-def tune_template(
-    spec: Spec,
-    settings: Settings,
-    device: Device,
-    work: TuneWork,
-    request: str,
-    nodes: Sequence[Node],
-    pull_secrets: Sequence[str],
-) -> JobTemplate:
-    shared, gpus = is_shared(spec, settings), min(device.gpus, settings.max_gpus)
-    amounts = spec.pod.resources.manifest() if spec.pod.resources else settings.tuner_resources
-    limits = amounts.get("limits", {}) | {resource_of(device, nodes): gpus}
-    payload = f"{_SHARED}/payload"
-    # With only a limit, Kubernetes requests as much as that.
-    storage = {} if limits.keys() & _TUNING_STORAGE.keys() else _TUNING_STORAGE
-    resources = {"requests": storage | amounts.get("requests", {}), "limits": limits}
-    variables = work.server.variables if work.server else {}
-    container = _container(spec, spec.engine.image, payload, resources, variables)
-    pod = _pod(spec, settings, container)
-    if shared:
-        container["imagePullPolicy"] = "Always" if may_move(spec.engine.image) else "IfNotPresent"
-    else:
-        pod["imagePullSecrets"] += [{"name": name} for name in pull_secrets]
-        container |= {"imagePullPolicy": spec.engine.pull_policy} if spec.engine.pull_policy else {}
-    pod |= {"nodeSelector": device.node_selector, "tolerations": gpu_tolerations(spec, settings)}
-    if slices := slices_among(device, nodes):
-        avoid = [{"key": key, "operator": "NotIn", "values": [value]} for key, value in slices]
-        terms = {"nodeSelectorTerms": [{"matchExpressions": avoid}]}
-        pod["affinity"] = {
-            "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}
-        }
-    if spec.pod.runtime_class_name:
-        pod["runtimeClassName"] = spec.pod.runtime_class_name
-    _mount(pod, "payload", _SHARED, {"emptyDir": {}})
-    _mount(pod, "shm", "/dev/shm", {"emptyDir": {"medium": "Memory"}})  # Ray needs more than 64 MB.
-    pod["initContainers"] = [
-        {
-            "name": "bring-tuner",
-            "image": settings.tuner_image,
-            "imagePullPolicy": settings.tuner_pull_policy,
-            "command": ["cp", "-RT", "--preserve=links,timestamps", PAYLOAD, payload],
-            "volumeMounts": [{"name": "payload", "mountPath": _SHARED}],
-            "resources": _PLAN_RESOURCES,
-            "securityContext": LOCKED_DOWN,
-            "terminationMessagePolicy": "FallbackToLogsOnError",
-        }
-    ]
-    if claim := _reused_claim(spec):
-        _mount(pod, "model", _MODEL, _claim(claim))
-    if work.replay:
-        _mount(pod, "recordings", _RECORDINGS, _config_map(settings.replay_config_map))
-    labels = settings.tuner_labels | spec.pod.labels | {DEVICE_LABEL: device.name}
-    return JobTemplate(device.name, work, pod, labels, spec.pod.annotations, gpus, request, shared)
+    def template(self, request: str, nodes: Sequence[Node], secrets: Sequence[str]) -> JobTemplate:
+        """`secrets` are those with which the server pulls its image."""
+        spec, settings, device, work = self._spec, self._settings, self._device, self.work
+        shared, gpus = self.is_shared, min(device.gpus, settings.max_gpus)
+        amounts = spec.pod.resources.manifest() if spec.pod.resources else settings.tuner_resources
+        limits = amounts.get("limits", {}) | {resource_of(device, nodes): gpus}
+        payload = f"{_TUNER}/payload"
+        # With only a limit, Kubernetes requests as much as that.
+        storage = {} if limits.keys() & _TUNING_STORAGE.keys() else _TUNING_STORAGE
+        resources = {"requests": storage | amounts.get("requests", {}), "limits": limits}
+        variables = work.server.variables if work.server else {}
+        container = _container(spec, spec.engine.image, payload, resources, variables)
+        pod = _pod(spec, settings, container)
+        pull_policy = spec.engine.pull_policy
+        if shared:
+            pull_policy = "Always" if may_move(spec.engine.image) else "IfNotPresent"
+        else:
+            pod["imagePullSecrets"] += [{"name": name} for name in secrets]
+        container |= {"imagePullPolicy": pull_policy} if pull_policy else {}
+        pod["nodeSelector"] = device.node_selector
+        pod["tolerations"] = gpu_tolerations(spec, settings)
+        if slices := slices_among(device, nodes):
+            avoid = [{"key": key, "operator": "NotIn", "values": [value]} for key, value in slices]
+            terms = {"nodeSelectorTerms": [{"matchExpressions": avoid}]}
+            pod["affinity"] = {
+                "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}
+            }
+        if spec.pod.runtime_class_name:
+            pod["runtimeClassName"] = spec.pod.runtime_class_name
+        _mount(pod, "payload", _TUNER, {"emptyDir": {}})
+        # Ray needs more than 64 MB there.
+        _mount(pod, "shm", "/dev/shm", {"emptyDir": {"medium": "Memory"}})
+        pod["initContainers"] = [
+            {
+                "name": "bring-tuner",
+                "image": settings.tuner_image,
+                "imagePullPolicy": settings.tuner_pull_policy,
+                "command": ["cp", "-RT", "--preserve=links,timestamps", PAYLOAD, payload],
+                "volumeMounts": [{"name": "payload", "mountPath": _TUNER}],
+                "resources": _PLAN_RESOURCES,
+                "securityContext": LOCKED_DOWN,
+                "terminationMessagePolicy": "FallbackToLogsOnError",
+            }
+        ]
+        if self._claim:
+            _mount(pod, "model", _MODEL, _claim(self._claim))
+        if work.replay:
+            _mount(pod, "recordings", _RECORDINGS, _config_map(settings.replay_config_map))
+        labels = settings.tuner_labels | spec.pod.labels | {DEVICE_LABEL: device.name}
+        return JobTemplate(
+            device.name, work, pod, labels, spec.pod.annotations, gpus, request, shared
+        )
 
 
 def _container(
@@ -210,11 +212,6 @@ def _pod(spec: Spec, settings: Settings, container: Manifest) -> Manifest:
         pod["priorityClassName"] = priority
     _mount(pod, "tmp", "/tmp", {"emptyDir": {}})
     return pod
-
-
-def _reused_claim(spec: Spec) -> Claim | None:
-    claim = spec.model and spec.model.claim
-    return claim if claim and claim.reuse_tuned else None
 
 
 def _claim(claim: Claim) -> Manifest:

@@ -139,10 +139,11 @@ def test_the_checkpoint_opens_whole_and_its_search_goes_on():
 def test_the_run_record_opens_whole():
     (body,) = (each for each in objects("ConfigMap") if "run.json" in each["data"])
     records = read_records(TuningJob.of(*objects("MoeTuningJob")), [body])
-    (saved,) = records.runs
-    assert (saved.run.id, records.remark) == (RUN, "")
-    assert saved.address == f"s3://moetune/runs/default/b226cf519efa0720/{RUN}/"
-    assert is_whole(json.loads(body["data"]["run.json"]), saved.run)
+    (run,) = records.runs
+    assert (run.id, records.remark) == (RUN, "")
+    address = cluster().status.devices[0].address
+    assert address == f"s3://moetune/runs/default/b226cf519efa0720/{RUN}/"
+    assert is_whole(json.loads(body["data"]["run.json"]), run)
 
 
 @pytest.mark.parametrize(

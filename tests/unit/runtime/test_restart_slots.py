@@ -9,7 +9,7 @@ def test_a_group_and_the_cluster_each_have_a_limit():
     slots = RestartSlots(2, print)
     claims = [(A, "policy", "x"), (B, "policy", "y"), (B, "own", "y"), (C, "other", "z")]
     granted = [slots.claim(job, group, 1, workload) for job, group, workload in claims]
-    assert (granted, slots.taken()) == ([True, False, True, False], 2)
+    assert (granted, slots.free("new", 9)) == ([True, False, True, False], 0)
 
 
 def test_two_jobs_never_restart_one_workload():

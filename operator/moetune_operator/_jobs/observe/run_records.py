@@ -12,6 +12,7 @@ from moetune._base.schema import Record, explain
 from moetune._plugin import source_digest
 from moetune._records.result import Result
 from moetune._records.table import FORMAT_1_SOURCE
+from moetune_operator._kube.client import new_object
 from moetune_operator._resource.job import TuningJob
 from moetune_operator._resource.names import ADDRESS_ANNOTATION, DEVICE_LABEL, Manifest, child_name
 
@@ -53,26 +54,15 @@ class Run(Record):
         return self.result.files()
 
 
-@dataclass(frozen=True)
-class SavedRun:
-    run: Run
-    address: str | None  # in the bucket
-
-
 def build_record(job: TuningJob, run: Run, address: str | None) -> Manifest:
     metadata = job.child(run.name(job), {DEVICE_LABEL: run.device})
-    return {
-        "apiVersion": "v1",
-        "kind": "ConfigMap",
-        "metadata": metadata | {"annotations": {ADDRESS_ANNOTATION: address} if address else {}},
-        "immutable": True,
-        "data": {RUN_KEY: run.model_dump_json()},
-    }
+    metadata["annotations"] = {ADDRESS_ANNOTATION: address} if address else {}
+    return new_object("ConfigMap", metadata, immutable=True, data={RUN_KEY: run.model_dump_json()})
 
 
 @dataclass(frozen=True)
 class Records:
-    runs: list[SavedRun]  # the newest first
+    runs: list[Run]  # the newest first
     unreadable: dict[str, str]  # by ConfigMap name: why. Such a record is never deleted.
 
     @property
@@ -87,16 +77,15 @@ def read_records(job: TuningJob, config_maps: Iterable[Manifest]) -> Records:
     """Read a job's run records. They are recognised by name, which a pod cannot forge."""
     records = Records([], {})
     for body in config_maps:
-        metadata, name = body["metadata"], body["metadata"]["name"]
-        if not name.endswith(RUN_SUFFIX):
+        if not (name := body["metadata"]["name"]).endswith(RUN_SUFFIX):
             continue
         text = body.get("data", {}).get(RUN_KEY, "")
         run, problem = (_parse_cached if len(text) < _MAX_CACHED else _parse)(text)
         if run is None or name != run.name(job):
             records.unreadable[name] = problem or "its name does not match its content"
-            continue
-        records.runs.append(SavedRun(run, metadata.get("annotations", {}).get(ADDRESS_ANNOTATION)))
-    records.runs.sort(key=lambda k: (-k.run.serial, -k.run.generation, k.run.device))
+        else:
+            records.runs.append(run)
+    records.runs.sort(key=lambda run: (-run.serial, -run.generation, run.device))
     return records
 
 

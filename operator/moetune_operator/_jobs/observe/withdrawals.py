@@ -13,6 +13,7 @@ from pydantic import AwareDatetime, ValidationError
 from moetune._base.cluster_names import OWNER_LABEL
 from moetune._base.schema import Record
 from moetune_operator._jobs.observe.run_records import Run
+from moetune_operator._kube.client import new_object
 from moetune_operator._resource.images import same_image
 from moetune_operator._resource.names import WITHDRAWALS, Manifest
 
@@ -41,8 +42,8 @@ class Withdrawal(Record):
 
     def manifest(self, namespace: str, name: str) -> Manifest:
         metadata = {"name": name, "namespace": namespace, "labels": {OWNER_LABEL: WITHDRAWALS}}
-        content = {"immutable": True, "data": {_KEY: self.model_dump_json()}}
-        return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, **content}
+        data = {_KEY: self.model_dump_json()}
+        return new_object("ConfigMap", metadata, immutable=True, data=data)
 
 
 def read_withdrawals(config_maps: Iterable[Manifest]) -> Iterator[tuple[str, Withdrawal]]:

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from moetune._base.schema import digest
 from moetune_operator._injection.init_containers import LOCKED_DOWN
-from moetune_operator._jobs.actions import TRIAL, TryPlugin, Withdraw
+from moetune_operator._jobs.client import TRIAL
 from moetune_operator._jobs.draft import Draft
+from moetune_operator._jobs.observe.probe import try_plugin
 from moetune_operator._jobs.observe.traffic import data_ranks, traffic_of, traffic_status
 from moetune_operator._jobs.observe.withdrawals import Withdrawal
 from moetune_operator._jobs.publish.backends import mounted_plugin
@@ -34,7 +35,7 @@ def find_setups(draft: Draft) -> Setups:
 
 def _withdrawals(draft: Draft) -> dict[str, Withdrawal]:
     """Return the namespace's withdrawals. One that is only in the status is recorded first."""
-    known, rollout, retune = dict(draft.seen.withdrawals), draft.status.rollout, draft.spec.retune
+    known, rollout, retune = dict(draft.client.withdrawals), draft.status.rollout, draft.spec.retune
     if not (rollout and (parts := rollout.withdrawn)):
         return known
     runs = [r for r in draft.runs if any(entries_of(r, s) & set(parts) for s in r.result.setups)]
@@ -50,7 +51,7 @@ def _withdrawals(draft: Draft) -> dict[str, Withdrawal]:
         layers=tuple(sorted({part.file for run in runs for part in run.result.shapes})),
         retune=retune,
     )
-    draft.plan.add(Withdraw(f"record {name}", name, new))
+    draft.plan.add(f"record {name}", draft.client.withdraw, name, new)
     return known | {name: new}
 
 
@@ -60,22 +61,21 @@ def _why_plugin_is_refused(draft: Draft, setups: Setups) -> str | None:
         return None
     servers, seen = {server for run in draft.runs for server in run.servers}, draft.seen
     pods = {pod.owner: pod.name for pod in seen.serving_pods if pod.serving.set_up in servers}
-    before, is_restarting = (
-        draft.status.plugin_refused,
-        (r := draft.status.rollout) and r.restarting,
-    )
-    if not (pods or draft.spec.workload_ref) and (before or is_restarting):
+    before, rollout = draft.status.plugin_refused, draft.status.rollout
+    if not (pods or draft.spec.workload_ref) and (before or (rollout and rollout.restarting)):
         return before  # A plain pod says less than the server's last one did.
+    api, namespace = draft.client.api, draft.job.namespace
     for name in sorted(pods.values())[:_MAX_TRIED] or [""]:
-        trial = TryPlugin(f"{TRIAL}the plugin in {name or 'a pod'}", name, _stand_in(draft), plugin)
-        if trial.key not in seen.applied and (error := draft.plan.add(trial)):
+        key = f"{TRIAL}the plugin in {name or 'a pod'}"
+        if error := draft.plan.ask(key, try_plugin, api, namespace, name, _stand_in(draft), plugin):
             return one_line(f"a pod with it is refused: {error.rstrip('.')}")
     return None
 
 
 def _stand_in(draft: Draft) -> Manifest:
     """Return a pod of the followed workload, or else a plain one of the engine's image."""
-    for body in filter(None, draft.seen.workloads.values()):
+    reference = draft.spec.workload_ref
+    if reference and isinstance(body := draft.client.read(reference.kind, reference.name), dict):
         for template in templates(body).values():
             return template | {"spec": as_created(template["spec"], body)}
     server = {"name": "server", "image": draft.spec.engine.image, "securityContext": _RESTRICTED}

@@ -22,6 +22,7 @@ from moetune_operator._jobs.publish.backends import (
     plugin_setups,
 )
 from moetune_operator._jobs.publish.setups import Setups, key_of
+from moetune_operator._kube.client import new_object
 from moetune_operator._resource.images import named_digest
 from moetune_operator._resource.job import TuningJob
 from moetune_operator._resource.names import (
@@ -198,31 +199,17 @@ def _lora_servers(run: Run) -> list[LoraServer]:
 
 def build_published(job: TuningJob, published: Publication) -> list[Manifest]:
     """Return the job's current files and variables, and what the pods of each image mount."""
-    name, head = published_name(job.name), {"apiVersion": "v1", "kind": "ConfigMap"}
+    name, labels = published_name(job.name), {OWNER_LABEL: job.name, FILES_LABEL: "true"}
     contents = {name: published.data, variable_map_name(name): _variables(published.mounts)}
-    bodies = [head | {"metadata": job.child(n), "data": data} for n, data in contents.items()]
-    labels = {OWNER_LABEL: job.name, FILES_LABEL: "true"}
-    return bodies + [
-        {
-            **head,
-            "metadata": {"name": mount.config_map, "namespace": job.namespace, "labels": labels},
-            "immutable": True,
-            "data": _variables([mount]),  # `envFrom` takes only these, and not the files.
-            "binaryData": {
-                f.key: b64encode(published.data[f.key].encode()).decode() for f in mount.files
-            },
-        }
-        for mount in published.mounts
-        if mount.config_map
-    ]
+    bodies = [new_object("ConfigMap", job.child(n), data=data) for n, data in contents.items()]
+    for mount in (each for each in published.mounts if each.config_map):
+        metadata = {"name": mount.config_map, "namespace": job.namespace, "labels": labels}
+        # `envFrom` takes only the variables, and not the files.
+        body = new_object("ConfigMap", metadata, immutable=True, data=_variables([mount]))
+        files = {f.key: b64encode(published.data[f.key].encode()).decode() for f in mount.files}
+        bodies.append(body | {"binaryData": files})
+    return bodies
 
 
 def _variables(mounts: Iterable[Mount]) -> dict[str, str]:
     return {v["name"]: v["value"] for v in (variable_of(mount.engine) for mount in mounts)}
-
-
-def is_as_wanted(present: Manifest | None, wanted: Manifest) -> bool:
-    fields = "data", "binaryData", "immutable"
-    return present is not None and all(
-        (present.get(f) or None) == (wanted.get(f) or None) for f in fields
-    )

@@ -3,22 +3,16 @@
 from collections.abc import Sequence
 
 from moetune._base.errors import MoetuneError
-from moetune_operator._jobs.actions import Publish
+from moetune_operator._jobs.client import is_as_wanted
 from moetune_operator._jobs.draft import Draft
 from moetune_operator._jobs.observe.run_records import Run
 from moetune_operator._jobs.publish.backends import Cluster
-from moetune_operator._jobs.publish.config_maps import (
-    KEPT_IMAGES,
-    build_published,
-    is_as_wanted,
-    publication,
-)
+from moetune_operator._jobs.publish.config_maps import KEPT_IMAGES, build_published, publication
 from moetune_operator._jobs.publish.setups import Setups
 from moetune_operator._jobs.tune.outcomes import Outcomes
 from moetune_operator._jobs.tune.target import Target
 from moetune_operator._resource.names import FILES_SUFFIX, published_name
 from moetune_operator._resource.status import timestamp
-from moetune_operator._runtime.actions import Delete
 from moetune_operator._tasks.state import TaskState
 
 
@@ -30,7 +24,7 @@ def publish(
     The status names only files that are in a ConfigMap already, since the webhook relies on it.
     """
     job, seen, runs = draft.job, draft.seen, _candidates(draft, outcomes)
-    name, present = published_name(job.name), seen.config_maps
+    name, present = published_name(job.name), draft.client.config_maps
     if not runs and name not in present:
         draft.update(config_map=None, mounts=())
         return ()
@@ -41,18 +35,17 @@ def publish(
         wanted = publication(job.name, runs, images, draft.spec, cluster, setups)
         bodies = {body["metadata"]["name"]: body for body in build_published(job, wanted)}
         if due := [body for n, body in bodies.items() if not is_as_wanted(present.get(n), body)]:
-            raise MoetuneError(draft.plan.add(Publish("publish", due)))
+            raise MoetuneError(draft.plan.add("publish", draft.client.write, *due))
     except MoetuneError as error:
         return TaskState("Blocked", "PublishFailed", f"Cannot publish the files: {error}")
     if wanted.mounts != draft.status.mounts:
         draft.update(files_changed=timestamp(seen.now), withheld_from=None)
     draft.update(config_map=name, mounts=wanted.mounts)
-    saved = [*wanted.runs, *(run for outcome in outcomes.current for run in outcome.earlier)]
-    saved += [outcome.saved.run for outcome in outcomes.every if outcome.saved]
+    saved = [*wanted.runs, *outcomes.runs, *(r for each in outcomes.current for r in each.earlier)]
     needed = {*bodies, *draft.records.unreadable, *(run.name(job) for run in saved)}
     for unwanted in sorted(present.keys() - needed):
         if not (outcomes.blocker or unwanted.endswith(FILES_SUFFIX)):
-            draft.plan.add(Delete(f"delete {unwanted}", "ConfigMap", unwanted))
+            draft.plan.add(f"delete {unwanted}", draft.client.delete, unwanted)
     return wanted.runs
 
 
@@ -62,7 +55,7 @@ def _candidates(draft: Draft, outcomes: Outcomes) -> list[Run]:
     runs = [run for run in draft.runs if not devices or run.device in {d.name for d in devices}]
     held = pins.keys() - {each.name for each in every if each.state.reason == "PinRefused"}
     pinned = [run for run in runs if run.device in held and run.id.startswith(pins[run.device])]
-    return [*pinned, *(each.saved.run for each in every if each.saved), *runs]
+    return [*pinned, *outcomes.runs, *runs]
 
 
 def _images(draft: Draft, runs: Sequence[Run], ahead: Sequence[str]) -> list[str]:

@@ -13,13 +13,13 @@ from moetune_operator._injection.inject import (
     files_read,
     mount_for,
 )
-from moetune_operator._jobs.actions import Observation
-from moetune_operator._jobs.observe.run_records import Run, SavedRun
+from moetune_operator._jobs.draft import Draft
+from moetune_operator._jobs.observe.run_records import Run
 from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._jobs.publish.setups import Setups, entries_of, gpu_prefix
 from moetune_operator._resource.names import BACKEND_KEY, is_plugin_key
 from moetune_operator._resource.spec import Device
-from moetune_operator._resource.status import Pods, Status
+from moetune_operator._resource.status import Pods
 from moetune_operator._runtime.actions import one_line
 
 _SHARED_NAME = (
@@ -29,17 +29,11 @@ _SHARED_NAME = (
 
 class PodFiles:
     def __init__(
-        self,
-        seen: Observation,
-        status: Status,
-        devices: Sequence[Device],
-        runs: Sequence[SavedRun],
-        published: Sequence[Run],
-        setups: Setups,
+        self, draft: Draft, devices: Sequence[Device], published: Sequence[Run], setups: Setups
     ) -> None:
-        self._published, self._setups = published, setups
-        self._seen, self.status, self._devices, self._runs = seen, status, devices, runs
-        self.pods = [pod for pod in seen.serving_pods if pod.node]
+        self._seen, self._job, self._runs = draft.seen, draft.job.name, draft.runs
+        self._devices, self._published, self._setups = devices, published, setups
+        self.status, self.pods = draft.status, [pod for pod in draft.seen.serving_pods if pod.node]
         self._gains: dict[object, Gain | None] = {}
         self._choices: dict[int, Choice] = {}
 
@@ -48,20 +42,16 @@ class PodFiles:
         own = self.own(pod, pod.files)
         if own and (key := (*own.items(), *self.devices_of(pod))) not in self._gains:
             kind = own.get(BACKEND_KEY), any(map(is_plugin_key, own))
-            runs = (saved.run for saved in self._runs if saved.run.device in self.devices_of(pod))
             found = (
                 gain
-                for run in runs
-                if any(map(pod.runs, run.images))
+                for run in self._runs
+                if run.device in self.devices_of(pod) and any(map(pod.runs, run.images))
                 for gain in self._setups.of(run).gains
                 if (gain.setup.backend, bool(gain.setup.kernels)) == kind
                 and entries_of(run, gain.setup).issuperset(map("=".join, own.items()))
             )
             self._gains[key] = next(found, None)
         return self._gains[key] if own else None
-
-    def gpus_of(self, pod: ServingPod) -> int:
-        return request.gpus if (request := self._seen.gpus.get(pod.uid)) else 0
 
     def count(self) -> Pods:
         lacking = sum(map(self.lacks_files, self.pods))
@@ -103,9 +93,7 @@ class PodFiles:
     def choice(self, pod: ServingPod) -> Choice:
         """Return what the webhook would give a new pod in its place."""
         if (key := id(pod)) not in self._choices:
-            self._choices[key] = choose_mounts(
-                pod.facts, self._seen.job.name, self.status, pod.group
-            )
+            self._choices[key] = choose_mounts(pod.facts, self._job, self.status, pod.group)
         return self._choices[key]
 
     def own(self, pod: ServingPod, files: Files) -> Files:
@@ -124,7 +112,7 @@ class PodFiles:
         if name := self._withheld_file():
             return "SharedFileName", _SHARED_NAME.format(name)
         givers = {pod.given_by if self.lacks_files(pod) else None for pod in self.pods}
-        if givers and not givers & {None, self._seen.job.name}:
+        if givers and not givers & {None, self._job}:
             return "NotApplied", f"Its pods have the files of the job {min(map(str, givers))}."
         choices = [(pod, self.choice(pod)) for pod in self.pods]
         if not choices or any(self.own(pod, choice.files) for pod, choice in choices):
@@ -157,4 +145,4 @@ class PodFiles:
         """Return the key prefixes of the pod's files. On an unknown GPU, all files count."""
         if not (names := self.devices_of(pod)):
             return ("",)
-        return tuple({gpu_prefix(saved.run) for saved in self._runs if saved.run.device in names})
+        return tuple({gpu_prefix(run) for run in self._runs if run.device in names})

@@ -52,9 +52,9 @@ def device_status(outcome: DeviceOutcome, setups: Setups) -> DeviceStatus:
         job_namespace=outcome.job_namespace,
         earlier_runs=tuple(earlier) or None,
     )
-    if outcome.saved is None:
+    if (run := outcome.run) is None:
         return status
-    verdict, apply = setups.of(outcome.saved.run), setups.apply
+    verdict, apply = setups.of(run), setups.apply
     result, alone, kernels = verdict.result, {outcome.name: verdict}, _kernels(verdict)
     env = result.environment
     versions = {
@@ -63,7 +63,7 @@ def device_status(outcome: DeviceOutcome, setups: Setups) -> DeviceStatus:
         "torch": env.torch_version,
     }
     backends = dict.fromkeys(part.backend.name for part in result.shapes if part.backend)
-    origin = "Taken from an earlier run." if outcome.saved.run.reused else ""
+    origin = "Taken from an earlier run." if run.reused else ""
     facts = {
         "message": joined(
             state.message or headline(alone, effective(alone, (), setups.why_off), apply, origin),
@@ -71,10 +71,10 @@ def device_status(outcome: DeviceOutcome, setups: Setups) -> DeviceStatus:
         ),
         "device_name": env.device_name,
         "versions": {name: one_line(version) for name, version in versions.items()},
-        "run": outcome.saved.run.id,
+        "run": run.id,
         "replay": result.replay,
-        "files": tuple(outcome.saved.run.files),
-        "address": outcome.saved.address,
+        "files": tuple(run.files),
+        "address": state.address,
         "gain": _gain(verdict) if verdict.is_known else None,
         "setup": verdict.winner and verdict.winner.setup.name,
         "kernels": kernels if apply.plugin or verdict.with_plugin else None,

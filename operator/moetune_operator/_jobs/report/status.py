@@ -10,11 +10,7 @@ from moetune_operator._jobs.report.effective import Finding, headline, joined
 from moetune_operator._jobs.report.effective import effective as find_effective
 from moetune_operator._jobs.tune.run_selection import DeviceOutcome
 from moetune_operator._resource.job import TuningJob
-from moetune_operator._resource.status import (
-    Condition,
-    Status,
-    timestamp,
-)
+from moetune_operator._resource.status import Condition, Status, timestamp
 from moetune_operator._tasks.state import NOTHING_TO_TUNE, TaskState
 
 
@@ -31,7 +27,7 @@ def summarise(
     setups = setups or Setups()
     states = [blocker] if blocker else [outcome.state for outcome in outcomes]
     busy = any(state.phase in ("Pending", "Running") for state in states)
-    verdicts = {each.name: setups.of(each.saved.run) for each in outcomes if each.saved}
+    verdicts = {each.name: setups.of(each.run) for each in outcomes if each.run}
     results = [each.result for each in verdicts.values()]
     servers = job.status.servers or ()
     ready, effective = _ready(blocker, outcomes), find_effective(verdicts, servers, setups.why_off)

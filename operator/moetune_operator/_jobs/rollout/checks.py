@@ -1,20 +1,15 @@
 """Decides whether restarting a workload now would be safe, and would give it what it lacks."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import get_args
 
 from moetune_operator._injection.inject import Files, annotated_files
-from moetune_operator._jobs.actions import (
-    TRIAL,
-    DeletePod,
-    Evict,
-    JobAction,
-    Probe,
-    workload_of,
-)
+from moetune_operator._jobs.client import TRIAL
 from moetune_operator._jobs.draft import Draft
+from moetune_operator._jobs.observe.probe import files_of_a_new_pod
 from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._jobs.observe.withdrawals import Withdrawal
 from moetune_operator._jobs.publish.pod_files import PodFiles
@@ -24,6 +19,7 @@ from moetune_operator._kube.workloads import templates
 from moetune_operator._resource.names import BACKEND_KEY, Manifest, WorkloadKind, is_plugin_key
 from moetune_operator._servers.gpu_room import Room
 
+GONE = "does not exist"
 _TRY_EVICT = "Set rollout.method to Evict."
 _ALLOW_DOWNTIME = "Set rollout.allowDowntime to accept that."
 _PATCH_AGAIN = "Its template mounts the files by itself. Run moetune-operator patch again."
@@ -31,7 +27,7 @@ _MAX_RESCUED = 2  # pods of one workload in one reconcile
 
 
 class UndecidedError(Exception):
-    """An action has been planned, whose outcome the decision needs."""
+    """A write has been planned, whose outcome the decision needs."""
 
 
 @dataclass(frozen=True)
@@ -62,8 +58,8 @@ class Subject:
 class Checks:
     def __init__(self, draft: Draft, files: PodFiles, withdrawals: Iterable[Withdrawal]) -> None:
         seen, self._plan, self._files = draft.seen, draft.plan, files
-        self._seen, self.rollout, self.now = seen, draft.spec.rollout, seen.now
-        self.job_uid = seen.job.uid
+        self.rollout, self.now = draft.spec.rollout, seen.now
+        self.job, self._client, self._api = draft.job, draft.client, draft.client.api
         self._apply = draft.settings.consented(draft.spec.apply)
         self._withdrawn = {part for each in withdrawals for part in each.parts}
         self._room = Room(seen.gpus, seen.nodes)
@@ -87,21 +83,35 @@ class Checks:
 
     def body(self, subject: Subject) -> Manifest | str | None:
         """Return the workload, or what is wrong with it, or None if it is of another kind."""
-        if subject.workload is None:
-            return None
-        if (body := workload_of(self._seen, self._plan, subject.workload)) is None:
-            raise UndecidedError
-        return body
+        return subject.workload and (self._client.read(*subject.workload) or GONE)
 
-    def do(self, *actions: JobAction) -> str | None:
-        """Have actions applied once in this reconcile. Return the first error, if any failed."""
-        errors = [self._plan.add(each) for each in actions if each.key not in self._seen.applied]
+    def patch(self, verb: str, subject: Subject, patch: Manifest) -> str | None:
+        assert subject.workload is not None
+        write = partial(self._client.patch, *subject.workload, patch)
+        error = self._once({f"{verb} {subject.name}": write})
+        return error and f"It cannot be patched: {error}"
+
+    def evict(self, pod: ServingPod, *, dry_run: bool = False) -> str | None:
+        call = partial(self._api.evict, self.job.namespace, pod.name, pod.uid, dry_run=dry_run)
+        if dry_run:
+            error = self._plan.ask(f"{TRIAL}to evict {pod.name}", call)
+        else:
+            error = self._once({f"replace {pod.name}": call})
+        return error and f"Its pod {pod.name} cannot be evicted: {error}"
+
+    def delete(self, *pods: ServingPod) -> str | None:
+        delete = partial(self._api.delete, "Pod", self.job.namespace)
+        return self._once({f"delete Pod {p.name}": partial(delete, p.name, p.uid) for p in pods})
+
+    def _once(self, writes: Mapping[str, Callable[[], object]]) -> str | None:
+        """Have writes applied once in this reconcile. Return the first error, if any failed."""
+        errors = [self._plan.add(k, write) for k, write in writes.items() if not self.has_done(k)]
         if None in errors:
             raise UndecidedError
         return next(iter(errors), None)
 
-    def has_done(self, action: str) -> bool:
-        return action in self._seen.applied
+    def has_done(self, key: str) -> bool:
+        return key in self._plan.results
 
     def why_never(self, subject: Subject, method: str) -> str | None:
         """Return why this method cannot restart it, as far as its pods and the nodes tell."""
@@ -134,10 +144,7 @@ class Checks:
                 return real
             if self._files.own(pod, real) != self._files.own(pod, self._files.choice(pod).files):
                 return "A new pod would not get the current files, as when the webhook is down."
-        if method == "Evict":
-            error = self.do(Evict(f"{TRIAL}to evict {pod.name}", pod.name, pod.uid, dry_run=True))
-            return error and f"Its pod {pod.name} cannot be evicted: {error}"
-        return None
+        return self.evict(pod, dry_run=True) if method == "Evict" else None
 
     def rescue(self, name: str, pods: Sequence[ServingPod]) -> str | None:
         """Delete pods that may be kept down by something that a new pod would not get.
@@ -156,7 +163,7 @@ class Checks:
             if isinstance(real := self.why_no_room(subject, [pod]) or self._probe(pod), str):
                 why = real
             elif own.items() - real.items():  # Otherwise another job gives it the same again.
-                why = self.do(DeletePod(f"delete {pod.name}", pod.name, pod.uid)) or why
+                why = self.delete(pod) or why
         return why
 
     def _suspects(self, pod: ServingPod) -> Files:
@@ -172,13 +179,15 @@ class Checks:
 
     def _probe(self, pod: ServingPod) -> Files | str:
         """Return what a new pod in its place would really get, or why it would be refused."""
-        if error := self.do(Probe(f"{TRIAL}a new pod like {pod.name}", pod.name)):
-            return f"A new pod like {pod.name} would be refused: {error}"
-        return self._seen.probes[pod.name]
+        key = f"{TRIAL}a new pod like {pod.name}"
+        real = self._plan.ask(key, files_of_a_new_pod, self._api, self.job.namespace, pod.name)
+        if isinstance(real, str):
+            return f"A new pod like {pod.name} would be refused: {real}"
+        return real
 
     def why_no_room(self, subject: Subject, pods: Sequence[ServingPod]) -> str | None:
         """Return why the pods that replace these might find no GPUs."""
-        room, owner = self._room, (self._seen.job.namespace, subject.name)
+        room, owner = self._room, (self.job.namespace, subject.name)
         for pod in pods:
             placement = pod.facts.placement
             if room.is_contested(pod.node, [p.uid for p in pods if p.node == pod.node], owner):

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from moetune_operator._injection.inject import parse_files
-from moetune_operator._jobs.actions import Claim
+from moetune_operator._jobs.client import ITS_TURN
 from moetune_operator._jobs.draft import Draft
 from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._jobs.publish.pod_files import PodFiles
@@ -21,7 +21,6 @@ from moetune_operator._resource.status import Restart, RolloutStatus, Waiting
 from moetune_operator._runtime.actions import one_line
 from moetune_operator._tasks.state import TaskState
 
-ITS_TURN = "It waits for other workloads to restart."
 _ONLY_ONCE = "It was restarted for these files, which is done only once."
 _NEEDS_ROOM = "Its last restart found no GPU for a new pod. It waits for a spare one."
 _NO_ROOM = "/no-room"  # after a mark in `restarted`
@@ -61,10 +60,9 @@ class Rollout:
 
     def _stop(self) -> str:
         """Note whether a withdrawal bars what the job would give. Return how to end it."""
-        runs = (each.saved.run for each in self._outcomes.every if each.saved)
         names = {
             name
-            for run in runs
+            for run in self._outcomes.runs
             for setup in run.result.setups
             for name, parts in self._setups.withdrawn(run, setup).items()
             if not all(self._checks.is_off(parse_files(each)) for each in parts)
@@ -74,8 +72,8 @@ class Rollout:
         return f"delete the ConfigMap {min(names)}, or " if names else ""
 
     def _restart(self, *, may_rescue: bool, is_fit: bool) -> None:
-        state, changed, timers = self._state, self._files.status.files_changed, self._seen.timers
-        may_start = may_rescue and is_fit
+        state, changed = self._state, self._files.status.files_changed
+        may_start, timers = may_rescue and is_fit, self._draft.settings.timers
         stuck = {pod.owner: pod for pod in self._seen.serving_pods if pod.health.lacks_plugin}
         # New pods get the files only once the webhook has seen the status.
         lag = timers.webhook_lag - self._checks.age(changed) if changed else 0
@@ -135,9 +133,7 @@ class Rollout:
     def _due(self, busy: Collection[str]) -> list[Subject]:
         by_image = {self._spec.engine.image: self._outcomes.current, **self._outcomes.ahead}
         unfinished = {
-            image: {
-                o.name for o in own if not (o.saved or o.state.phase in ("Failed", "Succeeded"))
-            }
+            image: {o.name for o in own if not (o.run or o.state.phase in ("Failed", "Succeeded"))}
             for image, own in by_image.items()
         }
         due = []
@@ -164,26 +160,21 @@ class Rollout:
         return due
 
     def _begin(self, due: Sequence[Subject], most: int) -> list[Restart]:
-        method, free = self._spec.rollout.method, min(self._seen.free_restarts, most)
+        client, method = self._draft.client, self._spec.rollout.method
+        free, fit = min(client.free_restarts, most), []
         self._waiting |= dict.fromkeys((each.name for each in due), ITS_TURN)
         # All are checked together, so that those which cannot restart hold up no others.
-        fit, is_decided = [], True
         for subject in due[: _MAX_WAITING * 4] if free > 0 else ():
-            try:
-                why = self._checks.why_not_now(subject, method) or self._why_no_patch(subject)
-            except UndecidedError:
-                is_decided = False
-                continue
+            why = self._checks.why_not_now(subject, method) or self._why_no_patch(subject)
             self._waiting[subject.name] = why or ITS_TURN
             fit += [] if why else [subject]
         begun = []
-        for subject in fit[:free] if is_decided else ():
-            with suppress(UndecidedError):
-                if self._checks.do(Claim(f"take a turn for {subject.name}", subject.name)) is None:
-                    body = self._checks.body(subject)
-                    assert not isinstance(body, str)
-                    begun.append(begin(subject, body, self._checks))
-                    del self._waiting[subject.name]
+        for subject in fit[:free]:
+            if not client.plan.ask(f"take a turn for {subject.name}", client.claim, subject.name):
+                body = self._checks.body(subject)
+                assert not isinstance(body, str)
+                begun.append(begin(subject, body, self._checks))
+                del self._waiting[subject.name]
         return begun
 
     def _why_no_patch(self, subject: Subject) -> str | None:

@@ -1,4 +1,4 @@
-"""Takes one workload's restart a step further. It has no side effects.
+"""Takes one workload's restart a step further.
 
 A restart ends only when the workload has its replicas again, and each new pod has soaked. It fails
 only by a pod that has run: one that crashes, or is not ready within the deadline. A pod that never
@@ -11,10 +11,9 @@ one ended.
 from dataclasses import dataclass
 
 from moetune_operator._injection.inject import annotations_of, files_annotation, parse_files
-from moetune_operator._jobs.actions import DeletePod, Evict, PatchTemplate
 from moetune_operator._jobs.observe.serving_pods import ServingPod
 from moetune_operator._jobs.rollout import orphans, template
-from moetune_operator._jobs.rollout.checks import Checks, Subject
+from moetune_operator._jobs.rollout.checks import GONE, Checks, Subject
 from moetune_operator._kube import progress
 from moetune_operator._resource.names import HELD_ANNOTATION, Manifest
 from moetune_operator._resource.status import Restart, timestamp
@@ -72,7 +71,7 @@ class Progress:
     def step(self, *, may_act: bool) -> Step:
         """With `may_act` false, it replaces no further pod, but still watches over the new ones."""
         if isinstance(body := self._checks.body(self._subject), str):
-            return Step() if body == "does not exist" else Step(self._entry)
+            return Step() if body == GONE else Step(self._entry)
         self._body = body
         step = self._step(may_act and self._subject.files == self._files)
         if step.entry is None and self._own_pace() and (why := self._patch("reset the pace of")):
@@ -153,18 +152,15 @@ class Progress:
         ranks = [pod for pod in subject.pods if pod not in self._new] * subject.has_loose_ranks
         if 0 < len(ranks) < self._entry.pods and checks.rollout.allow_downtime:
             # One rank is gone, so the server is down until the others have started anew too.
-            checks.do(*(DeletePod(f"delete {pod.name}", pod.name, pod.uid) for pod in ranks))
+            checks.delete(*ranks)
         if not self._is_whole():
             return self._wait()
         if len(self._old) < len(subject.stale) or not self._old:  # To go on would not help.
             return Step(is_done=subject.files in ({}, self._files))
         if not may_act:
             return Step()
-        pod = self._old[0]
-        if why := checks.why_not_now(subject, "Evict"):
+        if why := checks.why_not_now(subject, "Evict") or checks.evict(self._old[0]):
             return Step(waits_for=why)
-        if error := checks.do(Evict(f"replace {pod.name}", pod.name, pod.uid)):
-            return Step(waits_for=f"Its pod {pod.name} cannot be evicted: {error}")
         self._update(progressed=timestamp(checks.now), pods=len(subject.pods))
         return Step(self._entry)
 
@@ -210,12 +206,9 @@ class Progress:
         return self._send(verb, template.with_spec(self._body, patch, pace or self._own_pace()))
 
     def _send(self, verb: str, patch: Manifest) -> str | None:
-        workload = self._subject.workload
-        assert workload is not None
         assert self._body is not None
-        patch = orphans.noted(patch, self._body, self._entry, self._checks.job_uid)
-        error = self._checks.do(PatchTemplate(f"{verb} {self._subject.name}", workload, patch))
-        return error and f"It cannot be patched: {error}"
+        patch = orphans.noted(patch, self._body, self._entry, self._checks.job.uid)
+        return self._checks.patch(verb, self._subject, patch)
 
     def _own_pace(self) -> dict[str, int]:
         """Return the fields to put back. If someone else has set one since, that is none."""

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 from moetune._base.errors import MoetuneError
-from moetune_operator._jobs.actions import workload_of
 from moetune_operator._jobs.draft import Draft
 from moetune_operator._jobs.observe.serving_pods import running_digests
 from moetune_operator._jobs.tune import target as targets
@@ -56,27 +55,21 @@ def next_images(draft: Draft) -> list[str]:
 def _followed(draft: Draft) -> Followed | None:
     spec, pods = draft.spec, draft.seen.serving_pods
     if reference := spec.workload_ref:
-        body = workload_of(draft.seen, draft.plan, (reference.kind, reference.name))
         try:
-            if not isinstance(body, dict):
-                raise MoetuneError(body)
-            unread: list[str] = []
-            config_maps = partial(_config_map, draft, unread)
-            followed = targets.follow_workload(body, reference.container, pods, config_maps)
-            if unread:  # Going on without it would start a tuning of another server.
-                raise MoetuneError(unread[0])
-            return followed
+            if not isinstance(body := draft.client.read(reference.kind, reference.name), dict):
+                raise MoetuneError(body or "does not exist")
+            return targets.follow_workload(body, reference.container, pods, partial(_data, draft))
         except MoetuneError as error:
             raise MoetuneError(f"The {reference.kind} {reference.name} {error}.") from None
     is_enough = spec.engine.image and (spec.model or spec.engine.args)
     return targets.follow_pods(pods) if spec.pod_selector and (pods or not is_enough) else None
 
 
-def _config_map(draft: Draft, unread: list[str], name: str) -> Mapping[str, str] | None:
-    body = workload_of(draft.seen, draft.plan, ("ConfigMap", name))
-    if ("ConfigMap", name) not in draft.seen.workloads:
-        unread.append(f"has the ConfigMap {name}, which {body or 'is being read'}")
-    return body.get("data", {}) if isinstance(body, dict) else None
+def _data(draft: Draft, name: str) -> Mapping[str, str] | None:
+    if isinstance(body := draft.client.read("ConfigMap", name), str):
+        # Going on without it would start a tuning of another server.
+        raise MoetuneError(f"has the ConfigMap {name}, which {body}")
+    return body.get("data", {}) if body else None
 
 
 def _digests(draft: Draft, image: str) -> tuple[str, ...]:

@@ -1,11 +1,12 @@
 """The second step of a decision: finds a run, or asks for one, for each device and image."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from moetune_operator._jobs.draft import Draft
-from moetune_operator._jobs.tune.devices import Devices, choose_devices
+from moetune_operator._jobs.observe.run_records import Run
+from moetune_operator._jobs.tune.devices import choose_devices, no_gpu_node
 from moetune_operator._jobs.tune.follow import next_images
 from moetune_operator._jobs.tune.plans import JobPlan
 from moetune_operator._jobs.tune.run_selection import DeviceOutcome, RunSelection
@@ -30,43 +31,34 @@ class Outcomes:
     def every(self) -> list[DeviceOutcome]:
         return [each for image in (self.current, *self.ahead.values()) for each in image]
 
+    @property
+    def runs(self) -> list[Run]:
+        return [each.run for each in self.every if each.run]
+
 
 def find_outcomes(
     draft: Draft, target: Target, plan: JobPlan | TaskState, requests: TaskRequests
 ) -> Outcomes:
-    def selection(target: Target) -> RunSelection:
-        runs = draft.records.runs
-        return RunSelection(draft.seen, draft.settings, draft.plan, target, runs, requests)
-
     if isinstance(plan, TaskState):
-        devices, before = _devices(draft, target, lambda device: True), draft.job.status
-        waiting = partial(
-            _waiting, requests, plan.phase in ("Failed", "Suspended") or draft.spec.suspend
-        )
+        devices, before = choose_devices(draft, target, lambda device: True), draft.job.status
+        is_over = plan.phase in ("Failed", "Suspended") or draft.spec.suspend
         blocker: TaskState | None = plan
-        current = [waiting(device, before.devices) for device in devices.tuned]
+        current = [_waiting(requests, is_over, device, before.devices) for device in devices]
         ahead = {
-            each.image: [waiting(device, each.devices) for device in devices.tuned]
+            each.image: [_waiting(requests, is_over, device, each.devices) for device in devices]
             for each in (*(before.next_images or ()), *(before.other_images or ()))
         }
     else:
-        devices = _devices(draft, target, partial(selection(target).has_run, plan=plan))
-        blocker = devices.blocker or _bad_pin(draft, devices)
-        current = [selection(target).device(device, plan) for device in devices.tuned]
+        select = partial(RunSelection, draft, requests, plan)
+        devices = choose_devices(draft, target, lambda each: bool(select(target, each).current()))
+        blocker = _bad_pin(draft, devices) if devices else no_gpu_node(draft.status)
+        current = [select(target, device).outcome() for device in devices]
         ahead = {
-            image: [selection(target.with_image(image)).device(d, plan) for d in devices.tuned]
+            image: [select(target.with_image(image), device).outcome() for device in devices]
             for image in next_images(draft)
         }
     current = [_with_earlier(draft, each, list(ahead)) for each in current]
-    return Outcomes(devices.tuned, current, ahead, blocker)
-
-
-def _devices(draft: Draft, target: Target, is_done: Callable[[Device], bool]) -> Devices:
-    before, nodes = draft.job.status, draft.seen.nodes.values()
-    same = (before.observed_generation, before.image) == (draft.job.generation, draft.status.image)
-    devices = choose_devices(target, before, nodes, draft.settings, is_done, same_work=same)
-    draft.update(discovered=devices.discovered or None, left_out=devices.left_out or None)
-    return devices
+    return Outcomes(devices, current, ahead, blocker)
 
 
 def _waiting(
@@ -82,8 +74,8 @@ def _waiting(
     return DeviceOutcome(device.name, state, None, before.job_namespace)
 
 
-def _bad_pin(draft: Draft, devices: Devices) -> TaskState | None:
-    names = [device.name for device in devices.tuned]
+def _bad_pin(draft: Draft, devices: Sequence[Device]) -> TaskState | None:
+    names = [device.name for device in devices]
     if unknown := sorted(draft.spec.pin.keys() - {*names, *(run.device for run in draft.runs)}):
         message = f"spec.pin names {unknown[0][:63]}, but the devices are {', '.join(names)}."
         return TaskState("Failed", "PinRefused", one_line(message))
@@ -91,7 +83,7 @@ def _bad_pin(draft: Draft, devices: Devices) -> TaskState | None:
 
 
 def _with_earlier(draft: Draft, outcome: DeviceOutcome, ahead: Sequence[str]) -> DeviceOutcome:
-    current = outcome.saved and outcome.saved.run.id
+    current = outcome.run and outcome.run.id
     runs = {run.id: run for run in reversed(draft.runs) if run.device == outcome.name}
     others = (run for name, run in runs.items() if name != current and run.images[0] not in ahead)
     return replace(outcome, earlier=sorted(others, key=lambda run: -run.serial)[:_EARLIER_RUNS])

@@ -1,6 +1,7 @@
 """Recognises the watch events of the controller's own writes, which need no reconcile."""
 
-import kopf
+from collections.abc import Mapping
+from typing import Any
 
 from moetune_operator._resource.names import DEVICE_LABEL, Manifest
 
@@ -14,7 +15,7 @@ class OwnWrites:
         if DEVICE_LABEL not in metadata.get("labels", ()):  # Run records are not watched.
             self._versions[metadata["uid"]] = metadata["resourceVersion"]
 
-    def caused(self, event: kopf.RawEvent) -> bool:
+    def caused(self, event: Mapping[str, Any]) -> bool:
         """Return whether the event only echoes one of our writes, and forget that write."""
         metadata = event["object"]["metadata"]
         is_ours = self._versions.pop(metadata["uid"], None) == metadata["resourceVersion"]

@@ -5,8 +5,7 @@ from kubernetes.dynamic.exceptions import ForbiddenError
 from moetune._base.errors import MoetuneError
 from moetune_operator._injection.inject import Files, annotated_files, annotations_of
 from moetune_operator._injection.mounts import add_plugin, without_mounts
-from moetune_operator._jobs.actions import TryPlugin
-from moetune_operator._kube.client import Api, refusal
+from moetune_operator._kube.client import Api, new_object, refusal
 from moetune_operator._kube.workloads import has_gpu
 from moetune_operator._resource.names import (
     FILES_ANNOTATION,
@@ -14,6 +13,7 @@ from moetune_operator._resource.names import (
     IGNORE_ANNOTATION,
     Manifest,
 )
+from moetune_operator._resource.status import MountedPlugin
 
 # The scheduler, a debugger or admission has put these into the running pod.
 _NOT_OF_A_NEW_POD = ("nodeName", "ephemeralContainers", "priority", "preemptionPolicy", "overhead")
@@ -30,13 +30,15 @@ def files_of_a_new_pod(api: Api, namespace: str, name: str) -> Files:
     return annotated_files(admitted or {})
 
 
-def try_plugin(api: Api, namespace: str, trial: TryPlugin) -> None:
-    """Raise unless a pod with the plugin is admitted."""
-    pod = _like(api.get("Pod", namespace, trial.pod) or trial.stand_in, free=())
+def try_plugin(
+    api: Api, namespace: str, name: str, stand_in: Manifest, plugin: MountedPlugin
+) -> None:
+    """Raise unless a pod like this one, or else like `stand_in`, is admitted with the plugin."""
+    pod = _like(api.get("Pod", namespace, name) or stand_in, free=())
     # Otherwise the webhook would take out a plugin that is not yet offered.
     pod["metadata"]["annotations"][IGNORE_ANNOTATION] = "true"
     pod["metadata"]["namespace"] = namespace
-    add_plugin(pod["spec"], max(pod["spec"]["containers"], key=has_gpu), trial.plugin)
+    add_plugin(pod["spec"], max(pod["spec"]["containers"], key=has_gpu), plugin)
     try:
         api.create(pod, dry_run="All")
     except ForbiddenError as error:
@@ -61,4 +63,4 @@ def _like(pod: Manifest, free: tuple[str, ...] | None) -> Manifest:
         "ownerReferences": [each | {"blockOwnerDeletion": False} for each in owners],
     }
     spec = {key: value for key, value in spec.items() if key not in _NOT_OF_A_NEW_POD}
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+    return new_object("Pod", metadata, spec=spec)
