@@ -3,6 +3,7 @@
 from dataclasses import replace
 from datetime import timedelta
 from itertools import pairwise
+from unittest.mock import patch
 
 import pytest
 
@@ -94,6 +95,19 @@ def test_no_gpu_is_freed_while_a_pending_pod_could_take_it(method):
     cluster.delete("Pod", "rival")
     cluster.wait(5)
     assert cluster.counts() == (4, 4)
+
+
+def test_a_pod_that_comes_to_wait_during_the_last_dry_run_keeps_the_gpu_from_being_freed():
+    def add_rival(pod):
+        if pod["metadata"]["name"] == "moetune-dry-run" and cluster.rollout().restarting:
+            with patch.object(cluster, "settle"):
+                cluster.add_rival()
+
+    cluster = Cluster(gpus=4)
+    cluster.deploy(replicas=4)
+    cluster.check_admitted = add_rival
+    cluster.add_job(rollout=on_change("Evict"))
+    assert (cluster.replaced, "a pending pod could take" in reasons(cluster)) == ([], True)
 
 
 @METHODS
