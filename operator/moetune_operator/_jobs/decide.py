@@ -24,7 +24,6 @@ from moetune_operator._jobs.rollout.decide import Rollout
 from moetune_operator._jobs.tune.follow import UNKNOWN_SERVER, find_target
 from moetune_operator._jobs.tune.outcomes import find_outcomes
 from moetune_operator._jobs.tune.plans import Plans
-from moetune_operator._jobs.tune.task_requests import Requester, TaskRequests
 from moetune_operator._resource.spec import Spec
 from moetune_operator._resource.status import Status
 from moetune_operator._runtime.actions import one_line
@@ -46,12 +45,10 @@ def decide(client: JobClient, seen: Observation) -> Decision:
     except ValidationError as error:
         problem = TaskState("Failed", "InvalidSpec", one_line(f"spec.{explain(error)}"))
         return Decision([], summarise(job, problem, [], seen.now))
-    target, blocker = find_target(draft)
-    requester = Requester(job.key, job.uid, job.generation, job.reference)
-    requests = TaskRequests(requester, seen.states, draft.settings, paused=draft.spec.suspend)
-    plans = Plans(job.uid, target, draft.settings, requests)
+    (target, blocker), requests = find_target(draft), draft.requests
+    plans = Plans(target, requests)
     plan = blocker or plans.of_job()
-    outcomes = find_outcomes(draft, target, plan, requests)
+    outcomes = find_outcomes(draft, target, plan)
     setups, blocker = find_setups(draft), outcomes.blocker
     # Publishing waits, since a run that is about to be saved may replace a deleted record whose
     # files are being served.

@@ -11,6 +11,7 @@ from moetune_operator._jobs.observe.traffic import Reading
 from moetune_operator._kube.nodes import Node
 from moetune_operator._resource.spec import Spec
 from moetune_operator._servers.gpu_room import GpuRequest
+from moetune_operator._tasks.requests import TaskRequests
 from moetune_operator._tasks.state import TaskState
 
 
@@ -29,9 +30,11 @@ class Observation:
 class Draft:
     def __init__(self, client: JobClient, seen: Observation, spec: Spec) -> None:
         self.client, self.seen, self.spec = client, seen, spec
-        self.job, self.plan, self.settings = client.job, client.plan, client.services.settings
-        self.status = self.job.status
-        self.records = read_records(self.job, client.config_maps.values())
+        self.job = job = client.job
+        self.status, self.plan, self.settings = job.status, client.plan, client.services.settings
+        requester = job.key, job.reference, job.generation
+        self.requests = TaskRequests(*requester, seen.states, self.settings, spec.suspend)
+        self.records = read_records(job, client.config_maps.values())
         self.runs = self.records.runs
 
     @property

@@ -6,12 +6,12 @@ from datetime import datetime
 from itertools import accumulate
 from typing import Any
 
-from moetune_operator._jobs.report.status import condition_of
+from moetune_operator._jobs.report.effective import Finding
+from moetune_operator._jobs.report.status import conditions_of
 from moetune_operator._policies.assessment import Assessment
 from moetune_operator._policies.discovery import Found, Policy
 from moetune_operator._policies.survey import PLANNING
 from moetune_operator._resource.policy import PolicyStatus, SurveyedServer
-from moetune_operator._resource.status import Truth
 from moetune_operator._runtime.actions import one_line
 from moetune_operator._runtime.metrics import StatusSummary
 
@@ -107,14 +107,12 @@ def policy_status(
     message += "".join(f", {count} {what}" for what, count in counts.items() if count) + "."
     states = {"Ready": not reason, "Reconciling": bool(reading or tuning), "Stalled": bool(stalled)}
     reason = reason or ("Surveyed" if policy.mode == "Survey" else "Tuned")
-    conditions = []
-    for kind, is_true in states.items():
-        truth: Truth = "True" if is_true else "False"
-        finding = truth, reason, message
-        conditions.append(condition_of(before.conditions, kind, finding, policy.generation, now))
+    findings: dict[str, Finding] = {
+        kind: ("True" if is_true else "False", reason, message) for kind, is_true in states.items()
+    }
     return PolicyStatus(
         observed_generation=policy.generation,
-        conditions=tuple(conditions),
+        conditions=conditions_of(before.conditions, findings, policy.generation, now),
         found=len(rows),
         tunable=tunable,
         jobs_ready=None if policy.mode == "Survey" else f"{ready}/{len(jobs)}",

@@ -9,7 +9,6 @@ from moetune._base.errors import MoetuneError
 from moetune._base.schema import explain
 from moetune_operator._jobs.tune.plans import Plans
 from moetune_operator._jobs.tune.target import follow_pods, resolve
-from moetune_operator._jobs.tune.task_requests import Requester, TaskRequests
 from moetune_operator._kube.nodes import Node
 from moetune_operator._policies.assessment import Assessment, assess, gpu_types, why_skipped
 from moetune_operator._policies.discovery import Found
@@ -17,6 +16,7 @@ from moetune_operator._policies.jobs import job_spec
 from moetune_operator._resource.names import Key
 from moetune_operator._resource.spec import Spec
 from moetune_operator._runtime.settings import Settings
+from moetune_operator._tasks.requests import TaskRequests
 from moetune_operator._tasks.state import TaskRequest, TaskState
 
 REQUESTER_PREFIX = "policy_"  # No job's name has an underscore.
@@ -50,9 +50,9 @@ def survey(
         return SurveyResult(Assessment(None, why))
     except MoetuneError as error:
         return SurveyResult(Assessment(None, str(error)))
-    requester = Requester(requester_key(found), policy.uid, policy.generation, policy.reference)
-    requests = TaskRequests(requester, states, settings, paused=False)
-    plan = Plans(policy.uid, target, settings, requests).of_job()
+    key = requester_key(found)
+    requests = TaskRequests(key, policy.reference, policy.generation, states, settings)
+    plan = Plans(target, requests).of_job()
     if isinstance(plan, TaskState):
         is_settled = plan.phase == "Failed" and bool(plan.cause)
         assessment = Assessment(False if is_settled else None, plan.message)

@@ -1,10 +1,65 @@
-"""Passes requests from jobs to tasks, and states back. It is rebuilt after a restart."""
+"""Passes requests from jobs to tasks, and states back. A restart rebuilds them."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from moetune_operator._resource.names import Key
-from moetune_operator._tasks.state import TaskRequest, TaskState
+from moetune._base.schema import digest
+from moetune_operator._resource.names import Key, Manifest
+from moetune_operator._runtime.settings import Settings
+from moetune_operator._tasks.manifests import TASK_KEY_LENGTH, task_of
+from moetune_operator._tasks.state import SUCCEEDED, JobTemplate, TaskRequest, TaskState
+
+UNANSWERED = TaskState("Pending", "Starting", "Asking for a run.")
+
+
+@dataclass
+class TaskRequests:
+    """Collects a job's or a policy's requests, and looks up their answers."""
+
+    key: Key
+    owner: Manifest  # as an owner reference
+    generation: int
+    states: Mapping[str, TaskState]
+    settings: Settings
+    paused: bool = False
+    all: list[TaskRequest] = field(default_factory=list)
+    is_answered: bool = True
+
+    def ask(
+        self,
+        identity: object,
+        job_template: JobTemplate,
+        *,
+        allow_reuse: bool = True,
+        scopes: tuple[str, ...] = (),
+    ) -> TaskState:
+        namespace = self.settings.namespace if job_template.shared else self.key[0]
+        task = namespace, digest(identity, length=TASK_KEY_LENGTH)
+        request = TaskRequest(
+            tuning_job=self.key,
+            task=task,
+            id=digest(self.owner["uid"], self.generation, task, length=12),
+            owner=self.owner,
+            job_template=job_template,
+            paused=self.paused,
+            allow_reuse=allow_reuse,
+            scopes=scopes,
+        )
+        self.all.append(request)
+        self.is_answered &= request.id in self.states
+        return self.states.get(request.id, UNANSWERED)
+
+    def retain_job(
+        self, name: str | None, *, shared: bool, wants_address: bool = False
+    ) -> TaskState | None:
+        """Request that a batch Job is not deleted. Return the state of its upload, if wanted."""
+        if not (name and (key := task_of(name))):
+            return None
+        task = self.settings.namespace if shared else self.key[0], key
+        request = TaskRequest(self.key, task, digest(self.owner["uid"], name), self.owner)
+        self.all.append(replace(request, retain_job=name, wants_address=wants_address))
+        return self.states.get(request.id, replace(SUCCEEDED, uploading=True))
 
 
 class RequestRegistry:

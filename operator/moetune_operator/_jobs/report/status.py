@@ -1,6 +1,6 @@
 """Builds a job's status from the outcomes of its devices."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 
 from moetune_operator._jobs.observe.run_records import Run
@@ -57,7 +57,7 @@ def summarise(
     is_replay = any(result.replay for result in results)
     update = {
         "observed_generation": job.generation,
-        "conditions": tuple(_condition(job, kind, found, now) for kind, found in findings.items()),
+        "conditions": conditions_of(job.status.conditions, findings, job.generation, now),
         "devices_done": f"{done}/{len(outcomes)}",
         "gain": _span([gain.layer if gain else 1 for gain in gains], is_replay=is_replay),
         "needs": " or ".join(dict.fromkeys(needs)) or None,
@@ -73,8 +73,7 @@ def with_effective(job: TuningJob, runs: dict[str, Run], now: datetime, setups: 
     if not (verdicts := {device: setups.of(run) for device, run in runs.items()}):
         return job.status
     finding = find_effective(verdicts, job.status.servers or (), setups.why_off)
-    new = _condition(job, "Effective", finding, now)
-    conditions = tuple(new if each.type == new.type else each for each in job.status.conditions)
+    conditions = conditions_of(job.status.conditions, {"Effective": finding}, job.generation, now)
     update = {"conditions": conditions, "message": headline(verdicts, finding, setups.apply)}
     return job.status.model_copy(update=update)
 
@@ -120,21 +119,20 @@ def _span(speedups: Sequence[float], *, is_replay: bool) -> str | None:
     return f"{text}x (replay)" if is_replay else f"{text}x"
 
 
-def _condition(job: TuningJob, kind: str, finding: Finding, now: datetime) -> Condition:
-    return condition_of(job.status.conditions, kind, finding, job.generation, now)
-
-
-def condition_of(
-    before: Sequence[Condition], kind: str, finding: Finding, generation: int, now: datetime
-) -> Condition:
-    status, reason, message = finding
-    old = next((each for each in before if each.type == kind), None)
-    since = old.last_transition_time if old and old.status == status else timestamp(now)
-    return Condition(
-        type=kind,
-        status=status,
-        reason=reason,
-        message=message,
-        observed_generation=generation,
-        last_transition_time=since,
-    )
+def conditions_of(
+    before: Sequence[Condition], findings: Mapping[str, Finding], generation: int, now: datetime
+) -> tuple[Condition, ...]:
+    """Return the conditions with the findings, which are by type. Any others stay as they are."""
+    conditions = {each.type: each for each in before}
+    for kind, (status, reason, message) in findings.items():
+        old = conditions.get(kind)
+        since = old.last_transition_time if old and old.status == status else timestamp(now)
+        conditions[kind] = Condition(
+            type=kind,
+            status=status,
+            reason=reason,
+            message=message,
+            observed_generation=generation,
+            last_transition_time=since,
+        )
+    return tuple(conditions.values())

@@ -11,7 +11,6 @@ from moetune_operator._jobs.tune.follow import next_images
 from moetune_operator._jobs.tune.plans import JobPlan
 from moetune_operator._jobs.tune.run_selection import DeviceOutcome, RunSelection
 from moetune_operator._jobs.tune.target import Target
-from moetune_operator._jobs.tune.task_requests import TaskRequests
 from moetune_operator._resource.spec import Device
 from moetune_operator._resource.status import DeviceStatus
 from moetune_operator._runtime.actions import one_line
@@ -36,20 +35,17 @@ class Outcomes:
         return [each.run for each in self.every if each.run]
 
 
-def find_outcomes(
-    draft: Draft, target: Target, plan: JobPlan | TaskState, requests: TaskRequests
-) -> Outcomes:
+def find_outcomes(draft: Draft, target: Target, plan: JobPlan | TaskState) -> Outcomes:
     if isinstance(plan, TaskState):
         devices, before = choose_devices(draft, target, lambda device: True), draft.job.status
-        is_over = plan.phase in ("Failed", "Suspended") or draft.spec.suspend
         blocker: TaskState | None = plan
-        current = [_waiting(requests, is_over, device, before.devices) for device in devices]
+        current = [_waiting(draft, plan, device, before.devices) for device in devices]
         ahead = {
-            each.image: [_waiting(requests, is_over, device, each.devices) for device in devices]
+            each.image: [_waiting(draft, plan, device, each.devices) for device in devices]
             for each in (*(before.next_images or ()), *(before.other_images or ()))
         }
     else:
-        select = partial(RunSelection, draft, requests, plan)
+        select = partial(RunSelection, draft, plan)
         devices = choose_devices(draft, target, lambda each: bool(select(target, each).current()))
         blocker = _bad_pin(draft, devices) if devices else no_gpu_node(draft.status)
         current = [select(target, device).outcome() for device in devices]
@@ -62,14 +58,14 @@ def find_outcomes(
 
 
 def _waiting(
-    requests: TaskRequests, is_over: bool, device: Device, known: Sequence[DeviceStatus]
+    draft: Draft, plan: TaskState, device: Device, known: Sequence[DeviceStatus]
 ) -> DeviceOutcome:
     """Return the outcome while the model or image is unknown, and retain any running Job."""
     state = TaskState("Pending", "Planning", "Waiting for the model's shape and the image.")
     before = next((each for each in known if each.name == device.name), None)
-    if before is None or is_over:
+    if before is None or plan.phase in ("Failed", "Suspended") or draft.spec.suspend:
         return DeviceOutcome(device.name, state)
-    requests.retain_job(before.job, shared=before.job_namespace is not None)
+    draft.requests.retain_job(before.job, shared=before.job_namespace is not None)
     state = replace(state, batch_job=before.job)
     return DeviceOutcome(device.name, state, None, before.job_namespace)
 

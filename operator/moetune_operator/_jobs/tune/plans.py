@@ -21,11 +21,10 @@ from moetune._planning.sharding import shard
 from moetune._records.server import LayerFlags, ServerWork, pack, unpack
 from moetune._records.task import LAYERS, PlanWork
 from moetune_operator._jobs.tune.target import Target
-from moetune_operator._jobs.tune.task_requests import TaskRequests
 from moetune_operator._resource.model import Model
 from moetune_operator._runtime.actions import one_line
-from moetune_operator._runtime.settings import Settings
 from moetune_operator._tasks import pod_specs
+from moetune_operator._tasks.requests import TaskRequests
 from moetune_operator._tasks.state import TaskState
 
 _MAX_PLAN = 2**14  # characters of a planning pod's output, which is twice what 16 layers take
@@ -56,11 +55,8 @@ class JobPlan:
 
 
 class Plans:
-    def __init__(
-        self, uid: str, target: Target, settings: Settings, requests: TaskRequests
-    ) -> None:
-        self._uid, self._target, self._spec = uid, target, target.spec
-        self._settings, self._requests = settings, requests
+    def __init__(self, target: Target, requests: TaskRequests) -> None:
+        self._target, self._spec, self._requests = target, target.spec, requests
         self._read: dict[str, ModelPlan | TaskState] = {}
 
     def of_job(self) -> JobPlan | TaskState:
@@ -158,10 +154,10 @@ class Plans:
             fields = {"model", "parallelism", "serving", "tuning", "retune"}
             asked = spec.model_dump(include=fields, exclude_defaults=True), spec.engine.image
             pod = spec.pod.model_dump(exclude_defaults=True)
-            identity: object = self._uid, asked, pod, key
+            identity: object = self._requests.owner["uid"], asked, pod, key
             if spec.server:  # A policy and all its jobs in a namespace read each model once.
                 identity = key, pod, spec.retune
-            job_template = pod_specs.plan_template(spec, self._settings, model, work)
+            job_template = pod_specs.plan_template(spec, self._requests.settings, model, work)
             self._read[key] = _parsed(self._requests.ask(identity, job_template))
         return self._read[key]
 

@@ -8,7 +8,6 @@ from moetune_operator._jobs.draft import Draft
 from moetune_operator._jobs.observe.run_records import Run, plugins
 from moetune_operator._jobs.tune.plans import JobPlan
 from moetune_operator._jobs.tune.target import Target
-from moetune_operator._jobs.tune.task_requests import UNANSWERED, TaskRequests
 from moetune_operator._kube.nodes import sliced
 from moetune_operator._resource.images import may_move
 from moetune_operator._resource.names import ADDRESS_ANNOTATION
@@ -16,6 +15,7 @@ from moetune_operator._resource.spec import Device
 from moetune_operator._runtime.actions import PENDING, one_line
 from moetune_operator._tasks.attempt import first_usable
 from moetune_operator._tasks.pod_specs import Tuning
+from moetune_operator._tasks.requests import UNANSWERED
 from moetune_operator._tasks.state import SUCCEEDED, TaskState
 
 
@@ -31,11 +31,9 @@ class DeviceOutcome:
 class RunSelection:
     """Finds one device's run for one image, or requests a task for it."""
 
-    def __init__(
-        self, draft: Draft, requests: TaskRequests, plan: JobPlan, target: Target, device: Device
-    ) -> None:
+    def __init__(self, draft: Draft, plan: JobPlan, target: Target, device: Device) -> None:
         self._draft, self._client, self._settings = draft, draft.client, draft.settings
-        self._requests, self._device = requests, device
+        self._requests, self._device = draft.requests, device
         self._target, self._spec = target, target.spec
         self._own = [run for run in draft.runs if run.device == device.name]
         self._tuning = Tuning(target.spec, draft.settings, device, plan.shapes, plan.server)
