@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import Self
 
 from moetune._base.cluster_names import OWNER_LABEL
 from moetune._formats.arguments import Role
@@ -14,7 +15,6 @@ from moetune_operator._injection.inject import (
     mount_for,
 )
 from moetune_operator._injection.pod_facts import ContainerFacts, PodFacts, is_ignored
-from moetune_operator._kube.pod_health import Health
 from moetune_operator._kube.workloads import (
     Group,
     Workload,
@@ -30,6 +30,7 @@ from moetune_operator._resource.names import (
     BACKEND_KEY,
     FILES_SUFFIX,
     JOB_LABEL,
+    PLUGIN_CONTAINER,
     Manifest,
 )
 from moetune_operator._resource.selector import Selector
@@ -39,6 +40,38 @@ from moetune_operator._servers.log_facts import LogFacts
 
 _MAX_LABELS = 64
 _WATCHED_DIGESTS = 64  # Only the digests of the newest pods count.
+_CANNOT_PULL = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
+
+
+@dataclass(frozen=True)
+class Health:
+    """Whether a pod's server has run, and how that went."""
+
+    since: str | None = None  # when its server started or its readiness changed. None if neither.
+    has_crashed: bool = False  # its server, or an init container of ours
+    lacks_plugin: bool = False  # whether it is held up since the plugin's image cannot be pulled
+
+    @classmethod
+    def of(cls, pod: Manifest, container: str) -> Self:
+        status = pod.get("status", {})
+        own = [each for each in status.get("containerStatuses", ()) if each["name"] == container]
+        inits = {each["name"]: each for each in status.get("initContainerStatuses", ())}
+        ours = [each for name, each in inits.items() if name.startswith("moetune-")]
+        has_crashed = any(
+            each.get("restartCount") or each.get("state", {}).get("terminated", {}).get("exitCode")
+            for each in (*own, *ours)
+        )
+        times = [pod["metadata"]["creationTimestamp"]]
+        times += [
+            c.get("lastTransitionTime")
+            for c in status.get("conditions", ())
+            if c["type"] == "Ready"
+        ]
+        running = [each["state"]["running"] for each in own if "running" in each.get("state", ())]
+        times += [each.get("startedAt") for each in running]
+        waiting = inits.get(PLUGIN_CONTAINER, {}).get("state", {}).get("waiting", {})
+        since = max(filter(None, times), default=None) if running or has_crashed else None
+        return cls(since, has_crashed, waiting.get("reason") in _CANNOT_PULL)
 
 
 @dataclass(frozen=True)
