@@ -1,6 +1,6 @@
 """Groups a cluster's pods into distinct servers, and gives each to the policy that selects it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -71,20 +71,17 @@ def discover(
     for namespace, own in sorted(pods.items()):
         labels = namespace_labels.get(namespace, {})
         here = [each for each in policies if each.selects("namespaceSelector", labels)]
-        groups: dict[tuple[str, str | None], list[ServingPod]] = {}
+        # For each server and user's job: the pods, each with the policies that select it.
+        groups: dict[tuple[str, str | None], list[tuple[ServingPod, list[Policy]]]] = {}
         for pod, job in own:
             if pod.has_gpu and pod.serving.server.args:
-                groups.setdefault((pod.server_id, job), []).append(pod)
+                selecting = [each for each in here if each.selects("podSelector", pod.labels)]
+                groups.setdefault((pod.server_id, job), []).append((pod, selecting))
         for (server, job), alike in groups.items():
-            selecting = [(pod, _selecting(here, pod)) for pod in alike]
-            holders = [p for p in here if any(each[:1] == [p] for _, each in selecting)]
+            holders = [p for p in here if any(each[:1] == [p] for _, each in alike)]
             for rank, policy in enumerate(holders):
-                held = [(pod, each[1:]) for pod, each in selecting if each[:1] == [policy]]
+                held = [(pod, each[1:]) for pod, each in alike if each[:1] == [policy]]
                 others = [p for p in here if any(p in after for _, after in held)]
                 own_pods = [pod for pod, _ in held]
                 found.append(Found(policy, namespace, server, own_pods, job, others, rank))
     return found
-
-
-def _selecting(policies: Iterable[Policy], pod: ServingPod) -> list[Policy]:
-    return [each for each in policies if each.selects("podSelector", pod.labels)]

@@ -1,13 +1,14 @@
 """Reads how each quantisation method stores one layer's experts."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+import time
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from moetune._base.errors import MoetuneError, NothingToTuneError, UnsureError
 from moetune._kernel.layer import Weights
 from moetune._planning.fields import Fields
-from moetune._planning.modules import Deadline, Experts, Rules, Syntax, names_routed_experts
+from moetune._planning.modules import MAX_SECONDS, Experts, Rules, names_routed_experts
 
 _EXCLUDED = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules", "exclude")
 _CLASSES = ("RoutedExperts", "FusedMoE", "Linear")  # that a group may target, the nearest first
@@ -22,14 +23,14 @@ class Checkpoint:
     """A checkpoint's `quantization_config`, with its rules for single layers."""
 
     def __init__(self, scheme: Fields) -> None:
-        self._scheme, self._deadline = scheme, Deadline()
+        self._scheme, deadline = scheme, time.monotonic() + MAX_SECONDS
         self._method = "modelopt" if scheme.get("quant_algo") else scheme.word("quant_method") or ""
         by_substring = self._method.startswith(("modelopt", "awq"))
         excluded = ((name, dict[str, Any]()) for name in excluded_modules(scheme))
-        self._excluded = self._rules(excluded, "substring" if by_substring else "name")
+        self._excluded = Rules(excluded, deadline, "substring" if by_substring else "name")
         groups = _sections(scheme.section("config_groups")).values()
         self._targets = [(str(t), group) for group in groups for t in _list(group.get("targets"))]
-        self._overrides = self._layer_rules()
+        self._overrides = self._layer_rules(deadline)
 
     @property
     def named_layers(self) -> list[int]:
@@ -52,27 +53,24 @@ class Checkpoint:
             raise _unknown(f"quant_method {method[:40]!r}")
         return _READERS[method](self._scheme.within(own or {}))
 
-    def _layer_rules(self) -> Rules[_Section]:
+    def _layer_rules(self, deadline: float) -> Rules[_Section]:
         def section(name: str) -> dict[str, _Section]:
             return _sections(self._scheme.section(name))
 
         if self._method == "compressed-tensors":
-            return self._rules(self._targets, "name")
+            return Rules(self._targets, deadline, "name")
         if self._method == "quark":
             by_glob = section("layer_quant_config").items()
-            return self._rules(((k, {"global_quant_config": v}) for k, v in by_glob), "name")
+            return Rules(((k, {"global_quant_config": v}) for k, v in by_glob), deadline, "name")
         if self._method == "modelopt":
-            return self._rules(section("quantized_layers").items(), "name")
+            return Rules(section("quantized_layers").items(), deadline, "name")
         dynamic = (
             (f"re:{key[2:]}", {"bits": 16})
             if key.startswith("-:")
             else (f"re:{key.removeprefix('+:')}", value)
             for key, value in section("dynamic").items()
         )
-        return self._rules([*dynamic, *section("extra_config").items()], "regex")
-
-    def _rules(self, rules: Iterable[tuple[str, _Section]], syntax: Syntax) -> Rules[_Section]:
-        return Rules(rules, self._deadline, syntax)
+        return Rules([*dynamic, *section("extra_config").items()], deadline, "regex")
 
 
 def excluded_modules(scheme: Fields) -> list[str]:

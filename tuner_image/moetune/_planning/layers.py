@@ -1,5 +1,6 @@
 """Reads the MoE layers from a config by the names of its fields, not by its architecture."""
 
+import re
 from collections.abc import Mapping
 from itertools import cycle, product
 from typing import Any, get_args
@@ -11,8 +12,8 @@ from moetune._base.schema import explain
 from moetune._kernel.layer import Layer, Weights
 from moetune._kernel.serving import Overrides
 from moetune._kernel.shape import Activation
+from moetune._planning.checkpoint_formats import excluded_modules
 from moetune._planning.fields import MAX_LAYERS, Fields
-from moetune._planning.shared_experts import shared_experts
 from moetune._planning.source import Description
 from moetune._planning.weights import served_weights
 from moetune._records.server import LayerFlags
@@ -56,6 +57,11 @@ TESTED_FAMILIES = (
     *("deepseek_v2", "deepseek_v3", "glm4_moe", "minimax_m2", "nemotron_h"),
 )
 _JOINED_LORA = ("gpt_oss", "gemma4", "qwen3_vl_moe", "qwen3_5", "qwen3_omni", "interns1_pro")
+# The models whose shared experts SGLang serves as routed ones, on NVIDIA GPUs.
+_LIKE_DEEPSEEK = ("DeepseekV3ForCausalLM", "GlmMoeDsaForCausalLM")
+# These go by the start of model_type. Expert parallelism turns fusion off for the first group.
+_UNDER_TENSOR, _ALWAYS = ("glm4_moe", "glm4v_moe", "glm5_next", "minimax_m3"), ("qwen3_next",)
+_ENFORCEABLE = ("deepseek", "kimi_k2")
 
 
 def read_model(
@@ -135,7 +141,7 @@ def _layers(
     if any(len(column) not in (1, depth) for column in columns):
         raise MoetuneError("its per-layer lists differ in length")
     rows = dict.fromkeys(row[1:] for row in zip(range(depth), *map(cycle, columns), strict=False))
-    shared = dict(weights) | shared_experts(fields, weights, overrides.fuse_shared_experts, flags)
+    shared = dict(weights) | _shared_experts(fields, weights, overrides.fuse_shared_experts, flags)
     shared["joined_lora"] = family.startswith(_JOINED_LORA)
     activation = _activation(fields)
     shared |= {"activation": activation, "gated": activation != "relu2"}
@@ -148,6 +154,33 @@ def _layers(
         for experts, top_k, hidden, width in rows
         if experts not in (0, 1)
     ]
+
+
+def _shared_experts(
+    fields: Fields, weights: Weights, fuse: bool | None, flags: LayerFlags
+) -> dict[str, Any]:
+    """Return the fields of a `Layer` for its shared experts. `fuse` overrides SGLang's choice."""
+    count = fields.get("n_shared_experts", "num_shared_experts")
+    if width := fields.get("shared_expert_intermediate_size"):
+        count = int(width == fields.get("moe_intermediate_size"))
+    if type(count) is not int or not 0 < count <= 8 or fuse is False:
+        return {}
+    family, architectures = fields.word("model_type") or "", fields.get("architectures")
+    is_deepseek = isinstance(architectures, list) and any(
+        name in _LIKE_DEEPSEEK for name in architectures[:1]
+    )
+    is_enforced = flags.enforces_fusion and (is_deepseek or family.startswith(_ENFORCEABLE))
+    if fuse or is_enforced or family.startswith(_ALWAYS):
+        fusion = "always"
+    elif is_deepseek and (fields.get("n_routed_experts"), count) == (256, 1):
+        fusion = "never" if weights.dtype == "int4_w4a16" else "tensor"
+    else:
+        fusion = "tensor" if family.startswith(_UNDER_TENSOR) else "never"
+    unquantised = excluded_modules(Fields([fields.section("quantization_config")]))
+    differs = any(re.search(r"shared_expert(?!_gate)", pattern) for pattern in unquantised)
+    if differs and weights.quant_method == "compressed-tensors" and not fuse:
+        fusion = "never"
+    return {} if fusion == "never" else {"shared_experts": count, "shared_fusion": fusion}
 
 
 def _language_model(config: Mapping[str, Any]) -> Fields:

@@ -68,22 +68,11 @@ def names_routed_experts(text: str) -> bool:
     return re.search(r"(?<!shared_)(?<!share_)experts|moe$", text[:500].lower()) is not None
 
 
-class Deadline:
-    """Limits the time for matching, since a checkpoint's pattern could run for ever."""
-
-    def __init__(self) -> None:
-        self._end = time.monotonic() + MAX_SECONDS
-
-    def seconds_left(self) -> float:
-        if (left := self._end - time.monotonic()) <= 0:
-            raise TimeoutError
-        return left
-
-
 class Rules(Generic[T]):
     """Values by name or pattern. The first rule that matches a layer's experts applies."""
 
-    def __init__(self, rules: Iterable[tuple[str, T]], deadline: Deadline, syntax: Syntax) -> None:
+    def __init__(self, rules: Iterable[tuple[str, T]], deadline: float, syntax: Syntax) -> None:
+        """Matching raises a TimeoutError at `deadline`, since a pattern could run for ever."""
         self._deadline = deadline
         self._by_layer: dict[int | None, tuple[int, T]] = {}
         self._patterns: list[tuple[int, T, str, str]] = []
@@ -107,7 +96,7 @@ class Rules(Generic[T]):
         for order, value, literal, pattern in self._patterns:
             if best and best[0] < order:
                 break
-            self._deadline.seconds_left()
+            self._seconds_left()
             if literal in every and self._matches(pattern, bool(literal), experts):
                 return value
         return best[1] if best else None
@@ -123,8 +112,12 @@ class Rules(Generic[T]):
             compiled = regex.compile(pattern)
         except regex.error:
             raise UnsureError(f"its pattern {pattern[:40]!r} is no regular expression") from None
-        left = self._deadline.seconds_left
-        return any(compiled.match(name, timeout=left()) for name in experts.names)
+        return any(compiled.match(name, timeout=self._seconds_left()) for name in experts.names)
+
+    def _seconds_left(self) -> float:
+        if (left := self._deadline - time.monotonic()) <= 0:
+            raise TimeoutError
+        return left
 
 
 def _is_plain(text: str) -> bool:
