@@ -40,7 +40,7 @@ def report(
         Path | None, typer.Option(help="The page. Default: report.html, beside a local result.")
     ] = None,
 ) -> None:
-    """Write one HTML page: time against tokens, before, after and at the roofline."""
+    """Write one HTML page: the gain at each token count, and what serves it."""
     if "://" in result:
         results, page = find_results(result.removesuffix(RESULT_FILE)), out or Path("report.html")
         if len(results) > _MAX_REPORTED:
