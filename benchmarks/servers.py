@@ -151,7 +151,7 @@ def audit(
     untuned = _Schedule(benchmarker.load(spec).baseline.steps)
     tuned, tokens = _Schedule(part.schedule.steps), set[int]()
     own = part.default.name if part.default and part.stock_us else None
-    stock, files = (_always(own),) * 2 if own else (untuned, tuned)
+    stock, files = (_Schedule.always(OnBackend(own)),) * 2 if own else (untuned, tuned)
     if part.tables and isinstance(layer := benchmarker.prepare(own or TRITON), Failure):
         raise RuntimeError(f"The default backend cannot be built: {layer.reason}")
     while len(tokens) < counts:
@@ -181,7 +181,7 @@ def audit(
     others = {t.backend: t.speedups for t in part.tables if t.backend and not t.plugin}
     for name in (name for name in beside if name != own):
         if not isinstance(benchmarker.prepare(name), Failure):
-            others[name] = over(stock, _always(name))
+            others[name] = over(stock, _Schedule.always(OnBackend(name)))
             benchmarker.release(name)
     floors = {row.tokens: row.floor_us for row in part.rows if row.floor_us and part.stock_us}
     others["roofline"] = {n: round(part.stock_us[n] / us, 3) for n, us in floors.items()}
@@ -191,10 +191,6 @@ def audit(
         "worst": {name: min(each.items(), key=lambda x: x[1]) for name, each in gains.items()},
         "by_tokens": gains | others,
     }
-
-
-def _always(backend: str) -> _Schedule:
-    return _Schedule(((1, OnBackend(backend)),))
 
 
 def _with_plugin(schedule: _Schedule, part: ShapeResult, backend: str) -> _Schedule:

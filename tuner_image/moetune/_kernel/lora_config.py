@@ -41,7 +41,7 @@ class LoraConfig(NamedTuple):
         return cls(config.block_m, (a, b, c, d), bool(values[NAIVE]) if NAIVE in values else None)
 
     def pack(self) -> Config:
-        """Return it as a `Config`, which the benchmarker and the selector work with."""
+        """Return it as a `Config`, which the benchmarker and `select` work with."""
         values = {
             f"{name}.{key}": value
             for name, tile in zip(KERNELS, self.tiles, strict=True)
