@@ -30,12 +30,11 @@ def check(
     of_backend = 0.03 if layer.weights == UNQUANTIZED else 0.15
     for _, _, name, parameters in table.ranges:
         errors = (weights.launch(trial, name, parameters) - expected).norm(dim=1) / sizes
-        error = float(errors.max())
-        if not error <= math.hypot(KERNELS[name].tolerance(layer), of_backend):
-            log = f"{error:.0%}" if math.isfinite(error) else "a value that is not finite"
+        if not errors.max() <= (limit := math.hypot(KERNELS[name].tolerance(layer), of_backend)):
+            # The limit and not the error, so that all layers of a model share one line of the log.
             raise UnsupportedError(
                 f"the output of its {name} kernel for {layer} differs from that of "
-                f"{weights.experts_class} by {log}"
+                f"{weights.experts_class} by over {limit:.0%}"
             )
 
 
