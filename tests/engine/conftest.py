@@ -8,6 +8,8 @@ import pytest
 
 from hack.paths import OLD_VLLMS, ROOT, SGLANG, VLLM, WHEELS, prepared
 
+HERE = Path(__file__).parent
+
 
 @pytest.fixture(scope="session")
 def plugin(tmp_path_factory):
@@ -23,7 +25,7 @@ def in_vllm(tmp_path_factory):
     """Runs a script of this folder beside the real engines, and returns what it prints last."""
 
     def run(script, *args, version=None, beside=(), **more):
-        path = [ROOT, ROOT / "tuner_image", prepared(OLD_VLLMS.get(version, SGLANG)), *beside]
+        path = [HERE, ROOT, ROOT / "tuner_image", prepared(OLD_VLLMS.get(version, SGLANG)), *beside]
         scratch = tmp_path_factory.mktemp("vllm")
         env = {
             "PATH": os.environ["PATH"],
@@ -34,7 +36,7 @@ def in_vllm(tmp_path_factory):
             "HF_HUB_OFFLINE": "1",
             "OMP_NUM_THREADS": "1",
         } | more
-        command = [prepared(VLLM / "bin" / "python"), Path(__file__).with_name(script), *args]
+        command = [prepared(VLLM / "bin" / "python"), HERE / script, *args]
         done = subprocess.run(command, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-3000:]
         return json.loads(done.stdout.splitlines()[-1]), done.stdout + done.stderr

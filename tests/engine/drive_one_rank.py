@@ -18,7 +18,7 @@ import torch
 hopper.pretend()
 cpu_ops.install()
 cpu_ops.install_for_models()
-import interpreted  # noqa: E402, F401
+import interpreted  # noqa: E402, F401  (makes the interpreter faster)
 from vllm.config import CUDAGraphMode, set_current_vllm_config  # noqa: E402
 from vllm.engine.arg_utils import EngineArgs  # noqa: E402
 from vllm.forward_context import set_forward_context  # noqa: E402

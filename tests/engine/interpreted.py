@@ -1,5 +1,6 @@
 """A CPU in a GPU's place. Triton's interpreter runs the real kernels, and nothing is timed."""
 
+import gc
 from unittest.mock import MagicMock
 
 import torch
@@ -38,11 +39,23 @@ def dot(builder, a, b, sums, *options):
     return interpreter.TensorHandle(product + sums.data, sums.dtype.scalar)
 
 
-def call_at_once(function, *args, original=interpreter.InterpretedFunction.__call__, **options):
+def launch(executor, *args, original=interpreter.GridExecutor.__call__, **options):
+    _patched_for.clear()  # The end of a launch undoes the patches.
+    return original(executor, *args, **options)
+
+
+def call(function, *args, original=interpreter.InterpretedFunction.__call__, **options):
     """The interpreter patches `tl` again for each call of a function, which is most of its time."""
-    if function.fn.__module__.startswith("moetune"):
+    if function.fn.__module__ in _patched_for:
         return function.rewrite()(*args, **options)
+    _patched_for.add(function.fn.__module__)
     return original(function, *args, **options)
+
+
+_patched_for = set()
+interpreter.GridExecutor.__call__, interpreter.InterpretedFunction.__call__ = launch, call
+# Outside debug mode, it computes each check for an overflow and then ignores it.
+interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
 
 
 def gpu():
@@ -51,7 +64,7 @@ def gpu():
     interpreter.InterpretedFunction.device_caches = MagicMock()
     interpreter._convert_float = round_like_a_gpu
     interpreter.InterpreterBuilder.create_dot = dot
-    interpreter.InterpretedFunction.__call__ = call_at_once
+    gc.freeze()  # As in a worker, since a timer collects garbage often.
     return Gpu("cpu", GraphTimer(), Roofline(1e6, 1e9), 232_448, None)
 
 
