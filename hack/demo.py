@@ -105,8 +105,9 @@ def wait_for_state(cluster: LocalCluster, job: str, state: str, pods: int) -> No
 
     def is_there() -> bool:
         status = cluster.kubectl.get("mtj", job)["status"]
-        states = [(server["state"], server["pods"]) for server in status.get("servers", ())]
-        return states == [(state, pods)] and not status["rollout"]["restarting"]
+        # A workload has an entry for each set-up, and so for each GPU type.
+        states = [each["state"] for each in status.get("servers", ()) for _ in range(each["pods"])]
+        return states == [state] * pods and not status["rollout"]["restarting"]
 
     try:
         wait_for(f"the server to be {state}", is_there)

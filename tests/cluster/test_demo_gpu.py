@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -25,7 +26,8 @@ def test_from_one_policy_to_a_confirmed_server_and_its_benchmark():
     )
     assert done.returncode == 0, done.stdout + done.stderr
     lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
-    assert "Deployment/qwen3-moe 1 Confirmed The plugin serves E=128,N=768: decode at 1-16" in lines
+    row = "Deployment/qwen3-moe 1 Confirmed [0-9a-f]{12} The plugin serves .*: decode at 1-16"
+    assert any(re.fullmatch(row, line) for line in lines)
     assert any(line.endswith("--max-num-seqs=128") for line in lines)  # It got no flag.
     assert "decode 128 after 2048 tokens GPU 10.000 8.000 1.250x faster" in lines
     assert "128 time between tokens (ms) 10.00 8.00 1.25x 1.25x" in lines

@@ -165,7 +165,8 @@ def _print_job(body: Manifest, *, as_json: bool) -> None:
         )
         for each in found.devices
     ]
-    servers = [(s.workload, str(s.pods), s.state, s.reason) for s in found.servers or ()]
+    groups = found.servers or ()
+    servers = [(s.workload, str(s.pods), s.state, s.setup or "-", s.reason) for s in groups]
     print()
     _print_table(("device", "phase", "layer", "step", "over", "needs", "not_applied"), devices)
     print()
@@ -174,7 +175,7 @@ def _print_job(body: Manifest, *, as_json: bool) -> None:
         _print_table(("not_restarted", "reason"), waiting)
         print()
     if servers:
-        _print_table(("workload", "pods", "state", "reason"), servers)
+        _print_table(("workload", "pods", "state", "set_up", "reason"), servers)
     else:
         print("No pod has the job's label or is selected by it.")
 
